@@ -1,0 +1,1 @@
+"""What is tested: the kernel contract, our kernels, adapters and planted faults."""

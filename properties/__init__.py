@@ -1,0 +1,1 @@
+"""How a kernel is tested: strategies, inputs, the verdict and shrinking."""

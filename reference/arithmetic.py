@@ -1,0 +1,76 @@
+"""A kernel's arithmetic, declared as data: where it rounds, and to what."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from attncheck.reference.errors import InputError
+from attncheck.reference.fields import Reader, choice, flag, integer, word
+from attncheck.reference.formats import format_name
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Arithmetic:
+    """The roundings that a kernel makes. The defaults describe FlashAttention.
+
+    A format is `"input"` (the case's dtype) or a name such as `"fp32"`.
+    """
+
+    #: The format of the scores and of every elementwise step on them.
+    scores: str = "fp32"
+    #: The format of P, dP and dS around the matrix products. With an FP8 q, "input" is FP8.
+    weights: str = "input"
+    #: The format in which the output and the row sum are accumulated over keys.
+    accumulator: str = "fp32"
+    #: The format in which gradients are accumulated over tiles.
+    gradient_accumulator: str = "fp32"
+    #: The format in which the results of KV splits wait to be merged.
+    partials: str = "fp32"
+    #: How numbers become 16-bit or FP8: "nearest" or "truncate".
+    rounding: str = "nearest"
+    #: How fp32 matrices are multiplied: "ieee", "tf32" or "tf32x3".
+    matmul: str = "ieee"
+    #: Q or K is multiplied by a scale, and rounded to the input dtype, before their product.
+    prescaled: bool = False
+    #: The softmax denominator adds up the weights after their rounding.
+    rounded_sum: bool = False
+    #: Subnormal inputs, weights and results become zero, as on gfx90a.
+    flush_subnormals: bool = False
+    #: The soft cap uses the hardware's approximate tanh.
+    fast_tanh: bool = True
+    #: Fraction bits that a product of FP8 matrices keeps while it adds: 13 on Hopper and Ada.
+    fp8_accumulator_bits: int = 13
+    #: The factor by which weights are raised before they are rounded to FP8.
+    fp8_weight_scale: int = 128
+
+    def __post_init__(self) -> None:
+        state = vars(self)
+        for name, value in state.items():
+            try:
+                state[name] = _READERS.get(name, _format)(value)
+            except InputError as error:
+                raise InputError(f"Arithmetic {name}: {error}") from None
+
+    def departures(self) -> dict[str, object]:
+        """The fields that differ from the defaults."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in self.departures().items())
+        return f"Arithmetic({listed})".replace("'", '"')
+
+
+def _format(value: object) -> str:
+    return "input" if word(value) == "input" else format_name(value)
+
+
+_READERS: dict[str, Reader] = {
+    "rounding": choice("nearest", "truncate"),
+    "matmul": choice("ieee", "tf32", "tf32x3"),
+    "prescaled": flag,
+    "rounded_sum": flag,
+    "flush_subnormals": flag,
+    "fast_tanh": flag,
+    "fp8_accumulator_bits": integer(8, 23),
+    "fp8_weight_scale": integer(1, 57344),
+}

@@ -1,0 +1,189 @@
+"""Attention and its gradients in float64, a block of query rows at a time.
+
+The order of operations: scale, soft cap, bias and ALiBi, mask, softmax with the sink logit in
+its denominator, dropout. A row that sees nothing gives 0, and its LSE is the sink logit or -inf.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attncheck.reference.masks import Visibility, take_rows
+from attncheck.reference.problem import Problem
+
+# Scores in one block. A CPU is fastest when a block stays in cache, a GPU with few launches.
+BLOCK_SCORES = {"cpu": 2**17, "cuda": 2**23}
+# With fewer rows, each block's pass over K and V costs more than its scores do.
+MIN_BLOCK_ROWS = 16
+
+
+def over_keys(weights: Tensor, keyed: Tensor) -> Tensor:
+    """(B, Hq, rows, n) @ (B, Hkv, n, m), each query head with its KV head."""
+    grouped = weights.reshape(*keyed.shape[:2], -1, weights.shape[3])
+    return (grouped @ keyed).view(*weights.shape[:3], -1)
+
+
+def over_queries(weights: Tensor, rowed: Tensor, heads_kv: int) -> Tensor:
+    """(B, Hq, rows, keys)^T @ (B, Hq, rows, m), summed over the query heads of each KV head."""
+    weights, rowed = (t.reshape(t.shape[0], heads_kv, -1, t.shape[3]) for t in (weights, rowed))
+    return weights.mT @ rowed
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Every step of the forward pass for some rows. Matrices are (B, Hq, rows, keys)."""
+
+    rows: slice
+    q: Tensor
+    visible: Tensor
+    raw: Tensor  # scale * q.k
+    capped: Tensor
+    added: list[Tensor]  # bias and ALiBi, 0 where hidden
+    top: Tensor  # the row's largest logit, 0 if it has none
+    log_weights: Tensor
+    weights: Tensor  # the softmax, before dropout
+    dropout: Tensor | float  # keep / (1 - p)
+    sink_weight: Tensor
+    lse: Tensor
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class RowGradients:
+    """Every step of the backward pass for the same rows, short of the final sums."""
+
+    dout: Tensor
+    dweights: Tensor
+    delta: Tensor  # rowsum(dout * out)
+    dscores: Tensor  # also the gradient of an unbroadcast bias
+    chain: Tensor | float  # d score / d (q.k)
+    dproducts: Tensor  # the gradient of q.k
+
+
+class Attention:
+    """The float64 computation of one problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.case = problem, problem.case
+        self.visibility = Visibility(problem)
+        self.q, self.k, self.v = (problem.real(operand) for operand in "qkv")
+        self.dout = None
+        if problem.dout is not None:
+            self.dout = problem.dout.double() * self.visibility.queries_in_use
+
+    def blocks(self, block_rows: int | None = None) -> Iterator[Rows]:
+        case = self.case
+        if block_rows is None:
+            scores = BLOCK_SCORES.get(self.q.device.type, BLOCK_SCORES["cuda"])
+            block_rows = max(MIN_BLOCK_ROWS, scores // (case.batch * case.heads_q * case.max_k))
+        for start in range(0, case.max_q, block_rows):
+            yield self._forward(slice(start, start + block_rows))
+
+    def _forward(self, rows: slice) -> Rows:
+        problem, case = self.problem, self.case
+        q = self.q[:, :, rows]
+        raw = over_keys(q, self.k.mT) * case.softmax_scale
+        visible = self.visibility.visible(rows).expand_as(raw)
+        capped = raw if case.softcap is None else case.softcap * torch.tanh(raw / case.softcap)
+        added = []
+        if problem.bias is not None:
+            added.append(torch.where(visible, take_rows(problem.bias, rows).double(), 0))
+        if problem.alibi_slopes is not None:
+            slopes = problem.alibi_slopes.double()[:, None, None]
+            added.append(-slopes * self.visibility.offsets(rows).abs())
+        scores = torch.where(visible, sum(added, capped), -torch.inf)
+
+        top = scores.amax(-1, keepdim=True)
+        sink = torch.full_like(top, -torch.inf)
+        if problem.sink_logits is not None:
+            sink = problem.sink_logits.double()[:, None, None].expand_as(top)
+        top = torch.maximum(top, sink).nan_to_num(neginf=0)
+        shifted = scores - top
+        total = shifted.exp().sum(-1, keepdim=True) + (sink - top).exp()
+        log_total = total.clamp_min(1).log()  # the total is under 1 only when it is 0
+        log_weights = shifted - log_total
+        weights = log_weights.exp()
+
+        dropout: Tensor | float = 1.0
+        if case.dropout_p:
+            if problem.keep is None:
+                raise ValueError("a case with dropout needs the keep mask")
+            dropout = problem.keep[:, :, rows].double() / (1 - case.dropout_p)
+        return Rows(
+            rows=rows,
+            q=q,
+            visible=visible,
+            raw=raw,
+            capped=capped,
+            added=added,
+            top=top,
+            log_weights=log_weights,
+            weights=weights,
+            dropout=dropout,
+            sink_weight=(sink - top - log_total).exp(),
+            lse=top + total.log(),
+            out=over_keys(weights * dropout, self.v),
+        )
+
+    def backward(self, block: Rows) -> RowGradients:
+        assert self.dout is not None
+        dout = self.dout[:, :, block.rows]
+        dweights = over_keys(dout, self.v.mT) * block.dropout
+        delta = (dout * block.out).sum(-1, keepdim=True)
+        dscores = block.weights * (dweights - delta)
+        chain: Tensor | float = self.case.softmax_scale
+        if self.case.softcap is not None:
+            chain = chain * (1 - (block.capped / self.case.softcap).square())
+        return RowGradients(dout, dweights, delta, dscores, chain, dscores * chain)
+
+
+class Results:
+    """The sums that turn blocks into out, lse, dq, dk, dv, dbias and dsink."""
+
+    def __init__(self, attention: Attention) -> None:
+        self._attention = attention
+        self._rows: dict[str, list[Tensor]] = {"out": [], "lse": []}
+        self._sums: dict[str, Tensor] = {}
+        # dK and dV for each query head, before the heads of a group are added up.
+        self.per_head: dict[str, Tensor] = {}
+
+    def add(self, block: Rows, gradients: RowGradients | None) -> None:
+        self._rows["out"].append(block.out)
+        self._rows["lse"].append(block.lse)
+        if gradients is None:
+            return
+        problem = self._attention.problem
+        self._rows.setdefault("dq", []).append(over_keys(gradients.dproducts, self._attention.k))
+        accumulate(self.per_head, "dk", gradients.dproducts.mT @ block.q)
+        accumulate(self.per_head, "dv", (block.weights * block.dropout).mT @ gradients.dout)
+        if problem.bias is not None:
+            add_to_bias(self._sums, "dbias", gradients.dscores, problem.bias, block.rows)
+        if problem.sink_logits is not None:
+            accumulate(self._sums, "dsink", -(block.sink_weight * gradients.delta).sum((0, 2, 3)))
+
+    def finish(self) -> dict[str, Tensor]:
+        """dK and dV stand apart here even when K and V are shared. LSE is (B, Hq, Sq, 1)."""
+        case = self._attention.case
+        rows = {name: torch.cat(parts, 2) for name, parts in self._rows.items()}
+        folded = {name: fold_heads(each, case.group) for name, each in self.per_head.items()}
+        return rows | folded | self._sums
+
+
+def fold_heads(per_head: Tensor, group: int) -> Tensor:
+    return per_head.reshape(per_head.shape[0], -1, group, *per_head.shape[2:]).sum(2)
+
+
+def accumulate(sums: dict[str, Tensor], name: str, term: Tensor) -> None:
+    sums[name] = sums[name] + term if name in sums else term
+
+
+def add_to_bias(
+    sums: dict[str, Tensor], name: str, term: Tensor, bias: Tensor, rows: slice
+) -> None:
+    """Add a block's matrix to a sum shaped like `bias`, reducing the axes it is broadcast along."""
+    if name not in sums:
+        sums[name] = term.new_zeros(bias.shape)
+    target = take_rows(sums[name], rows)
+    target += term.sum_to_size(target.shape)

@@ -1,0 +1,170 @@
+"""The error budget of the backward pass: dQ, dK, dV, dBias and dSink."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attncheck.reference.attention import (
+    Attention,
+    RowGradients,
+    Rows,
+    accumulate,
+    add_to_bias,
+    fold_heads,
+    over_keys,
+    over_queries,
+)
+from attncheck.reference.budget_forward import SCORE_REACH, RowErrors
+from attncheck.reference.roundings import FP32, Roundings, Terms, count_copies
+
+# A recomputed weight is not bounded by 1. Past e^100 it is out of every format's range.
+_LARGEST_LOG_WEIGHT = 100.0
+
+
+class BackwardBudget:
+    def __init__(self, attention: Attention, roundings: Roundings, key_copies: Tensor) -> None:
+        assert attention.dout is not None
+        self._attention, self._roundings, self._key_copies = attention, roundings, key_copies
+        case, dout = attention.case, attention.dout
+        self._accumulator = roundings.arithmetic.gradient_accumulator
+        self._dq: list[Tensor] = []
+        self._terms: dict[str, Terms] = {}
+        self._sums: dict[str, Tensor] = {}
+
+        rows = torch.cat([attention.q, dout], -1)
+        self._query_copies = count_copies(rows.flatten(0, 2)).view(*rows.shape[:3], 1)
+        # Near-equal rows of out round alike. That error reaches their deltas with one sign as
+        # far as their rows of dout agree: 1 for equal rows, 1/sqrt(rows) for random ones.
+        common = dout.sum(2, keepdim=True).norm(dim=-1, keepdim=True)
+        self._agreement = common / dout.norm(dim=-1, keepdim=True).sum(2, True).clamp_min(1e-300)
+        self._over_queries = partial(over_queries, heads_kv=case.heads_kv)
+
+    def add(self, block: Rows, gradients: RowGradients, errors: RowErrors) -> None:
+        attention, roundings = self._attention, self._roundings
+        problem, case = attention.problem, attention.case
+        p, dout, dp = block.weights, gradients.dout, gradients.dweights
+        copies = self._query_copies[:, :, block.rows]
+
+        # P is recomputed as exp(score - LSE), so nothing normalises the errors of the two.
+        reach = (errors.log_reach + SCORE_REACH * errors.lse).clamp_max(_LARGEST_LOG_WEIGHT).exp()
+        p_error = reach * (errors.scores + errors.lse)
+
+        dp_variance = roundings.dot_variance(dout, attention.v, dp) * block.dropout**2
+        dp_variance += (roundings.weight_unit * dp).square() + roundings.weights.underflow(dp) ** 2
+        centred = dp - gradients.delta
+        delta_variance = self._delta_variance(block, gradients, errors, dp_variance)
+        delta_error = reach * delta_variance.sqrt()  # what it does to each dS
+
+        ds_drift = p_error * centred
+        ds_noise = ds_drift.square() + reach.square() * dp_variance
+        if roundings.weights.tiny > 2.0**-126:  # dS may be made from P as rounded
+            ds_noise += (roundings.weights.underflow(p) * centred).square()
+
+        chain = gradients.chain
+        drift, noise = ds_drift * chain, ds_noise * chain**2
+        if errors.tanh is not None and case.softcap is not None:
+            # The cap's slope is 1 - tanh^2, which cancels when the cap is saturated.
+            slope_error = 2 * errors.tanh * (block.capped.abs() / case.softcap + errors.tanh)
+            from_slope = reach * centred * case.softmax_scale * slope_error
+            drift, noise = drift + from_slope, noise + from_slope.square()
+        # dS may be rounded before or after it is scaled.
+        lost = roundings.weights.underflow(gradients.dproducts, max(1, abs(case.softmax_scale)))
+        drift, noise = drift + lost, noise + lost.square()
+
+        dproducts, from_delta = gradients.dproducts, delta_error * chain
+        terms = roundings.terms(
+            over_keys, dproducts, attention.k, copies=self._key_copies, noise=noise, drift=drift
+        )
+        dq = over_keys(dproducts, attention.k)
+        variance = roundings.sum_variance(terms, dq, errors.keys_seen, self._accumulator)
+        self._dq.append(variance + over_keys(from_delta, attention.k).square())
+
+        noise = noise + from_delta.square()
+        self._add_terms("dk", dproducts, block.q, copies, noise, drift)
+        accumulate(self._sums, "dk_delta", self._over_queries(from_delta * self._agreement, block.q))
+        dv_error = (p_error + roundings.weights.underflow(p)) * block.dropout
+        self._add_terms("dv", p * block.dropout, dout, copies, dv_error.square(), dv_error)
+        accumulate(self._sums, "queries", block.visible.sum(2).double()[..., None])
+
+        if problem.bias is not None:
+            ds = gradients.dscores
+            # dS may be stored in the input dtype before the broadcast axes are summed.
+            stored = max(roundings.weight_unit, roundings.result.unit)
+            lost = roundings.result.underflow(ds)
+            noise = ds_noise + (stored * ds).square() + lost.square() + delta_error.square()
+            along_keys = problem.bias.shape[3] == 1
+            parts = {
+                "noise": copies * noise * (self._key_copies if along_keys else 1),
+                "drift": ds_drift + lost,
+                "delta": delta_error * (1 if along_keys else self._agreement),
+                "mass": ds.abs(),
+            }
+            for name, part in parts.items():
+                add_to_bias(self._sums, f"dbias_{name}", part, problem.bias, block.rows)
+        if problem.sink_logits is not None:
+            weight = block.sink_weight * (SCORE_REACH * errors.lse).clamp_max(50).exp()
+            term, from_delta = weight * gradients.delta, weight * delta_variance.sqrt()
+            drift = term * (errors.lse + 2 * FP32 * (1 + block.top.abs()))
+            parts = {
+                "noise": copies * (from_delta.square() + drift.square()),
+                "drift": drift,
+                "delta": from_delta * self._agreement,
+                "mass": term.abs(),
+            }
+            for name, part in parts.items():
+                accumulate(self._sums, f"dsink_{name}", part.sum((0, 2, 3)))
+
+    def _delta_variance(
+        self, block: Rows, gradients: RowGradients, errors: RowErrors, dp_variance: Tensor
+    ) -> Tensor:
+        """Delta is rowsum(dout * out) with out as rounded, or else rowsum(P * dP)."""
+        roundings, p, dp = self._roundings, block.weights, gradients.dweights
+        # One weight's error moves every element of out together, so it is counted through dP.
+        moved = (roundings.weight_unit * p + roundings.weights.underflow(p)) * dp
+        moved = moved.square() + (errors.weights * (dp - gradients.delta)).square()
+        each_key = self._key_copies * (moved + p.square() * dp_variance)
+        variance = (gradients.dout.square() * errors.out_variance).sum(-1, keepdim=True)
+        variance += each_key.sum(-1, keepdim=True)
+        common = errors.row_scale + roundings.result.unit
+        products = (gradients.dout * block.out).abs().sum(-1, keepdim=True)
+        variance += (FP32 * (2 + block.out.shape[-1] / 16) * products).square()
+        return variance + (common * gradients.delta).square()
+
+    def _add_terms(
+        self, name: str, w: Tensor, x: Tensor, copies: Tensor, noise: Tensor, drift: Tensor
+    ) -> None:
+        terms = self._roundings.terms(
+            self._over_queries, w, x, copies=copies, noise=noise, drift=drift
+        )
+        self._terms[name] = self._terms[name] + terms if name in self._terms else terms
+
+    def finish(self, values: dict[str, Tensor], per_head: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The variance of each gradient."""
+        roundings, case, sums = self._roundings, self._attention.case, self._sums
+        queries = fold_heads(sums["queries"], case.group)
+        variances = {"dq": torch.cat(self._dq, 2)}
+        for name, terms in self._terms.items():
+            variance = roundings.sum_variance(terms, values[name], queries, self._accumulator)
+            if case.gqa:  # each query head's share may be rounded before the group is summed
+                share = (roundings.result.unit * per_head[name]).square() + roundings.result.tiny**2
+                underflow = fold_heads(roundings.result.underflow(per_head[name]), case.group)
+                variance += fold_heads(share, case.group) + underflow.square()
+            variances[name] = variance
+        variances["dk"] += sums["dk_delta"].square()
+        for name in ("dq", "dk"):  # they may be scaled after they are rounded
+            variances[name] += (roundings.result.tiny * case.softmax_scale) ** 2
+
+        rows = case.batch * case.heads_q * case.max_q
+        for name, terms_in_all, stored in (
+            ("dbias", rows * case.max_k, roundings.to(case.format_of("bias"))),
+            ("dsink", rows, roundings.to("fp32")),
+        ):
+            if name in values:
+                count = terms_in_all / values[name].numel()
+                variance = sums[f"{name}_noise"] + sums[f"{name}_drift"].square()
+                variance += sums[f"{name}_delta"].square()
+                variance += (FP32 * (2 + count**0.5) * sums[f"{name}_mass"]).square()
+                unit = max(stored.unit, roundings.scores.unit)
+                variances[name] = variance + (unit * values[name]).square() + stored.tiny**2
+        return variances

@@ -1,0 +1,119 @@
+"""The error budget of the forward pass: from the scores to out and LSE."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attncheck.reference.attention import Attention, Rows, over_keys
+from attncheck.reference.roundings import FAST_TANH, FP32, Roundings, count_copies
+
+# A score's error is taken to reach this many sigmas when asking how large a weight could become.
+SCORE_REACH = 2.0
+
+
+@dataclass(frozen=True)
+class RowErrors:
+    """The errors of one block of rows. Each is a sigma unless it is called a variance."""
+
+    scores: Tensor
+    tanh: Tensor | None
+    weights: Tensor  # what the scores' errors do to each weight
+    log_reach: Tensor  # the log of the largest weight that those errors could give
+    keys_seen: Tensor
+    row_scale: Tensor  # relative, and common to the whole row
+    lse: Tensor
+    lost_rows: Tensor  # bool: rounding the scores leaves nothing of the softmax
+    out_variance: Tensor
+
+
+class ForwardBudget:
+    def __init__(self, attention: Attention, roundings: Roundings) -> None:
+        self._attention, self._roundings = attention, roundings
+        copies = count_copies(torch.cat([attention.k, attention.v], -1))
+        self.key_copies = copies.repeat_interleave(attention.case.group, 1)[:, :, None]
+
+    def errors(self, block: Rows) -> RowErrors:
+        roundings, v = self._roundings, self._attention.v
+        arithmetic, p, out = roundings.arithmetic, block.weights, block.out
+        scores, tanh = self._score_errors(block)
+        keys_seen = block.visible.sum(-1, keepdim=True).double()
+
+        # To first order a score's error e moves its weight by p * e. Scores so large that e nears
+        # 1 can lift a weight from nothing, so p is replaced by the most that it could become.
+        row_error = (p * scores).sum(-1, keepdim=True)
+        log_reach = block.log_weights + SCORE_REACH * (scores + row_error)
+        reach = log_reach.clamp_max(0).exp()
+        weights = (reach * scores + (reach - p) * row_error.clamp_max(1)).clamp_max(1)
+
+        # Normalising takes back the common part: a moved weight pulls out toward its own value.
+        moved = self.key_copies * weights.square()
+        kept = moved * block.dropout
+        variance = over_keys(kept * block.dropout, v.square()) - 2 * out * over_keys(kept, v)
+        variance = (variance + out.square() * moved.sum(-1, keepdim=True)).clamp_min(0)
+
+        step = 2 * FP32 + (roundings.scores.unit if roundings.scores.is_narrow else 0)
+        row_scale = roundings.running_sum(keys_seen, arithmetic.accumulator) + step
+        row_scale += block.sink_weight * step * (1 + block.top.abs())
+        if arithmetic.rounded_sum:
+            rounded = (self.key_copies * p.square()).sum(-1, keepdim=True).sqrt()
+            row_scale += roundings.weight_unit * (1 if arithmetic.rounding == "truncate" else rounded)
+            row_scale += roundings.weights.underflow(p).sum(-1, keepdim=True)
+        lost_rows = row_error > 1
+        variance += ((row_scale + lost_rows) * out).square()
+
+        applied = p * block.dropout
+        # Weights may be normalised before they are rounded, and dropout may rescale them after.
+        lost = roundings.weights.underflow(p) * block.dropout
+        terms = roundings.terms(
+            over_keys, applied, v, copies=self.key_copies, noise=lost.square(), drift=lost
+        )
+        variance += roundings.sum_variance(terms, out, keys_seen, arithmetic.accumulator)
+
+        lse = (reach * scores).sum(-1, keepdim=True) + row_scale
+        lse += step * block.lse.nan_to_num(neginf=0).abs()
+        return RowErrors(
+            scores, tanh, weights, log_reach, keys_seen, row_scale, lse, lost_rows, variance
+        )
+
+    def _score_errors(self, block: Rows) -> tuple[Tensor, Tensor | None]:
+        """The sigma of each score as it enters exp, and of the soft cap's tanh."""
+        roundings, case, k = self._roundings, self._attention.case, self._attention.k
+        scale, narrow = case.softmax_scale, roundings.scores.is_narrow
+        unit = roundings.scores.unit
+
+        variance = scale**2 * roundings.dot_variance(block.q, k, block.raw / (scale or 1))
+        if narrow or roundings.arithmetic.prescaled:
+            # Either operand may be the scaled one, so take the error of both.
+            rounding = roundings.result
+            squares = over_keys(block.q.square(), k.square().mT)
+            variance += 2 * (rounding.unit * scale) ** 2 * squares
+            lengths = block.q.square().sum(-1, keepdim=True) + k.square().sum(-1).amax()
+            variance += rounding.tiny**2 * lengths
+            if roundings.arithmetic.rounding == "truncate":
+                variance += (rounding.unit * block.raw).square()
+        variance += 2 * (unit * block.raw).square()  # the product, and the product scaled
+
+        tanh = None
+        if case.softcap is not None:
+            value = block.capped / case.softcap
+            slope = 1 - value.square()
+            relative = 2 * unit + (FAST_TANH if roundings.arithmetic.fast_tanh else 0)
+            argument = (variance + (unit * block.raw).square()).sqrt() / case.softcap
+            # The slope is taken where the argument's error could bring it, at most a factor e^2
+            # for each unit. A tanh made from exp has an absolute error of a few fp32 roundings.
+            slope = (slope * (2 * SCORE_REACH * argument).clamp_max(50).exp()).clamp_max(1)
+            tanh = slope * argument + relative * value.abs() + 2 * FP32
+            variance = (case.softcap * tanh).square()
+
+        # Each addition rounds its operand and its sum. Then the row's maximum is subtracted,
+        # before or after a change to base 2, and exp has an error of its own.
+        total = block.capped
+        for term in block.added:
+            total = total + term
+            variance += unit**2 * (term.square() + total.square())
+        gap = (total - block.top).abs()
+        variance += (2 * FP32 * (1 + block.top.abs() + gap)).square()
+        if narrow:
+            variance += (unit * (1 + gap)).square()
+        return variance.sqrt() * block.visible, tanh

@@ -1,0 +1,79 @@
+"""What a kernel should give: each result in float64, with a sigma for every element."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.attention import Attention, Results
+from attncheck.reference.budget_backward import BackwardBudget
+from attncheck.reference.budget_forward import ForwardBudget
+from attncheck.reference.problem import Problem
+from attncheck.reference.roundings import Roundings
+
+TENSORS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsink")
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One result. Sigma is infinite where any answer will do, as in padding."""
+
+    value: Tensor
+    sigma: Tensor
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Results by name, shaped like the inputs of `Problem`. LSE is (batch, heads_q, q, 1)."""
+
+    tensors: dict[str, Expected]
+    empty_rows: Tensor  # bool, shaped like LSE: queries that see no key
+
+
+@torch.no_grad()
+def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = None) -> Expectation:
+    """Run the reference and the budget. Gradients are included when the problem has `dout`.
+
+    With shared K and V, `dk` is the gradient of the shared tensor and there is no `dv`.
+    """
+    attention = Attention(problem)
+    roundings = Roundings(arithmetic, problem.case)
+    results = Results(attention)
+    forward = ForwardBudget(attention, roundings)
+    backward = None
+    if problem.dout is not None:
+        backward = BackwardBudget(attention, roundings, forward.key_copies)
+
+    out_variances, lse_variances, empty = [], [], []
+    for block in attention.blocks(block_rows):
+        errors = forward.errors(block)
+        out_variances.append(errors.out_variance)
+        undefined = errors.lost_rows | block.lse.isinf()
+        lse_variances.append(errors.lse.square().masked_fill(undefined, torch.inf))
+        empty.append(errors.keys_seen == 0)
+        gradients = None
+        if backward is not None:
+            gradients = attention.backward(block)
+            backward.add(block, gradients, errors)
+        results.add(block, gradients)
+
+    values = results.finish()
+    variances = {"out": torch.cat(out_variances, 2), "lse": torch.cat(lse_variances, 2)}
+    if backward is not None:
+        variances |= backward.finish(values, results.per_head)
+        if problem.case.shared_kv:
+            shared = (..., slice(problem.case.value_dim))
+            values["dk"][shared] += values.pop("dv")
+            variances["dk"][shared] += variances.pop("dv")
+            variances["dk"] += (roundings.result.unit * values["dk"]).square()
+
+    queries, keys = attention.visibility.queries_in_use, attention.visibility.keys_in_use
+    in_use = {"out": queries, "lse": queries, "dq": queries, "dk": keys, "dv": keys}
+    tensors = {}
+    for name in (name for name in TENSORS if name in values):
+        sigma = variances[name].sqrt()
+        if name in in_use:
+            sigma = sigma.masked_fill(~in_use[name], torch.inf)
+        tensors[name] = Expected(values[name], sigma)
+    return Expectation(tensors, torch.cat(empty, 2) & queries)

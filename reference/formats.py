@@ -1,0 +1,58 @@
+"""Floating-point formats, described as data."""
+
+from dataclasses import dataclass
+
+import torch
+
+from attncheck.reference.errors import unknown
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary floating-point format with subnormals."""
+
+    name: str
+    dtype: torch.dtype
+    fraction_bits: int
+    min_exponent: int
+    largest: float
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of rounding a normal number to nearest."""
+        return 2.0 ** -(self.fraction_bits + 1)
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0**self.min_exponent
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        Format("fp32", torch.float32, 23, -126, (2 - 2.0**-23) * 2.0**127),
+        Format("fp16", torch.float16, 10, -14, 65504.0),
+        Format("bf16", torch.bfloat16, 7, -126, (2 - 2.0**-7) * 2.0**127),
+        Format("e4m3fn", torch.float8_e4m3fn, 3, -6, 448.0),
+        Format("e4m3fnuz", torch.float8_e4m3fnuz, 3, -7, 240.0),
+        Format("e5m2", torch.float8_e5m2, 2, -14, 57344.0),
+    )
+}
+DTYPES = ("bf16", "fp16", "fp32")
+FP8_FORMATS = ("e4m3fn", "e4m3fnuz", "e5m2")
+
+_SPELLINGS = {
+    **{name: name for name in FORMATS},
+    **{str(each.dtype).removeprefix("torch."): name for name, each in FORMATS.items()},
+    "float": "fp32",
+    "half": "fp16",
+    "e4m3": "e4m3fn",
+}
+
+
+def format_name(spelling: object) -> str:
+    """The short name of a format: `bf16` for `BF16`, `bfloat16` and `torch.bfloat16`."""
+    name = str(spelling).strip().lower().removeprefix("torch.").removeprefix("fp8_")
+    if name not in _SPELLINGS:
+        raise unknown("number format", str(spelling), FORMATS)
+    return _SPELLINGS[name]

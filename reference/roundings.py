@@ -1,0 +1,165 @@
+"""What a declared arithmetic costs on one case: the error of a rounding, a product and a sum.
+
+Throughout the budget, a rounding counts with its largest possible error as one sigma. Its RMS
+error is 0.29 to 0.58 of that, which is the margin that the verdict's limits rest on.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.attention import over_keys
+from attncheck.reference.case import Case
+from attncheck.reference.formats import FORMATS, FP8_FORMATS
+
+FP32 = FORMATS["fp32"].unit
+FAST_TANH = 2.0**-11  # the relative error that NVIDIA's PTX manual gives for tanh.approx.f32
+
+# For each way to multiply fp32 matrices: the relative error of an operand, and how many terms are
+# added between two truncations of the accumulator. TF32 keeps 10 fraction bits and may truncate;
+# its split form makes three products for every 8 terms and drops the smallest cross term.
+_MATMULS = {"ieee": (0.0, 16.0), "tf32": (2.0**-10, 8.0), "tf32x3": (2.0**-21, 8 / 3)}
+
+Contraction = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One conversion to a format."""
+
+    unit: float  # the largest relative error
+    normal: float  # below this magnitude the error is absolute ...
+    tiny: float  # ... and at most this
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.unit > 2 * FP32
+
+    def underflow(self, values: Tensor, scale: float = 1.0) -> Tensor:
+        """What underflow can take from each value, signed like it. `scale` widens the range."""
+        lost = values.clamp(-self.tiny * scale, self.tiny * scale)
+        return lost * (values.abs() < self.normal * scale)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Sums over the terms `w * x` of a matrix product, from which its error follows."""
+
+    squares: Tensor  # of the terms
+    mass: Tensor  # their magnitudes
+    noise: Tensor  # the variance that independent errors in w bring
+    drift: Tensor  # the signed sum of those errors in w that may all point one way
+    flushed: Tensor | float  # the magnitudes of the terms whose x is flushed
+
+    def __add__(self, other: "Terms") -> "Terms":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Terms(*(mine + theirs for mine, theirs in pairs))
+
+
+class Roundings:
+    """An arithmetic, resolved for the formats of one case."""
+
+    def __init__(self, arithmetic: Arithmetic, case: Case) -> None:
+        self.arithmetic, self._case = arithmetic, case
+        fp8_products = case.format_of("q") != case.dtype
+        self.result = self.to("input")
+        self.scores = self.to(arithmetic.scores)
+        self.partials = self.to(arithmetic.partials)
+        fp8_weights = fp8_products and arithmetic.weights == "input"
+        self.weights = self.to(case.fp8 if fp8_weights else arithmetic.weights)
+        matmul = arithmetic.matmul if case.dtype == "fp32" else "ieee"
+        self._operand_unit, self._period = _MATMULS[matmul]
+        self._sum_unit = 2.0 ** -(arithmetic.fp8_accumulator_bits + 1) if fp8_products else FP32
+        self.weight_unit = max(self.weights.unit, self.scores.unit, 2**0.5 * self._operand_unit)
+
+    def to(self, name: str) -> Rounding:
+        """The conversion to a named format, or to "input"."""
+        target = FORMATS[self._case.dtype if name == "input" else name]
+        truncates = self.arithmetic.rounding == "truncate" and target.name != "fp32"
+        unit = target.unit * (2 if truncates else 1)
+        normal = target.smallest_normal
+        if target.name in FP8_FORMATS:
+            normal /= self.arithmetic.fp8_weight_scale
+        # Every GPU's exp flushes fp32 subnormals, and bf16 has the same range.
+        flushes = self.arithmetic.flush_subnormals or target.min_exponent == -126
+        return Rounding(unit, normal, normal if flushes else normal * unit)
+
+    def flushed(self, operand: Tensor) -> Tensor:
+        """The magnitudes of the operand's subnormal elements."""
+        return operand.abs() * (operand.abs() < self.result.normal)
+
+    def dot_variance(self, rowed: Tensor, keyed: Tensor, dots: Tensor) -> Tensor:
+        """The variance of `dots = rowed @ keyed^T`, a product over the head dim."""
+        steps = self._sum_unit * (2 + rowed.shape[-1] / self._period)
+        bound = steps * over_keys(rowed.abs(), keyed.abs().mT)
+        if self.arithmetic.flush_subnormals:
+            bound += over_keys(self.flushed(rowed), keyed.abs().mT)
+            bound += over_keys(rowed.abs(), self.flushed(keyed).mT)
+        variance = bound.square()
+        if self._operand_unit:
+            squares = over_keys(rowed.square(), keyed.square().mT)
+            variance += self._operand_unit**2 * (2 * squares + dots.square())
+        return variance
+
+    def terms(
+        self,
+        contract: Contraction,
+        w: Tensor,
+        x: Tensor,
+        *,
+        copies: Tensor,
+        noise: Tensor,
+        drift: Tensor,
+    ) -> Terms:
+        """The sums for `contract(w, x)`. `noise` is the variance of w before its own rounding.
+
+        `copies` counts the exact duplicates of each term, whose errors add linearly.
+        """
+        x_squared, magnitudes = x.square(), w.abs()
+        flushes = self.arithmetic.flush_subnormals
+        return Terms(
+            squares=contract(copies * w.square(), x_squared),
+            mass=contract(magnitudes, x.abs()),
+            noise=contract(copies * noise, x_squared),
+            drift=contract(drift, x),
+            flushed=contract(magnitudes, self.flushed(x)) if flushes else 0.0,
+        )
+
+    def running_sum(self, count: Tensor, accumulator: str) -> Tensor:
+        """The error of adding `count` terms, relative to the size of the running sum.
+
+        Matrix units truncate, so their error grows with the count. A narrower accumulator is
+        rounded at most once for 16 terms, which is the smallest tile.
+        """
+        error = self._sum_unit * (2 + count / self._period)
+        if (narrow := self.to(accumulator)).is_narrow:
+            error = error + narrow.unit * (1 + count / 16).sqrt()
+        return error
+
+    def sum_variance(self, terms: Terms, value: Tensor, count: Tensor, accumulator: str) -> Tensor:
+        """The variance of a product over `count` keys or queries, as it is finally stored."""
+        # Terms of mixed sign keep the running sum near a random walk, far under their mass.
+        running = value.square() + terms.squares
+        variance = self.running_sum(count, accumulator).square() * running
+        variance += (FP32 * (2 + count.sqrt() / 4) * terms.mass + terms.flushed).square()
+        variance += self.weight_unit**2 * terms.squares + terms.noise + terms.drift.square()
+        if self.partials.is_narrow:
+            variance += self.partials.unit**2 * running
+        if (narrow := self.to(accumulator)).is_narrow:
+            variance += narrow.tiny**2 * (count / 16)
+        # Equal or truncated weights all round one way, which scales the whole result.
+        last = max(self.result.unit, self.weight_unit)
+        return variance + (last * value).square() + self.result.tiny**2
+
+
+def count_copies(rows: Tensor) -> Tensor:
+    """For each row of (..., n, dim), how many of the n rows equal it: (..., n)."""
+    probe = torch.arange(1, rows.shape[-1] + 1, dtype=rows.dtype, device=rows.device).sin()
+    # float32 hides the last bits, in which two sums of the same numbers may differ.
+    prints = (rows * probe).sum(-1).float().contiguous()
+    ordered = prints.sort(-1).values
+    after, first = (torch.searchsorted(ordered, prints, right=side) for side in (True, False))
+    return (after - first).to(rows.dtype)

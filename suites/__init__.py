@@ -1,0 +1,1 @@
+"""Runs: suite files, the search and the run folder."""
