@@ -1,0 +1,196 @@
+"""A kernel: a function, with what it declares about itself."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, overload
+
+import torch
+
+from attncheck.kernels import keywords
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import DEFAULTS, Case
+from attncheck.reference.choices import Choices, describe
+from attncheck.reference.errors import InputError, brief, unknown
+from attncheck.reference.fields import (
+    ALIGNMENTS,
+    LAYOUT_FIELDS,
+    LAYOUTS,
+    choice,
+    flag,
+    integer,
+    word,
+)
+from attncheck.reference.formats import DTYPES, FP8_FORMATS, format_name
+
+Function = Callable[..., Any]
+
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sink_logits")
+_STRIDES = {
+    "contiguous": ("contiguous",),
+    "free": tuple(each for each in LAYOUTS if each not in ("unaligned", "column_major")),
+    "any": LAYOUTS,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """What `@kernel` makes of a function. Calling it calls the function."""
+
+    function: Function
+    name: str
+    keywords: frozenset[str]
+    unused_parameters: tuple[str, ...]
+    choices: Choices
+    layout: str
+    align: str
+    lse_base: str
+    empty_lse: float | None
+    empty_rows: bool
+    gradients: tuple[str, ...] | None
+    arithmetic: Arithmetic
+    devices: tuple[str, ...]
+    cases_per_shape: int
+    #: The `--kernel` value that finds it in a fresh process, where that is known.
+    address: str | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def adopt(self, case: Case) -> Case:
+        """The case, with the alignment and storage that it leaves open set to this kernel's."""
+        if case.align is None and case.alignment_matters:
+            case = case.replace(align=self.align)
+        for field in ("paging", "varlen", "page_layout", "fp8", "fp8_operands", "fp8_scale"):
+            left_open = case.uses(field) and getattr(case, field) == DEFAULTS[field]
+            if left_open and not self.choices.allows(field, DEFAULTS[field]):
+                case = case.replace(**{field: self.choices.allowed[field][0]})
+        return case
+
+
+@overload
+def kernel(function: Function, /, **declarations: Any) -> Kernel: ...
+@overload
+def kernel(**declarations: Any) -> Callable[[Function], Kernel]: ...
+def kernel(
+    function: Function | None = None, /, **declarations: Any
+) -> Kernel | Callable[[Function], Kernel]:
+    """Declare what an attention function accepts and how it computes.
+
+    `docs/kernels.md` describes each declaration: name, dtypes, head_dims, value_dims, layout,
+    align, gqa, unequal_lengths, strides, accepts, gradients, lse_base, empty_rows, empty_lse,
+    arithmetic, devices and cases_per_shape.
+    """
+    if function is None:
+        return lambda function: kernel(function, **declarations)
+    if not callable(function):
+        raise InputError(f"a kernel is a function, got {brief(function)}")
+    if isinstance(function, Kernel):
+        if not declarations:
+            return function
+        function = function.function
+    name = str(declarations.pop("name", getattr(function, "__name__", type(function).__name__)))
+    try:
+        for key in sorted(declarations.keys() - _DEFAULTS.keys()):
+            raise unknown("declaration", key, [*_DEFAULTS, "name"])
+        return _declare(function, name, _DEFAULTS | declarations)
+    except InputError as error:
+        raise InputError(f"kernel {name}: {error}") from None
+
+
+_DEFAULTS: dict[str, Any] = {
+    "dtypes": ("bf16", "fp16"),
+    "head_dims": (32, 64, 128),
+    "value_dims": None,
+    "layout": "bhsd",
+    "align": "bottom_right",
+    "gqa": True,
+    "unequal_lengths": True,
+    "strides": "free",
+    "accepts": {},
+    "gradients": None,
+    "lse_base": "e",
+    "empty_rows": True,
+    "empty_lse": None,
+    "arithmetic": Arithmetic(),
+    "devices": ("cpu", "cuda"),
+    "cases_per_shape": 1,
+}
+
+
+def _declare(function: Function, name: str, declared: dict[str, Any]) -> Kernel:
+    def read(key: str, reader: Callable[[Any], Any]) -> Any:
+        try:
+            return reader(declared[key])
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{key}: {error}") from None
+
+    def each_of(*names: str) -> Callable[[Any], tuple[str, ...]]:
+        return lambda values: tuple(map(choice(*names), _listed(values)))
+
+    named, unused = keywords.read_signature(function)
+    align = read("align", choice(*ALIGNMENTS))
+    gradients = None
+    if declared["gradients"] is not None:
+        gradients = read("gradients", each_of(*DIFFERENTIABLE))
+
+    formats = read("dtypes", lambda values: [format_name(each) for each in _listed(values)])
+    fp8 = [each for each in formats if each in FP8_FORMATS]
+    limits: dict[str, Any] = {
+        "dtype": [each for each in formats if each in DTYPES] or (["bf16"] if fp8 else []),
+        "head_dim": declared["head_dims"],
+        **dict.fromkeys(LAYOUT_FIELDS, _STRIDES[read("strides", choice(*_STRIDES))]),
+        **{trait: False for trait in ("gqa", "unequal_lengths") if not read(trait, flag)},
+    }
+    if fp8:
+        limits["fp8"] = fp8
+    if "align" not in named:
+        limits["align"] = align
+    accepts = read("accepts", lambda entries: Choices(dict(entries)))
+    if declared["value_dims"] is not None:
+        limits["value_dim"] = declared["value_dims"]
+    elif "value_dim" not in accepts.allowed:
+        limits["unequal_dims"] = False
+    choices = keywords.claimed(named) | Choices(limits) | accepts
+    _reject_inexpressible(choices, keywords.expressible(named))
+
+    return Kernel(
+        function=function,
+        name=name,
+        keywords=named,
+        unused_parameters=unused,
+        choices=choices,
+        layout=read("layout", choice("bhsd", "bshd")),
+        align=align,
+        lse_base=read("lse_base", choice("e", "2")),
+        empty_lse=read("empty_lse", lambda value: None if value is None else float(value)),
+        empty_rows=read("empty_rows", flag),
+        gradients=gradients,
+        arithmetic=read("arithmetic", _arithmetic),
+        devices=read("devices", each_of("cpu", "cuda")),
+        cases_per_shape=read("cases_per_shape", integer(1, 1000)),
+    )
+
+
+def _reject_inexpressible(choices: Choices, expressible: Choices) -> None:
+    for field, possible in expressible.allowed.items():
+        wanted = choices.allowed[field]
+        if not all(expressible.allows(field, each) for each in wanted):
+            raise InputError(
+                f"it declares {field} {describe(wanted)}, but its keywords can only express "
+                f"{describe(possible)}"
+            )
+    operands = choices.allowed.get("fp8_operands", ("kv",))
+    if all("q" in each for each in operands) and not choices.allows("dtype", "bf16"):
+        raise InputError("an FP8 q gives a bfloat16 output, so dtypes must include bfloat16")
+
+
+def _arithmetic(value: object) -> Arithmetic:
+    if isinstance(value, Mapping):
+        return Arithmetic(**{word(key): each for key, each in value.items()})
+    if not isinstance(value, Arithmetic):
+        raise InputError(f"expected attncheck.Arithmetic(...), got {brief(value)}")
+    return value
+
+
+def _listed(values: Any) -> Iterable[Any]:
+    return [values] if isinstance(values, str | torch.dtype) else list(values)

@@ -1,0 +1,117 @@
+"""From what a user writes after `--kernel` to a kernel."""
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from attncheck.kernels import sdpa, tiled
+from attncheck.kernels.contract import Function, Kernel, kernel
+from attncheck.reference.errors import InputError, Unavailable, unknown
+from attncheck.reference.fields import word
+
+REGISTERED: dict[str, tuple[str, Callable[[torch.device], Kernel]]] = {
+    "tiled": ("Online softmax in plain torch, with every feature", lambda _: tiled.attention),
+    "sdpa-math": ("PyTorch SDPA, unfused", sdpa.math),
+    "sdpa-flash": ("PyTorch SDPA, FlashAttention", sdpa.flash),
+    "sdpa-efficient": ("PyTorch SDPA, memory-efficient", sdpa.efficient),
+    "sdpa-cudnn": ("PyTorch SDPA, cuDNN", sdpa.cudnn),
+}
+DEFAULT_KERNELS = ("tiled", "sdpa-math")
+
+# True while a user's file is imported for its kernel, so that a check at its top level can wait.
+LOADING = ContextVar("loading", default=False)
+
+
+def resolve(given: str | Function, device: torch.device) -> Kernel:
+    """A registered name, `file.py:function`, `module:function`, or a function itself."""
+    if not isinstance(given, str):
+        found = kernel(given)
+        return dataclasses.replace(found, address=found.address or _address_of(found))
+    name = word(given).replace("_", "-")
+    if name in REGISTERED:
+        return dataclasses.replace(REGISTERED[name][1](device), name=name, address=name)
+    place, colon, attribute = given.strip().rpartition(":")
+    if not colon and given.endswith(".py"):
+        raise InputError(f"name the function too, as in {given}:attention")
+    if not colon:
+        raise unknown("kernel", given, REGISTERED)
+    is_file = place.endswith(".py") or "/" in place
+    module = _load(Path(place).expanduser() if is_file else place)
+    try:
+        function = reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        public = [key for key, each in vars(module).items() if callable(each) and key[0] != "_"]
+        raise InputError(f"{place}: {unknown('function', attribute, public)}") from None
+    if not callable(function):
+        raise InputError(f"{given} is not a function")
+    address = f"{Path(place).expanduser().resolve()}:{attribute}" if is_file else given.strip()
+    return dataclasses.replace(kernel(function), name=given.strip(), address=address)
+
+
+def require_device(found: Kernel, device: torch.device) -> None:
+    if device.type not in found.devices:
+        wanted = "a GPU" if "cuda" in found.devices else "--device cpu"
+        raise Unavailable(f"needs {wanted}, and the device is {device}")
+
+
+def _load(place: Path | str) -> ModuleType:
+    if isinstance(place, Path) and not place.is_file():
+        raise InputError(f"there is no file {place}")
+    # As under `python file.py` and `python -m module`, its neighbours can be imported.
+    folder = str(place.resolve().parent if isinstance(place, Path) else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    token = LOADING.set(True)
+    try:
+        return _import_file(place) if isinstance(place, Path) else importlib.import_module(place)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot import {place}: {type(error).__name__}: {error}") from None
+    finally:
+        LOADING.reset(token)
+
+
+def _import_file(path: Path) -> ModuleType:
+    path, name = path.resolve(), path.stem
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise InputError("it is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _address_of(found: Kernel) -> str | None:
+    """Where a fresh process finds this very kernel, declarations included, if it can."""
+    module = inspect.getmodule(found.function)
+    file = getattr(module, "__file__", None)
+    if module is None or file is None or not Path(file).is_file():
+        return None
+    place = module.__name__ if "." in module.__name__ else Path(file).resolve()
+    for name, value in vars(module).items():
+        if value is found or (value is found.function and _same(kernel(value), found)):
+            return f"{place}:{name}"
+    return None
+
+
+def _same(first: Kernel, second: Kernel) -> bool:
+    same_choices = first.choices.allowed == second.choices.allowed
+    return same_choices and dataclasses.replace(first, choices=second.choices) == second

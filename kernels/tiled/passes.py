@@ -1,0 +1,118 @@
+"""The forward and backward passes. Both keep one tile of scores at a time, in float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.kernels.tiled.scores import Options, Scores, by_group, cut, spans, times
+
+# Weights lie in [0, 1]. Raising them before they are rounded uses more of FP8's range.
+FP8_WEIGHT_SCALE = 128
+
+
+class OnlineSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        sink_logits: Tensor | None,
+        options: Options,
+    ) -> tuple[Tensor, Tensor]:
+        scores = Scores(q, k, bias, options)
+        length_q, length_k = q.shape[2], k.shape[2]
+        split = -(-length_k // options.num_splits)
+        out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=options.out_dtype)
+        lse = q.new_empty((*q.shape[:3], 1))
+        for rows in spans(0, length_q, length_q):
+            # The sink is a key with no value. It starts the merge, so it counts once.
+            whole = Partial.empty(out[:, :, rows])
+            if sink_logits is not None:
+                whole.top = whole.top.maximum(sink_logits[:, None, None])
+                whole.total = whole.total + 1
+            for start in range(0, length_k, split):
+                part = Partial.empty(out[:, :, rows])
+                for keys in scores.key_tiles(rows, start, min(start + split, length_k)):
+                    tile = scores.tile(rows, keys)
+                    weights = (tile.scores - part.raise_top(tile.scores.amax(3, True))).exp()
+                    part.total += weights.sum(3, keepdim=True)
+                    weights = _round(weights, options.weights_dtype) * tile.dropout
+                    part.values += times(weights, v[:, :, keys])
+                whole.merge(part)
+            out[:, :, rows] = whole.values / whole.total.clamp_min(1)  # under 1 only when 0
+            lse[:, :, rows] = whole.top + whole.total.log()
+        ctx.save_for_backward(q, k, v, bias, sink_logits, out, lse)
+        ctx.options = options
+        ctx.mark_non_differentiable(lse)
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dout: Tensor, _dlse: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, bias, sink_logits, out, lse = ctx.saved_tensors
+        options: Options = ctx.options
+        scores = Scores(q, k, bias, options)
+        heads_kv, length_q = k.shape[1], q.shape[2]
+        in_use = torch.arange(length_q, device=q.device) < options.lengths_q[:, None]
+        dout = torch.where(in_use[:, None, :, None], dout.float(), 0)
+        delta = (dout * out.float()).sum(3, keepdim=True)
+        lse = lse.nan_to_num(neginf=0)  # an empty row's weights become exp(-inf - 0)
+
+        dq, dk, dv = (torch.zeros_like(each) for each in (q, k, v))
+        dbias = dsink = None
+        if ctx.needs_input_grad[3]:
+            dbias = q.new_zeros(bias.shape)
+        if ctx.needs_input_grad[4]:
+            dsink = -((sink_logits[:, None, None] - lse).exp() * delta).sum((0, 2, 3))
+        for rows in spans(0, length_q, length_q):
+            q_rows, dout_rows = q[:, :, rows], dout[:, :, rows]
+            for keys in scores.key_tiles(rows, 0, k.shape[2]):
+                tile = scores.tile(rows, keys)
+                weights = (tile.scores - lse[:, :, rows]).exp()
+                applied = _round(weights, options.weights_dtype) * tile.dropout
+                dv[:, :, keys] += by_group(applied, heads_kv).mT @ by_group(dout_rows, heads_kv)
+                dweights = times(dout_rows, v[:, :, keys].mT) * tile.dropout
+                dscores = weights * (dweights - delta[:, :, rows])
+                if dbias is not None:
+                    target = cut(dbias, rows, keys)
+                    target += dscores.sum_to_size(target.shape)
+                dproducts = _round(dscores, options.weights_dtype) * tile.slope
+                dq[:, :, rows] += times(dproducts, k[:, :, keys])
+                dk[:, :, keys] += by_group(dproducts, heads_kv).mT @ by_group(q_rows, heads_kv)
+        return dq, dk, dv, dbias, dsink, None
+
+
+class Partial:
+    """A softmax over some of the keys: sums of `exp(score - top)`, alone and times the values."""
+
+    def __init__(self, top: Tensor, total: Tensor, values: Tensor) -> None:
+        self.top, self.total, self.values = top, total, values
+
+    @classmethod
+    def empty(cls, like: Tensor) -> "Partial":
+        values = like.new_zeros(like.shape, dtype=torch.float32)
+        total = values.new_zeros((*like.shape[:3], 1))
+        return cls(total - torch.inf, total, values)
+
+    def raise_top(self, candidate: Tensor) -> Tensor:
+        """Rescale the sums to a new maximum. Return it, with 0 for rows that have none yet."""
+        top = torch.maximum(self.top, candidate)
+        finite = top.masked_fill(top == -torch.inf, 0)
+        decay = (self.top - finite).exp()
+        self.top, self.total, self.values = top, self.total * decay, self.values * decay
+        return finite
+
+    def merge(self, other: "Partial") -> None:
+        share = (other.top - self.raise_top(other.top)).exp()
+        self.total += other.total * share
+        self.values += other.values * share
+
+
+def _round(weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """Matrix units take their operands in the input format."""
+    if dtype.itemsize == 1:
+        return (weights * FP8_WEIGHT_SCALE).to(dtype).float() / FP8_WEIGHT_SCALE
+    return weights.to(dtype).float()

@@ -1,0 +1,122 @@
+"""Sets of cases, described field by field. Kernels and suites both speak in these."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError, brief, unknown
+from attncheck.reference.fields import READERS, TRAITS, integer, read_value, word, write_value
+
+Allowed = Sequence[Any]  # a tuple of values, or a range
+
+
+class Choices:
+    """The values that some fields and traits may take. Those not named may take any.
+
+    Each entry is one value, a list, a `range`, or `{"min": a, "max": b, "step": c}`.
+    """
+
+    def __init__(self, entries: Mapping[str, Any] | None = None) -> None:
+        self.allowed: dict[str, Allowed] = {}
+        for key, entry in (entries or {}).items():
+            field = word(key)
+            if field not in READERS and field not in TRAITS:
+                raise unknown("case field", key, [*READERS, *TRAITS])
+            if field in self.allowed:
+                raise InputError(f"{field} is given twice")
+            self.allowed[field] = _read(field, entry)
+
+    def __and__(self, other: "Choices") -> "Choices":
+        """What both allow. A field may be left with no value at all."""
+        both = self | other
+        for field in self.allowed.keys() & other.allowed.keys():
+            both.allowed[field] = _common(self.allowed[field], other.allowed[field])
+        return both
+
+    def __or__(self, other: "Choices") -> "Choices":
+        """These choices, with the other's entries in place of ours."""
+        merged = Choices()
+        merged.allowed = self.allowed | other.allowed
+        return merged
+
+    def allows(self, field: str, value: Any) -> bool:
+        allowed = self.allowed.get(field)
+        if isinstance(allowed, range) and not isinstance(value, int):
+            return False  # `in` would walk the whole range
+        return allowed is None or value in allowed
+
+    def among(self, field: str, values: Iterable[Any]) -> list[Any]:
+        return [value for value in values if self.allows(field, value)]
+
+    def refusal(self, case: Case) -> str | None:
+        """Why the case is not in the set, or None if it is."""
+        for field, allowed in self.allowed.items():
+            if not case.uses(field):
+                continue
+            if field == "align" and (case.align is None or not case.alignment_matters):
+                continue
+            if field == "layout_v" and case.shared_kv:
+                continue
+            if field == "layout_do" and not case.has_gradients:
+                continue
+            value = getattr(case, field)
+            for each in value if isinstance(value, tuple) else (value,):
+                if not self.allows(field, each):
+                    return f"{field}={write_value(each)} is not among {describe(allowed)}"
+        return None
+
+
+def describe(allowed: Allowed) -> str:
+    if isinstance(allowed, range) and len(allowed) > 2:
+        step = f" in steps of {allowed.step}" if allowed.step > 1 else ""
+        return f"{allowed[0]} to {allowed[-1]}{step}"
+    return f"[{', '.join(map(write_value, allowed))}]"
+
+
+def _read(field: str, entry: Any) -> Allowed:
+    if isinstance(entry, Mapping):
+        bounds = {word(key): value for key, value in entry.items()}
+        for key in bounds.keys() - {"min", "max", "step"}:
+            raise unknown(f"key in the range of {field}:", key, ["min", "max", "step"])
+        if not {"min", "max"} <= bounds.keys():
+            raise InputError(f"{field}: a range needs both min and max")
+        low, high = (_whole(field, bounds[key]) for key in ("min", "max"))
+        try:
+            step = integer(1, 2**31)(bounds.get("step", 1))
+        except InputError as error:
+            raise InputError(f"{field}: step: {error}") from None
+        entry = range(low, high + 1, step)
+    if isinstance(entry, range):
+        allowed: Allowed = entry if entry.step > 0 else entry[::-1]
+        for end in (*allowed[:1], *allowed[-1:]):
+            _whole(field, end)
+    else:
+        listed = entry if isinstance(entry, Iterable) and not isinstance(entry, str) else [entry]
+        allowed = tuple(dict.fromkeys(read_value(field, each) for each in listed))
+        if any(isinstance(each, tuple) for each in allowed):
+            raise InputError(f"{field}: list single lengths, got {brief(entry)}")
+    if not allowed:
+        raise InputError(f"{field}: there is no value to choose from")
+    return allowed
+
+
+def _whole(field: str, value: object) -> int:
+    number = read_value(field, value)
+    if type(number) is not int:
+        raise InputError(f"{field}: only whole numbers have ranges; list the values instead")
+    return number
+
+
+def _common(first: Allowed, second: Allowed) -> Allowed:
+    if isinstance(first, range) and isinstance(second, range):
+        if not first or not second:
+            return ()
+        high = min(first[-1], second[-1])
+        skipped = max(0, -((first.start - second.start) // first.step))
+        # The common values repeat within `second.step` steps of the first range.
+        shared = [each for each in first[skipped:][: 2 * second.step] if each in second]
+        return range(shared[0], high + 1, shared[1] - shared[0]) if len(shared) > 1 else (*shared,)
+    if isinstance(first, range):
+        first, second = second, first
+    whole_only = isinstance(second, range)
+    return tuple(x for x in first if (isinstance(x, int) or not whole_only) and x in second)
