@@ -82,7 +82,9 @@ class BackwardBudget:
 
         noise = noise + from_delta.square()
         self._add_terms("dk", dproducts, block.q, copies, noise, drift)
-        accumulate(self._sums, "dk_delta", self._over_queries(from_delta * self._agreement, block.q))
+        accumulate(
+            self._sums, "dk_delta", self._over_queries(from_delta * self._agreement, block.q)
+        )
         dv_error = (p_error + roundings.weights.underflow(p)) * block.dropout
         self._add_terms("dv", p * block.dropout, dout, copies, dv_error.square(), dv_error)
         accumulate(self._sums, "queries", block.visible.sum(2).double()[..., None])

@@ -57,7 +57,9 @@ class ForwardBudget:
         row_scale += block.sink_weight * step * (1 + block.top.abs())
         if arithmetic.rounded_sum:
             rounded = (self.key_copies * p.square()).sum(-1, keepdim=True).sqrt()
-            row_scale += roundings.weight_unit * (1 if arithmetic.rounding == "truncate" else rounded)
+            row_scale += roundings.weight_unit * (
+                1 if arithmetic.rounding == "truncate" else rounded
+            )
             row_scale += roundings.weights.underflow(p).sum(-1, keepdim=True)
         lost_rows = row_error > 1
         variance += ((row_scale + lost_rows) * out).square()

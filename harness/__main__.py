@@ -1,0 +1,5 @@
+"""`python -m attncheck`."""
+
+from attncheck.cli import main
+
+main()

@@ -1,0 +1,139 @@
+"""The command line. torch is imported inside the commands, behind the status line."""
+
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from attncheck.reference.errors import InputError, Unavailable
+from attncheck.terminal import say, status
+
+if TYPE_CHECKING:
+    from attncheck.suites.search import Tally
+
+# The exit codes suit `git bisect run`.
+PASSED, FAILED, BAD_INPUT, NOT_TESTED, INTERRUPTED = 0, 1, 2, 125, 130
+
+app = typer.Typer(
+    help="Fuzz attention kernels against a float64 reference.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_KERNEL = "A registered name, file.py:function or module:function."
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.")
+]
+
+
+@app.command()
+def run(
+    suite: Annotated[str, typer.Argument(help="A suite's name, or a TOML file.")] = "smoke",
+    kernel: Annotated[
+        list[str] | None, typer.Option(help=f"{_KERNEL} Repeatable. Default: tiled, sdpa-math.")
+    ] = None,
+    device: Device = None,
+    time: Annotated[float | None, typer.Option(help="Seconds for the whole search.")] = None,
+    cases: Annotated[int | None, typer.Option(help="Cases to draw for each kernel.")] = None,
+    seed: Annotated[int, typer.Option(help="Another seed draws other cases.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder. Default: a new one in attncheck-runs/.")
+    ] = None,
+) -> None:
+    """Fuzz kernels, and shrink what fails."""
+    with status("Loading torch") as show:
+        from attncheck import text
+        from attncheck.kernels.registry import DEFAULT_KERNELS
+        from attncheck.run import Run
+        from attncheck.suites import devices
+
+        job = Run.plan(
+            kernel or DEFAULT_KERNELS, suite, device=device, time=time, cases=cases, seed=seed
+        )
+        job.open_folder(out)
+        assert job.folder is not None
+        show(None)
+        where = f"{devices.name(job.device)}, {devices.architecture(job.device)}"
+        say(f"Suite {job.suite.name} on {job.device} ({where}), seed {job.seed}")
+
+        def print_failures(tally: "Tally") -> None:
+            show(None)
+            for paragraph in text.failures(tally, job.device):
+                say(f"\n{paragraph}")
+
+        def on_progress(tally: "Tally") -> None:
+            if tally.done:
+                print_failures(tally)
+            else:
+                line = (
+                    f"{tally.kernel.name}: {tally.tested:,} tested, {tally.counts['fail']:,} failed"
+                )
+                show(f"{line}, shrinking" if tally.shrinking else line)
+
+        try:
+            job.search(on_progress)
+        except KeyboardInterrupt:
+            for tally in job.tallies:
+                if not tally.done:
+                    print_failures(tally)
+    say(f"\n{text.summary(job.tallies)}\nResults: {job.folder.path}")
+    if not all(tally.done for tally in job.tallies):
+        raise typer.Exit(INTERRUPTED)
+    report = job.report()
+    raise typer.Exit(PASSED if report.passed else FAILED if report.counts["fail"] else NOT_TESTED)
+
+
+@app.command()
+def replay(
+    case: Annotated[list[str], typer.Argument(help="Fields such as seq_q=128 causal=true.")],
+    kernel: Annotated[str, typer.Option(help=_KERNEL)],
+    device: Device = None,
+) -> None:
+    """Run one case and explain the verdict."""
+    with status("Checking the case"):
+        from attncheck.api import CheckFailed, check_case
+
+        try:
+            report = check_case(kernel, " ".join(case), device=device)
+        except CheckFailed as failure:
+            report = failure.report
+    say(report.text)
+    raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
+
+
+@app.command("list")
+def list_all(device: Device = None) -> None:
+    """Show the kernels, suites and devices, and why a kernel is unavailable."""
+    with status("Loading torch"):
+        from attncheck.listing import listing
+
+        page = listing(device)
+    say(page)
+
+
+def main() -> None:
+    from hypothesis.configuration import set_hypothesis_home_dir
+
+    with tempfile.TemporaryDirectory(prefix="attncheck-") as scratch:
+        set_hypothesis_home_dir(scratch)  # or it leaves a cache in the user's folder
+        try:
+            app(prog_name="attncheck")
+        except InputError as error:
+            say(f"error: {error}", error=True)
+            sys.exit(BAD_INPUT)
+        except Unavailable as error:
+            say(f"NOT TESTED: {error}", error=True)
+            sys.exit(NOT_TESTED)
+        except OSError as error:
+            say(f"error: {error}", error=True)
+            sys.exit(NOT_TESTED)
+        except Exception:
+            # Exit 1 would blame the kernel.
+            traceback.print_exc()
+            say("error: this is a fault in attncheck, not a verdict on the kernel", error=True)
+            sys.exit(NOT_TESTED)

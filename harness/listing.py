@@ -1,0 +1,35 @@
+"""What `attncheck list` prints."""
+
+import textwrap
+
+import torch
+
+from attncheck.kernels import registry
+from attncheck.reference.errors import Unavailable
+from attncheck.suites import devices, suite
+from attncheck.text import table
+
+
+def listing(given_device: str | None) -> str:
+    device = devices.resolve(given_device)
+    sections = {
+        f"Kernels on {device}": [
+            (name, description, _availability(name, device))
+            for name, (description, _) in registry.REGISTERED.items()
+        ],
+        "Suites": [(name, suite.load(name).description) for name in suite.shipped()],
+        "Devices": [
+            (str(each), devices.name(each), devices.architecture(each))
+            for each in devices.available()
+        ],
+    }
+    parts = (f"{title}\n{textwrap.indent(table(rows), '  ')}" for title, rows in sections.items())
+    return "\n\n".join(parts)
+
+
+def _availability(name: str, device: torch.device) -> str:
+    try:
+        registry.require_device(registry.resolve(name, device), device)
+    except Unavailable as error:
+        return f"unavailable: {error}"
+    return "default" if name in registry.DEFAULT_KERNELS else "available"

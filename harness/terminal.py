@@ -1,0 +1,59 @@
+"""The terminal: a status line while it is watched, and text that is printed as it is."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COLOURS = {
+    r"^(FAIL(ED)?|error)\b": "bold red",
+    r"^PASS(ED)?\b": "bold green",
+    r"^(NOT TESTED|UNFINISHED|DECLINED|UNINFORMATIVE)\b": "bold yellow",
+}
+
+
+def say(message: str, *, error: bool = False) -> None:
+    """Print without markup or wrapping, so that a command can be copied and a name is a name."""
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    message = _printable(message).encode(encoding, "backslashreplace").decode(encoding)
+    styled = Text(message)
+    for pattern, style in _COLOURS.items():
+        styled.highlight_regex(f"(?m){pattern}", style)
+    Console(file=stream, soft_wrap=True, highlight=False).print(styled)
+
+
+@contextmanager
+def status(first: str) -> Iterator[Callable[[str | None], None]]:
+    """A line on a terminal's stderr. Call what this yields with new text, or None to clear it."""
+    if not (sys.stderr.isatty() and sys.stdout.isatty()):
+        yield lambda _: None
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    progress = Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task = progress.add_task(first)
+
+    def show(line: str | None) -> None:
+        if line is None:
+            progress.stop()
+        else:
+            progress.update(task, description=_printable(line))
+            progress.start()
+
+    with progress:
+        yield show
+
+
+def _printable(message: str) -> str:
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", message)

@@ -1,0 +1,76 @@
+"""Random numbers that are the same bits on every device and under every torch version.
+
+Each number is a hash of the seed, a label and the element's own indices, so an element keeps its
+value when a case shrinks around it. Only integer arithmetic and single float64 additions and
+multiplications are used: torch's generators, and functions such as log and cos, differ between
+devices. Stored cases depend on every constant here.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Shape = Sequence[int]
+
+
+def _word(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
+
+
+_AXIS_STEPS = [_word(f"axis {axis}") | 1 for axis in range(4)]
+# The output function of SplitMix64 (Steele, Lea and Flood), with its multipliers as int64.
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+
+def _shifted(state: Tensor, bits: int) -> Tensor:
+    return (state >> bits).bitwise_and_(2 ** (64 - bits) - 1)
+
+
+class Noise:
+    """Independent streams for one seed. Shapes have up to four axes."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.seed, self.device = seed, device
+
+    def positions(self, length: int) -> Tensor:
+        return torch.arange(length, device=self.device)
+
+    def pick(self, label: str, count: int) -> int:
+        """One number below `count`."""
+        return _word(f"{self.seed} {label}") % count
+
+    def bits(self, label: str, shape: Shape) -> Tensor:
+        state = self.positions(shape[0]) * _AXIS_STEPS[0] + _word(f"{self.seed} {label}")
+        for length, step in zip(shape[1:], _AXIS_STEPS[1:], strict=False):
+            state = state[..., None] + self.positions(length) * step
+        for bits, multiplier in _ROUNDS:
+            state.bitwise_xor_(_shifted(state, bits)).mul_(multiplier)
+        return state.bitwise_xor_(_shifted(state, 31))
+
+    def integers(self, label: str, shape: Shape) -> Tensor:
+        """int64 in [0, 2^53)."""
+        return _shifted(self.bits(label, shape), 11)
+
+    def uniform(self, label: str, shape: Shape) -> Tensor:
+        """float64 in [0, 1)."""
+        return self.integers(label, shape).double() * 2.0**-53
+
+    def chance(self, label: str, shape: Shape, probability: float) -> Tensor:
+        return self.integers(label, shape) < int(probability * 2**53)
+
+    def signs(self, label: str, shape: Shape) -> Tensor:
+        return self.chance(label, shape, 0.5).double() * 2 - 1
+
+    def normal(self, label: str, shape: Shape) -> Tensor:
+        """float64 of mean 0 and variance 1: the sum of four uniform numbers, within +-3.47."""
+        state = self.bits(label, shape)
+        total = state & 0xFFFF
+        for bits in (16, 32, 48):
+            total += (state >> bits) & 0xFFFF
+        return total.sub_(2 * 0xFFFF).double().mul_(math.sqrt(3) / 65536)
+
+    def permutation(self, label: str, count: int) -> Tensor:
+        return self.bits(label, (count,)).argsort(stable=True)

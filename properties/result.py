@@ -1,0 +1,60 @@
+"""The result of one case on one kernel, and the sentences that explain a measurement."""
+
+import math
+from dataclasses import dataclass, field
+
+from attncheck.properties.verdict import WORST_LIMIT, Measurement
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+
+STATUSES = ("pass", "fail", "declined", "uninformative", "oom")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    kernel: str
+    case: Case
+    #: pass, fail, declined (by the kernel), uninformative (zeros would pass), or oom.
+    status: str
+    #: For a failure: wrong, imprecise, nan, shape, dtype or error.
+    kind: str | None = None
+    #: For a failure: the first tensor at fault, if there is one.
+    tensor: str | None = None
+    message: str = ""
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    #: For an imprecise result: the looser arithmetics that it fits, the tightest first.
+    fits: tuple[Arithmetic, ...] = ()
+    #: The worst element is in a row that sees no key.
+    in_empty_row: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "fail"
+
+
+_AXES = {
+    "lse": ("batch", "head", "row"),
+    "dk": ("batch", "KV head", "key", "dim"),
+    "dv": ("batch", "KV head", "key", "dim"),
+    "dbias": ("batch", "head", "row", "key"),
+    "dsink": ("head",),
+}
+
+
+def explain(name: str, measured: Measurement) -> str:
+    """Where a failing tensor is worst, what it holds there, and what was allowed."""
+    axes = _AXES.get(name, ("batch", "head", "row", "dim"))
+    place = ", ".join(f"{axis} {n}" for axis, n in zip(axes, measured.index, strict=False))
+    element = (
+        f"{place}: got {measured.got:.7g}, expected {measured.expected:.7g}, "
+        f"allowed ±{measured.allowed:.2g}"
+    )
+    if math.isinf(measured.worst) or measured.worst > 1e6:
+        return f"{name} at {element}"
+    if measured.worst > WORST_LIMIT:
+        return f"{name} at {element} ({measured.worst:,.1f} sigma, limit {WORST_LIMIT:g})"
+    if measured.rms > measured.rms_limit:
+        overall = f"an RMS error of {measured.rms:.2f} sigma (limit {measured.rms_limit:.2f})"
+    else:
+        overall = f"a mean error of {measured.mean:+.2f} sigma (limit ±{measured.mean_limit:.2f})"
+    return f"{name} has {overall}; its worst element is at {element}"

@@ -1,0 +1,1 @@
+"""How cases are drawn. `attncheck.strategies` is the public face of this."""

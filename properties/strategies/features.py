@@ -1,0 +1,233 @@
+"""Each feature as a step that switches it on in a case, and the mix of them that is a case."""
+
+from typing import Any
+
+from attncheck.properties.strategies import sizes
+from attncheck.properties.strategies.picker import Picker
+from attncheck.reference import fields
+from attncheck.reference.case import Case
+from attncheck.reference.formats import FP8_FORMATS
+
+_BROADCASTS = ("bhqk", "bhqk", "qk", "bqk", "hqk", "bk", "k", "hk", "bhk", "bhq")
+_PAGE_SIZES = (16, 1, 2, 8, 16, 32, 64, 128, 256, 3, 48)
+_LAYOUTS = (*fields.LAYOUTS, "transposed", "broadcast_heads", "broadcast_heads")
+# Reading a dropout mask takes one call for each `value_dim` keys.
+_MOST_DROPOUT_CALLS = 32
+_MOST_RAGGED_SEQUENCES = 64
+_MOST_UNUSED_POOL_ELEMENTS = 2**22
+
+
+def scale(pick: Picker, case: Case) -> Case:
+    return case.replace(scale=pick.on("scale", (1.0, 0.3, 0.1, 0.0625, 0.02)))
+
+
+def causal(pick: Picker, case: Case) -> Case:
+    return aligned(pick, case.replace(causal=True))
+
+
+def aligned(pick: Picker, case: Case) -> Case:
+    if case.align is not None or not case.alignment_matters:
+        return case
+    return case.replace(align=pick.field("align", fields.ALIGNMENTS))
+
+
+def window(pick: Picker, case: Case) -> Case:
+    longest = max(case.max_q, case.max_k)
+    sides = [name for name in ("window_left", "window_right") if pick.may_be_on(name)]
+    if not sides:
+        raise pick.impossible("window_left")
+    wanted = pick.one_of([sides[:1], sides, sides[:1], sides, sides[-1:]])
+    widths = {}
+    for name in sides:
+        if name in wanted or pick.must_be_on(name):
+            edges = [each for each in (15, 16, 31, 32, 63, 64, 127, 128, 1023) if each < longest]
+            any_width = pick.below(longest)
+            oversized = (longest - 1, longest, 2 * longest + 7)
+            favoured = (0, 1, 2, 3, *edges, *[any_width] * 5, longest // 2, *oversized)
+            widths[name] = pick.on(name, favoured)
+    return aligned(pick, case.replace(**widths))
+
+
+def sink_tokens(pick: Picker, case: Case) -> Case:
+    """They matter only beside a left window, so the case gets one."""
+    if case.window_left is None and pick.may_be_on("window_left"):
+        width = pick.on("window_left", (0, 1, 3, 16, pick.below(case.max_k)))
+        case = aligned(pick, case.replace(window_left=width))
+    favoured = (1, 2, 4, 4, 16, 17, 65, 1 + pick.below(case.max_k), case.max_k + 3)
+    return case.replace(sink_tokens=pick.on("sink_tokens", favoured))
+
+
+def sink_logits(pick: Picker, case: Case) -> Case:
+    return case.replace(sink_logits=True)
+
+
+def softcap(pick: Picker, case: Case) -> Case:
+    return case.replace(softcap=pick.on("softcap", (30.0, 50.0, 5.0, 1.0)))
+
+
+def alibi(pick: Picker, case: Case) -> Case:
+    return aligned(pick, case.replace(alibi=True))
+
+
+def mask(pick: Picker, case: Case) -> Case:
+    kind = pick.on("mask", fields.MASKS)
+    if kind == "topk":
+        return case.replace(mask=kind, topk=pick.field("topk", (1, 2, 16, 17, 32, 64, 100)))
+    return case.replace(mask=kind, mask_dims=pick.field("mask_dims", _BROADCASTS))
+
+
+def bias(pick: Picker, case: Case) -> Case:
+    return case.replace(
+        bias=pick.on("bias", (*fields.BIASES, "normal", "normal")),
+        bias_dims=pick.field("bias_dims", _BROADCASTS),
+        bias_dtype=pick.field("bias_dtype", ("input", "input", "input", "fp32", "fp32")),
+    )
+
+
+def dropout(pick: Picker, case: Case) -> Case:
+    return case.replace(dropout_p=pick.on("dropout_p", (0.5, 0.1, 0.17, 0.9)))
+
+
+def split(pick: Picker, case: Case) -> Case:
+    return case.replace(num_splits=pick.on("num_splits", (2, 3, 4, 7, 16)))
+
+
+def varlen(pick: Picker, case: Case) -> Case:
+    case = case.replace(varlen=pick.on("varlen", fields.VARLENS))
+    return _ragged(pick, case, queries=pick.wants("ragged_q", 85))
+
+
+def paging(pick: Picker, case: Case) -> Case:
+    most = _MOST_UNUSED_POOL_ELEMENTS // (case.batch * case.heads_kv * case.head_dim)
+    page_sizes = pick.options("page_size", _PAGE_SIZES)
+    case = case.replace(
+        paging=pick.on("paging", fields.PAGINGS),
+        page_size=pick.one_of([each for each in page_sizes if each <= most] or [min(page_sizes)]),
+        page_layout=pick.field("page_layout", fields.PAGE_LAYOUTS),
+    )
+    return case if case.varlen != "none" else _ragged(pick, case, queries=False)
+
+
+def _ragged(pick: Picker, case: Case, *, queries: bool) -> Case:
+    """Shorten all sequences but one, some to nothing."""
+    if case.batch == 1 and queries and pick.must_be_on("ragged_q"):
+        case = case.replace(batch=pick.field("batch", (2, 3), lambda count: count > 1))
+    if not 1 < case.batch <= _MOST_RAGGED_SEQUENCES and not pick.must_be_on("ragged_q"):
+        return case
+
+    def lengths(field: str, longest: int) -> tuple[int, ...]:
+        full = pick.below(case.batch)
+        empty = pick.choices.allows(field, 0)
+        most = longest - 1 if pick.must_be_on("ragged_q") else longest
+        return tuple(
+            longest
+            if n == full
+            else 0
+            if empty and (pick.chance(20) or not most)
+            else sizes.length(pick, field, most)
+            for n in range(case.batch)
+        )
+
+    seq_q = lengths("seq_q", case.max_q) if queries else case.lengths_q
+    together = not case.unequal_lengths and all(pick.choices.allows("seq_k", n) for n in seq_q)
+    if together and not (pick.may_be_on("unequal_lengths") and pick.chance(40)):
+        return case.replace(seq_q=seq_q, seq_k=seq_q)
+    if not pick.may_be_on("unequal_lengths"):
+        return case
+    ragged = case.replace(seq_q=seq_q, seq_k=lengths("seq_k", case.max_k))
+    allowed = pick.choices.allows("unequal_lengths", ragged.unequal_lengths)
+    return aligned(pick, ragged) if allowed else case
+
+
+def fp8_operands(pick: Picker, case: Case) -> list[str]:
+    def possible(operands: str) -> bool:
+        halves_of_shared = case.shared_kv and ("k" in operands) != ("v" in operands)
+        return not halves_of_shared and (
+            "q" not in operands or pick.choices.allows("dtype", "bf16")
+        )
+
+    return pick.options("fp8_operands", ("kv", "qkv") * 6, possible)
+
+
+def fp8(pick: Picker, case: Case) -> Case:
+    if not (options := fp8_operands(pick, case)):
+        raise pick.impossible("fp8_operands")
+    operands = pick.one_of(options)
+    if case.paging == "none" and not pick.choices.among("fp8_scale", ("tensor", "head")):
+        case = paging(pick, case)
+    paged = case.paging != "none"
+    return case.replace(
+        fp8=pick.on("fp8", ("e4m3fn", *FP8_FORMATS)),
+        fp8_operands=operands,
+        fp8_scale=pick.field("fp8_scale", fields.FP8_SCALES, lambda by: paged or by != "page"),
+        dtype="bf16" if "q" in operands else case.dtype,
+    )
+
+
+def layouts(pick: Picker, case: Case, percent: int = 60) -> Case:
+    """A layout for each operand. K and V often share one, as they do in use."""
+    chosen: dict[str, Any] = {}
+    for name in fields.LAYOUT_FIELDS:
+        if (name == "layout_v" and case.shared_kv) or (
+            name == "layout_do" and not case.has_gradients
+        ):
+            continue
+        if name == "layout_v" and pick.choices.allows(name, chosen["layout_k"]) and pick.chance(70):
+            chosen[name] = chosen["layout_k"]
+            continue
+        options = [
+            each
+            for each in pick.options(name, _LAYOUTS)
+            if each != "broadcast_batch" or case.has_batch_axis(name)
+        ]
+        if not options:
+            raise pick.impossible(name)
+        chosen[name] = pick.one_of(options) if pick.wants(name, percent) else "contiguous"
+    return case.replace(**chosen)
+
+
+def values(pick: Picker, case: Case) -> Case:
+    favoured = ("normal", "normal", *fields.MODEL_VALUES, *fields.EXTREME_VALUES)
+    seed = pick.field("seed", [pick.below(1000)])
+    return case.replace(values=pick.field("values", favoured), seed=seed)
+
+
+# The percentage of cases that have each feature, among kernels that claim it. Faults often need
+# three features at once, so none is rare. Storage comes first, since it changes the lengths.
+_MIX = (
+    ("varlen", varlen, 30),
+    ("paging", paging, 25),
+    ("fp8", fp8, 20),
+    ("scale", scale, 30),
+    ("causal", causal, 50),
+    ("window_left", window, 35),
+    ("sink_tokens", sink_tokens, 20),
+    ("sink_logits", sink_logits, 25),
+    ("softcap", softcap, 20),
+    ("alibi", alibi, 15),
+    ("mask", mask, 22),
+    ("bias", bias, 28),
+    ("dropout_p", dropout, 15),
+    ("num_splits", split, 30),
+)
+
+
+def draw_case(pick: Picker) -> Case:
+    case = sizes.draw_shape(pick)
+    for name, step, percent in _MIX:
+        if step is window and (pick.must_be_on("window_right") or not pick.may_be_on(name)):
+            name = "window_right"
+        forced = pick.must_be_on(name) or (step is varlen and pick.must_be_on("ragged_q"))
+        if forced or (_suits(pick, case, name) and pick.wants(name, percent)):
+            case = step(pick, case)
+    case = case.replace(grad=pick.field("grad", (False, True, True)))
+    return values(pick, layouts(pick, case))
+
+
+def _suits(pick: Picker, case: Case, feature: str) -> bool:
+    if feature == "dropout_p":
+        return case.max_k <= _MOST_DROPOUT_CALLS * case.value_dim
+    if feature == "fp8":
+        scalable = pick.choices.among("fp8_scale", ("tensor", "head")) or pick.may_be_on("paging")
+        return bool(scalable and fp8_operands(pick, case))
+    return True

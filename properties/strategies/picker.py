@@ -1,0 +1,71 @@
+"""Drawing one field: from the values we favour, as far as the constraints allow them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from hypothesis import strategies as st
+
+from attncheck.reference.case import DEFAULTS
+from attncheck.reference.choices import Choices, describe
+from attncheck.reference.errors import InputError
+
+T = TypeVar("T")
+
+DEFAULT_MAX_ELEMENTS = 2**18
+
+
+class Picker:
+    """Every draw shrinks toward the first of its options."""
+
+    def __init__(
+        self, draw: st.DrawFn, choices: Choices, max_elements: int = DEFAULT_MAX_ELEMENTS
+    ) -> None:
+        self._draw, self.choices, self.max_elements = draw, choices, max_elements
+
+    def one_of(self, options: Sequence[T]) -> T:
+        return options[self.below(len(options))]
+
+    def below(self, count: int) -> int:
+        return self._draw(st.integers(0, count - 1)) if count > 1 else 0
+
+    def chance(self, percent: int) -> bool:
+        return self.below(100) >= 100 - percent
+
+    def field(
+        self, name: str, favoured: Iterable[Any], where: Callable[[Any], Any] = lambda _: True
+    ) -> Any:
+        """A value that is allowed and meets `where`. Repeat a favoured one to weight it."""
+        options = self.options(name, favoured, where)
+        if not options:
+            raise self.impossible(name)
+        return self.one_of(options)
+
+    def options(
+        self, name: str, favoured: Iterable[Any], where: Callable[[Any], Any] = lambda _: True
+    ) -> list[Any]:
+        options = [each for each in self.choices.among(name, favoured) if where(each)]
+        allowed = self.choices.allowed.get(name, ())
+        if not isinstance(allowed, range):  # whatever was listed is wanted, favoured or not
+            return options + [each for each in allowed if each not in options and where(each)]
+        spread = (*allowed[:: max(1, len(allowed) // 16)], *allowed[-1:])
+        return options or [each for each in spread if where(each)]
+
+    def impossible(self, name: str) -> InputError:
+        allowed = self.choices.allowed.get(name)
+        among = "" if allowed is None else f" among {describe(allowed)}"
+        return InputError(f"no value of {name}{among} goes with the other constraints")
+
+    def may_be_on(self, name: str) -> bool:
+        allowed = self.choices.allowed.get(name)
+        return allowed is None or any(each != DEFAULTS.get(name, False) for each in allowed[:2])
+
+    def must_be_on(self, name: str) -> bool:
+        return not self.choices.allows(name, DEFAULTS.get(name, False))
+
+    def wants(self, name: str, percent: int) -> bool:
+        """Whether to switch a feature on."""
+        return self.must_be_on(name) or (self.may_be_on(name) and self.chance(percent))
+
+    def on(self, name: str, favoured: Iterable[Any]) -> Any:
+        """A value other than "off"."""
+        return self.field(name, favoured, lambda value: value != DEFAULTS[name])

@@ -1,0 +1,70 @@
+"""The devices of this machine, and what a run records about the one it used."""
+
+import platform
+import re
+from contextlib import AbstractContextManager, nullcontext
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from attncheck.reference.errors import InputError, Unavailable, brief
+
+
+def available() -> list[torch.device]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [*(gpus if torch.cuda.is_available() else []), torch.device("cpu")]
+
+
+def resolve(given: str | torch.device | None) -> torch.device:
+    """`cpu`, `cuda` or `cuda:N`; by default the first GPU, or else the CPU. ROCm's are `cuda`."""
+    if given is None:
+        return available()[0]
+    match = re.fullmatch(r"(cpu)(?::0)?|cuda(?::(\d{1,2}))?", str(given).strip().lower())
+    if not match:
+        raise InputError(f"unknown device {brief(given)}; write cpu, cuda or cuda:N")
+    device = torch.device("cpu") if match[1] else torch.device("cuda", int(match[2] or 0))
+    if device not in available():
+        here = ", ".join(map(str, available()))
+        raise Unavailable(f"there is no device {device}; torch {torch.__version__} sees {here}")
+    return device
+
+
+def name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+
+
+def architecture(device: torch.device) -> str:
+    """Such as `sm90`, `gfx942` or `cpu-avx2`."""
+    if device.type == "cpu":
+        return f"cpu-{torch.backends.cpu.get_cpu_capability().lower().replace(' ', '-')}"
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm{properties.major}{properties.minor}"
+
+
+def versions(device: torch.device) -> dict[str, str]:
+    found: dict[str, Any] = {"python": platform.python_version(), "torch": torch.__version__}
+    for package in ("attncheck", "hypothesis", "triton"):
+        found[package] = next((each.version for each in metadata.distributions(name=package)), None)
+    if device.type == "cuda":
+        found |= {"cuda": torch.version.cuda, "rocm": torch.version.hip}
+        found["miopen" if torch.version.hip else "cudnn"] = torch.backends.cudnn.version()
+    return {package: str(version) for package, version in found.items() if version}
+
+
+def is_poisoned(device: torch.device) -> bool:
+    """After a fault such as an illegal access, every later call on a GPU fails."""
+    if device.type != "cuda":
+        return False
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError:
+        return True
+    return False
+
+
+def current(device: torch.device) -> AbstractContextManager[Any]:
+    """Kernels launch on the current GPU, whichever their tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
