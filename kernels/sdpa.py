@@ -39,7 +39,7 @@ def math(device: torch.device) -> Kernel:
         value_dims=_ANY_DIM,
         strides="any",
         gradients=("q", "k", "v", "bias"),
-        arithmetic=Arithmetic(weights="fp32"),
+        arithmetic=Arithmetic(weights="fp32", fast_exp=False),
         accepts={"bias_dtype": ("input", "fp32"), "shared_kv": (False, True)},
     )
 

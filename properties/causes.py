@@ -1,14 +1,13 @@
 """Sorting failures into causes, so that each is shrunk and reported once.
 
-Two failures share a cause when they have the same symptom, and one needs no feature that the
-other lacks. That is a guess from outside the kernel: two faults may look like one, and one like
+Two failures share a cause when they have the same symptom, and one needs every feature that the
+other needs. That is a guess from outside the kernel: two faults may look like one, and one like
 two. Every failure is stored either way.
 """
 
 import re
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.result import Result
@@ -16,26 +15,26 @@ from attncheck.properties.shrink import FEATURES, changed, features_of, shrink, 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 
-Symptom = tuple[str | None, ...]
+Symptom = tuple[str | None, str | None]  # what went wrong, and where
 
 
 @dataclass
 class Cause:
     example: Result  # the smallest failure
     minimal: bool  # False if time ran out while it was shrunk
-    fits: tuple[Arithmetic, ...]  # the looser arithmetics that all its failures fit
+    fits: tuple[Arithmetic, ...] = ()  # the looser arithmetics that all its failures fit
     count: int = 1
+    # Each way in which it has shown: a symptom, and the features that the symptom needed.
+    forms: list[tuple[Symptom, frozenset[str]]] = field(default_factory=list)
 
 
 def symptom(failure: Result) -> Symptom:
     if failure.kind == "error":
         return ("error", re.sub(r"\d+|'[^']*'", "", failure.message.partition("\n")[0])[:80])
     if failure.kind == "imprecise":
-        return ("imprecise",)
-    if failure.in_empty_row:
-        return ("empty row", failure.tensor)
-    gradient = failure.tensor in ("dq", "dk", "dv")
-    return (failure.kind, "gradients" if gradient else failure.tensor)
+        return ("imprecise", None)
+    place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
+    return ("empty row" if failure.in_empty_row else failure.kind, place)
 
 
 class Causes:
@@ -51,48 +50,62 @@ class Causes:
     def suspects(self) -> list[Arithmetic]:
         return [looser for cause in self.found for looser in cause.fits]
 
-    def add(self, failure: Result, deadline: float) -> tuple[Cause, bool]:
-        """The failure's cause, and whether that has a new example."""
-        alike = [cause for cause in self.found if symptom(cause.example) == symptom(failure)]
-        for cause in alike:
-            if self._explains(cause, failure, deadline):
+    def add(self, failure: Result, deadline: float) -> Result | None:
+        """File a failure. If it had to be shrunk, return what it shrank to."""
+        for cause in self.found:
+            if self._explains(cause, failure):
                 cause.count += 1
                 cause.fits = tuple(each for each in cause.fits if each in failure.fits)
-                return cause, False
+                return None
 
-        def reproduce(case: Case) -> Result | None:
-            result = self._reproduce(case, failure)
-            # The example must go on telling the arithmetics apart as well as the original did.
-            return result if result and set(result.fits) >= set(failure.fits) else None
-
-        example, minimal = shrink(self._kernel, failure, reproduce, deadline)
-        needs = features_of(example.case)
-        for cause in alike if failure.kind != "imprecise" else ():
-            known = features_of(cause.example.case)
-            simpler = needs < known and bool(needs)
-            if simpler or needs == known or (known < needs and (known or not minimal)):
-                cause.count += 1
-                if simpler:
-                    cause.example, cause.minimal = example, minimal
-                return cause, simpler
-        self.found.append(Cause(example, minimal, failure.fits))
-        return self.found[-1], True
+        example, minimal = shrink(
+            self._kernel, failure, lambda case: self._reproduce(case, failure), deadline
+        )
+        known = next((each for each in self.found if _related(each, example, minimal)), None)
+        cause = known or Cause(example, minimal, failure.fits, count=0)
+        if known is None:
+            self.found.append(cause)
+        elif features_of(example.case) < features_of(cause.example.case):
+            cause.example, cause.minimal = example, minimal
+        cause.count += 1
+        cause.forms.append((symptom(example), features_of(example.case)))
+        return example
 
     def _reproduce(self, case: Case, failure: Result) -> Result | None:
         result = self._check(case, failure.fits)
-        return result if result.failed and symptom(result) == symptom(failure) else None
+        same = result.failed and symptom(result) == symptom(failure)
+        return result if same and set(result.fits) >= set(failure.fits) else None
 
-    def _explains(self, cause: Cause, failure: Result, deadline: float) -> bool:
+    def _explains(self, cause: Cause, failure: Result) -> bool:
+        """Whether the failure stays when it has only the features that the cause needs."""
         if failure.kind == "imprecise":
             return bool(set(cause.fits) & set(failure.fits))
-        if failure.kind not in ("wrong", "nan") or failure.in_empty_row:
+        if symptom(failure)[0] not in ("wrong", "nan") and symptom(failure) == symptom(
+            cause.example
+        ):
             return True
-        if time.monotonic() >= deadline:
-            return True  # there is no time to find out, and an unshrunk twin would only be noise
-        needs, case = features_of(cause.example.case), failure.case
-        if not needs <= features_of(case):
-            return False
-        for feature in FEATURES:
-            if feature not in needs and feature in features_of(case):
-                case = changed(self._kernel, case, without(case, feature)) or case
-        return case == failure.case or self._reproduce(case, failure) is not None
+        for shown, needs in cause.forms:
+            case = failure.case
+            if shown != symptom(failure) or not needs <= features_of(case):
+                continue
+            for feature in FEATURES:
+                if feature not in needs and feature in features_of(case):
+                    case = changed(self._kernel, case, without(case, feature)) or case
+            if case == failure.case or self._reproduce(case, failure):
+                return True
+        return False
+
+
+def _related(cause: Cause, example: Result, minimal: bool) -> bool:
+    if example.kind not in ("wrong", "nan"):
+        return False
+    needs, (what, where) = features_of(example.case), symptom(example)
+    for (known_what, known_where), known in cause.forms:
+        if known_where != where or not (known <= needs or needs <= known):
+            continue
+        shared = len(known & needs)
+        # A fault of the plain kernel says nothing about a feature's. And one fault can give NaN
+        # here and a wrong number there, but one common feature is too little to say so.
+        if shared > 1 or (known_what == what and (shared or known == needs or not minimal)):
+            return True
+    return False

@@ -12,6 +12,7 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("weights", "input"): "weights rounded to the input format",
     ("matmul", "tf32x3"): "split TF32 products",
     ("matmul", "tf32"): "TF32 products",
+    ("fast_exp", True): "an approximate exp",
     ("fast_tanh", True): "an approximate tanh",
     ("rounded_sum", True): "a row sum of rounded weights",
     ("partials", "input"): "16-bit partial results",

@@ -155,6 +155,8 @@ def _smaller_numbers(kernel: Kernel, case: Case) -> Iterator[Changes]:
 
 def _plainer(kernel: Kernel, case: Case) -> Iterator[Changes]:
     yield from ({name: DEFAULTS[name]} for name in _PLAINER if case.uses(name))
+    if case.window_right is not None:
+        yield {"window_right": None, "causal": True}
     for name, plain in (("mask", "random"), ("bias", "normal"), ("varlen", "packed")):
         if getattr(case, name) != "none":
             yield {name: plain}

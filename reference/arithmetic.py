@@ -35,6 +35,8 @@ class Arithmetic:
     rounded_sum: bool = False
     #: Subnormal inputs, weights and results become zero, as on gfx90a.
     flush_subnormals: bool = False
+    #: With 16-bit inputs, exp may be a cubic polynomial, as in FlashAttention 4.
+    fast_exp: bool = True
     #: The soft cap uses the hardware's approximate tanh.
     fast_tanh: bool = True
     #: Fraction bits that a product of FP8 matrices keeps while it adds: 13 on Hopper and Ada.
@@ -70,6 +72,7 @@ _READERS: dict[str, Reader] = {
     "prescaled": flag,
     "rounded_sum": flag,
     "flush_subnormals": flag,
+    "fast_exp": flag,
     "fast_tanh": flag,
     "fp8_accumulator_bits": integer(8, 23),
     "fp8_weight_scale": integer(1, 57344),

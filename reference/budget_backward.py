@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attncheck.reference.attention import (
     Attention,
@@ -16,7 +17,7 @@ from attncheck.reference.attention import (
     over_queries,
 )
 from attncheck.reference.budget_forward import SCORE_REACH, RowErrors
-from attncheck.reference.roundings import FP32, Roundings, Terms, count_copies
+from attncheck.reference.roundings import FP32, SMALLEST_TILE, Roundings, Terms, count_copies
 
 # A recomputed weight is not bounded by 1. Past e^100 it is out of every format's range.
 _LARGEST_LOG_WEIGHT = 100.0
@@ -28,6 +29,7 @@ class BackwardBudget:
         self._attention, self._roundings, self._key_copies = attention, roundings, key_copies
         case, dout = attention.case, attention.dout
         self._accumulator = roundings.arithmetic.gradient_accumulator
+        self._prescale = case.softmax_scale if roundings.prescaled else 0.0
         self._dq: list[Tensor] = []
         self._terms: dict[str, Terms] = {}
         self._sums: dict[str, Tensor] = {}
@@ -58,6 +60,7 @@ class BackwardBudget:
 
         ds_drift = p_error * centred
         ds_noise = ds_drift.square() + reach.square() * dp_variance
+        ds_noise += _at_running_maxima(block.log_weights, p.square() * dp_variance)
         if roundings.weights.tiny > 2.0**-126:  # dS may be made from P as rounded
             ds_noise += (roundings.weights.underflow(p) * centred).square()
 
@@ -74,7 +77,13 @@ class BackwardBudget:
 
         dproducts, from_delta = gradients.dproducts, delta_error * chain
         terms = roundings.terms(
-            over_keys, dproducts, attention.k, copies=self._key_copies, noise=noise, drift=drift
+            over_keys,
+            dproducts,
+            attention.k,
+            copies=self._key_copies,
+            noise=noise,
+            drift=drift,
+            prescale=self._prescale,
         )
         dq = over_keys(dproducts, attention.k)
         variance = roundings.sum_variance(terms, dq, errors.keys_seen, self._accumulator)
@@ -137,7 +146,13 @@ class BackwardBudget:
         self, name: str, w: Tensor, x: Tensor, copies: Tensor, noise: Tensor, drift: Tensor
     ) -> None:
         terms = self._roundings.terms(
-            self._over_queries, w, x, copies=copies, noise=noise, drift=drift
+            self._over_queries,
+            w,
+            x,
+            copies=copies,
+            noise=noise,
+            drift=drift,
+            prescale=self._prescale if name == "dk" else 0.0,
         )
         self._terms[name] = self._terms[name] + terms if name in self._terms else terms
 
@@ -170,3 +185,20 @@ class BackwardBudget:
                 unit = max(stored.unit, roundings.scores.unit)
                 variances[name] = variance + (unit * values[name]).square() + stored.tiny**2
         return variances
+
+
+def _at_running_maxima(log_weights: Tensor, variance: Tensor) -> Tensor:
+    """The variance that dS gains when autograd differentiates through a row's maximum.
+
+    The maximum's gradient is the row's sum of dS, which is 0 but for its rounding errors. So a key
+    that is the maximum so far, at the end of some tile, collects the errors of the keys up to there.
+    """
+    spare = (0, -log_weights.shape[3] % SMALLEST_TILE)
+    tiles = pad(log_weights, spare, value=-torch.inf).unflatten(3, (-1, SMALLEST_TILE))
+    tops, within = tiles.max(4)
+    earlier = pad(tops.cummax(3).values[..., :-1], (1, 0), value=-torch.inf)
+    numbers = torch.arange(tops.shape[3], device=tops.device)
+    leading_tile = (numbers * (tops > earlier)).cummax(3).values
+    leader = leading_tile * SMALLEST_TILE + within.gather(3, leading_tile)
+    so_far = pad(variance, spare).unflatten(3, (-1, SMALLEST_TILE)).sum(4).cumsum(3)
+    return torch.zeros_like(variance).scatter_reduce_(3, leader, so_far, "amax")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.attention import Attention, Rows, over_keys
-from attncheck.reference.roundings import FAST_TANH, FP32, Roundings, count_copies
+from attncheck.reference.roundings import FAST_EXP, FAST_TANH, FP32, Roundings, count_copies
 
 # A score's error is taken to reach this many sigmas when asking how large a weight could become.
 SCORE_REACH = 2.0
@@ -74,9 +74,18 @@ class ForwardBudget:
 
         lse = (reach * scores).sum(-1, keepdim=True) + row_scale
         lse += step * block.lse.nan_to_num(neginf=0).abs()
+        if roundings.scores.is_narrow:
+            overflows = self._overflowing_rows(block)
+            lse, variance = (each.masked_fill(overflows, torch.inf) for each in (lse, variance))
         return RowErrors(
             scores, tanh, weights, log_reach, keys_seen, row_scale, lse, lost_rows, variance
         )
+
+    def _overflowing_rows(self, block: Rows) -> Tensor:
+        """Rows whose 16-bit scores leave their format, so that any result may follow."""
+        products = block.raw.abs().amax(-1, keepdim=True)
+        unscaled = products / min(1, abs(self._attention.case.softmax_scale) or 1)
+        return torch.maximum(unscaled, block.top.abs()) >= self._roundings.scores.largest
 
     def _score_errors(self, block: Rows) -> tuple[Tensor, Tensor | None]:
         """The sigma of each score as it enters exp, and of the soft cap's tanh."""
@@ -85,7 +94,7 @@ class ForwardBudget:
         unit = roundings.scores.unit
 
         variance = scale**2 * roundings.dot_variance(block.q, k, block.raw / (scale or 1))
-        if narrow or roundings.arithmetic.prescaled:
+        if roundings.prescaled:
             # Either operand may be the scaled one, so take the error of both.
             rounding = roundings.result
             squares = over_keys(block.q.square(), k.square().mT)
@@ -118,4 +127,6 @@ class ForwardBudget:
         variance += (2 * FP32 * (1 + block.top.abs() + gap)).square()
         if narrow:
             variance += (unit * (1 + gap)).square()
+        if roundings.arithmetic.fast_exp and case.dtype != "fp32":
+            variance += FAST_EXP**2
         return variance.sqrt() * block.visible, tanh

@@ -16,6 +16,9 @@ from attncheck.reference.case import Case
 from attncheck.reference.formats import FORMATS, FP8_FORMATS
 
 FP32 = FORMATS["fp32"].unit
+SMALLEST_TILE = 16  # keys or queries
+# A cubic polynomial for exp. Torch's CPU flash kernel has one, which we measured at 1.1e-4.
+FAST_EXP = 2.0**-13
 FAST_TANH = 2.0**-11  # the relative error that NVIDIA's PTX manual gives for tanh.approx.f32
 
 # For each way to multiply fp32 matrices: the relative error of an operand, and how many terms are
@@ -33,6 +36,7 @@ class Rounding:
     unit: float  # the largest relative error
     normal: float  # below this magnitude the error is absolute ...
     tiny: float  # ... and at most this
+    largest: float
 
     @property
     def is_narrow(self) -> bool:
@@ -52,7 +56,7 @@ class Terms:
     mass: Tensor  # their magnitudes
     noise: Tensor  # the variance that independent errors in w bring
     drift: Tensor  # the signed sum of those errors in w that may all point one way
-    flushed: Tensor | float  # the magnitudes of the terms whose x is flushed
+    lost: Tensor | float  # the most that underflow in x takes from the terms
 
     def __add__(self, other: "Terms") -> "Terms":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -71,6 +75,7 @@ class Roundings:
         fp8_weights = fp8_products and arithmetic.weights == "input"
         self.weights = self.to(case.fp8 if fp8_weights else arithmetic.weights)
         matmul = arithmetic.matmul if case.dtype == "fp32" else "ieee"
+        self.prescaled = arithmetic.prescaled or self.scores.is_narrow
         self._operand_unit, self._period = _MATMULS[matmul]
         self._sum_unit = 2.0 ** -(arithmetic.fp8_accumulator_bits + 1) if fp8_products else FP32
         self.weight_unit = max(self.weights.unit, self.scores.unit, 2**0.5 * self._operand_unit)
@@ -85,7 +90,7 @@ class Roundings:
             normal /= self.arithmetic.fp8_weight_scale
         # Every GPU's exp flushes fp32 subnormals, and bf16 has the same range.
         flushes = self.arithmetic.flush_subnormals or target.min_exponent == -126
-        return Rounding(unit, normal, normal if flushes else normal * unit)
+        return Rounding(unit, normal, normal if flushes else normal * unit, target.largest)
 
     def flushed(self, operand: Tensor) -> Tensor:
         """The magnitudes of the operand's subnormal elements."""
@@ -113,30 +118,37 @@ class Roundings:
         copies: Tensor,
         noise: Tensor,
         drift: Tensor,
+        prescale: float = 0.0,
     ) -> Terms:
         """The sums for `contract(w, x)`. `noise` is the variance of w before its own rounding.
 
-        `copies` counts the exact duplicates of each term, whose errors add linearly.
+        `copies` counts the exact duplicates of each term, whose errors add linearly. x may
+        have been multiplied by `prescale` and rounded, unless that is 0.
         """
         x_squared, magnitudes = x.square(), w.abs()
-        flushes = self.arithmetic.flush_subnormals
+        lost: Tensor | float = 0.0
+        if self.arithmetic.flush_subnormals:
+            lost = contract(magnitudes, self.flushed(x))
+        if prescale:
+            noise = noise + (self.result.unit * w).square()
+            lost = lost + contract(magnitudes, self.result.underflow(x, 1 / abs(prescale)).abs())
         return Terms(
             squares=contract(copies * w.square(), x_squared),
             mass=contract(magnitudes, x.abs()),
             noise=contract(copies * noise, x_squared),
             drift=contract(drift, x),
-            flushed=contract(magnitudes, self.flushed(x)) if flushes else 0.0,
+            lost=lost,
         )
 
     def running_sum(self, count: Tensor, accumulator: str) -> Tensor:
         """The error of adding `count` terms, relative to the size of the running sum.
 
         Matrix units truncate, so their error grows with the count. A narrower accumulator is
-        rounded at most once for 16 terms, which is the smallest tile.
+        rounded at most once for each tile.
         """
         error = self._sum_unit * (2 + count / self._period)
         if (narrow := self.to(accumulator)).is_narrow:
-            error = error + narrow.unit * (1 + count / 16).sqrt()
+            error = error + narrow.unit * (1 + count / SMALLEST_TILE).sqrt()
         return error
 
     def sum_variance(self, terms: Terms, value: Tensor, count: Tensor, accumulator: str) -> Tensor:
@@ -144,12 +156,12 @@ class Roundings:
         # Terms of mixed sign keep the running sum near a random walk, far under their mass.
         running = value.square() + terms.squares
         variance = self.running_sum(count, accumulator).square() * running
-        variance += (FP32 * (2 + count.sqrt() / 4) * terms.mass + terms.flushed).square()
+        variance += (FP32 * (2 + count.sqrt() / 4) * terms.mass + terms.lost).square()
         variance += self.weight_unit**2 * terms.squares + terms.noise + terms.drift.square()
         if self.partials.is_narrow:
             variance += self.partials.unit**2 * running
         if (narrow := self.to(accumulator)).is_narrow:
-            variance += narrow.tiny**2 * (count / 16)
+            variance += narrow.tiny**2 * (count / SMALLEST_TILE)
         # Equal or truncated weights all round one way, which scales the whole result.
         last = max(self.result.unit, self.weight_unit)
         return variance + (last * value).square() + self.result.tiny**2

@@ -109,7 +109,7 @@ class Search:
                 self.on_progress(tally)
         except _Poisoned as stop:
             tally.add(stop.result)
-            tally.causes.append(Cause(stop.result, minimal=False, fits=()))
+            tally.causes.append(Cause(stop.result, minimal=False))
             tally.note = "the last failure left the GPU unusable in this process"
             self._store(stop.result)
 
@@ -117,9 +117,9 @@ class Search:
         tally.shrinking = True
         self.on_progress(tally)
         # A failure found at the last moment still gets its time to shrink.
-        cause, is_new = causes.add(failure, time.monotonic() + self.suite.shrink_time)
-        if is_new and self.folder and cause.example is not failure:
-            self.folder.append(cause.example, shrunk=True)
+        shrunk = causes.add(failure, time.monotonic() + self.suite.shrink_time)
+        if shrunk and shrunk is not failure and self.folder:
+            self.folder.append(shrunk, shrunk=True)
         tally.shrinking = False
 
     def _store(self, result: Result) -> None:
