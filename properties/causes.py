@@ -99,13 +99,13 @@ class Causes:
 def _related(cause: Cause, example: Result, minimal: bool) -> bool:
     if example.kind not in ("wrong", "nan"):
         return False
-    needs, (what, where) = features_of(example.case), symptom(example)
-    for (known_what, known_where), known in cause.forms:
-        if known_where != where or not (known <= needs or needs <= known):
+    needs = features_of(example.case)
+    for shown, known in cause.forms:
+        if shown[0] not in ("wrong", "nan", "empty row") or not (known <= needs or needs <= known):
             continue
         shared = len(known & needs)
-        # A fault of the plain kernel says nothing about a feature's. And one fault can give NaN
-        # here and a wrong number there, but one common feature is too little to say so.
-        if shared > 1 or (known_what == what and (shared or known == needs or not minimal)):
+        # One fault can give NaN here and a wrong gradient there, but one common feature is too
+        # little to say so. And a fault that needs no feature says nothing of one that does.
+        if shared > 1 or (shown == symptom(example) and (shared or known == needs or not minimal)):
             return True
     return False

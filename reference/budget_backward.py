@@ -191,7 +191,7 @@ def _at_running_maxima(log_weights: Tensor, variance: Tensor) -> Tensor:
     """The variance that dS gains when autograd differentiates through a row's maximum.
 
     The maximum's gradient is the row's sum of dS, which is 0 but for its rounding errors. So a key
-    that is the maximum so far, at the end of some tile, collects the errors of the keys up to there.
+    that is the maximum so far, at the end of some tile, collects the errors of the keys so far.
     """
     spare = (0, -log_weights.shape[3] % SMALLEST_TILE)
     tiles = pad(log_weights, spare, value=-torch.inf).unflatten(3, (-1, SMALLEST_TILE))

@@ -187,7 +187,7 @@ def layouts(pick: Picker, case: Case, percent: int = 60) -> Case:
 
 
 def values(pick: Picker, case: Case) -> Case:
-    favoured = ("normal", "normal", *fields.MODEL_VALUES, *fields.EXTREME_VALUES)
+    favoured = (*fields.MODEL_VALUES, *fields.EXTREME_VALUES)
     seed = pick.field("seed", [pick.below(1000)])
     return case.replace(values=pick.field("values", favoured), seed=seed)
 
@@ -220,7 +220,7 @@ def draw_case(pick: Picker) -> Case:
         forced = pick.must_be_on(name) or (step is varlen and pick.must_be_on("ragged_q"))
         if forced or (_suits(pick, case, name) and pick.wants(name, percent)):
             case = step(pick, case)
-    case = case.replace(grad=pick.field("grad", (False, True, True)))
+    case = case.replace(grad=pick.field("grad", (False, True, True, True)))
     return values(pick, layouts(pick, case))
 
 
