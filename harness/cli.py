@@ -61,26 +61,25 @@ def run(
         where = f"{devices.name(job.device)}, {devices.architecture(job.device)}"
         say(f"Suite {job.suite.name} on {job.device} ({where}), seed {job.seed}")
 
-        def print_failures(tally: "Tally") -> None:
-            show(None)
-            for paragraph in text.failures(tally, job.device):
-                say(f"\n{paragraph}")
+        printed: set[int] = set()
+
+        def print_causes(tally: "Tally", *, final: bool) -> None:
+            for cause in tally.causes:
+                # Each further case can rule out an arithmetic, so advice on those comes last.
+                if id(cause) not in printed and (final or not cause.fits):
+                    printed.add(id(cause))
+                    show(None)
+                    say(f"\n{text.failure(tally.kernel, cause, job.device)}")
 
         def on_progress(tally: "Tally") -> None:
-            if tally.done:
-                print_failures(tally)
-            else:
-                line = (
-                    f"{tally.kernel.name}: {tally.tested:,} tested, {tally.counts['fail']:,} failed"
-                )
-                show(f"{line}, shrinking" if tally.shrinking else line)
+            print_causes(tally, final=tally.done)
+            show(text.progress(tally))
 
         try:
             job.search(on_progress)
         except KeyboardInterrupt:
             for tally in job.tallies:
-                if not tally.done:
-                    print_failures(tally)
+                print_causes(tally, final=True)
     say(f"\n{text.summary(job.tallies)}\nResults: {job.folder.path}")
     if not all(tally.done for tally in job.tallies):
         raise typer.Exit(INTERRUPTED)

@@ -85,7 +85,11 @@ class Run:
             self.folder.finish({tally.kernel.name: _summary(tally) for tally in self.tallies})
 
     def report(self) -> "Report":
-        failures = [each for tally in self.tallies for each in text.failures(tally, self.device)]
+        failures = [
+            text.failure(tally.kernel, cause, self.device)
+            for tally in self.tallies
+            for cause in tally.causes
+        ]
         return Report(
             counts={
                 status: sum(tally.counts[status] for tally in self.tallies) for status in STATUSES

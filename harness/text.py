@@ -26,12 +26,7 @@ _KINDS = {
 }
 
 
-def failures(tally: Tally, device: torch.device) -> list[str]:
-    """One paragraph for each cause."""
-    return [_failure(tally.kernel, cause, device) for cause in tally.causes]
-
-
-def _failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
+def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
     example = cause.example
     lines = [example.message]
     if cause.fits:
@@ -45,8 +40,13 @@ def _failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
     else:
         call = f"attncheck.check_case(kernel, {str(example.case)!r}, device={str(device)!r})"
         lines.append(f"Replay: {call}")
-    headline = f"FAIL {kernel.name}: {_KINDS[str(example.kind)]} ({_count(cause.count, 'case')})"
+    headline = f"FAIL {kernel.name}: {_KINDS[str(example.kind)]}"
     return _paragraph(headline, lines)
+
+
+def progress(tally: Tally) -> str:
+    line = f"{tally.kernel.name}: {tally.tested:,} tested, {tally.counts['fail']:,} failed"
+    return f"{line}, shrinking" if tally.shrinking else line
 
 
 def verdict(kernel: Kernel, result: Result) -> str:

@@ -27,7 +27,13 @@ _OPERATORS = {
     SDPBackend.EFFICIENT_ATTENTION: "_scaled_dot_product_efficient_attention",
     SDPBackend.CUDNN_ATTENTION: "_scaled_dot_product_cudnn_attention",
 }
-_REFUSALS = ("No available kernel", "No viable backend", "No execution plans support")
+# Errors by which a backend says that it does not do a case. Any other is a failure.
+_REFUSALS = (
+    "No available kernel",
+    "No viable backend",
+    "No execution plans support",
+    "cannot produce valid seed and offset outputs when the batch size exceeds",
+)
 
 
 def math(device: torch.device) -> Kernel:
@@ -148,7 +154,9 @@ def _pinned(backend: SDPBackend) -> Iterator[list[Any]]:
             if not any(refusal in str(error) for refusal in _REFUSALS):
                 raise
             said = (str(each.message).split(" (Triggered")[0] for each in caught)
-            reasons = [each for each in said if "because:" not in each and "disabled" not in each]
+            reasons = [
+                each for each in said if "because:" not in each and "runtime disabled" not in each
+            ]
             raise Unsupported(" ".join(reasons) or str(error)) from None
     if fused and not results:
         raise Unsupported(f"torch did not run {_OPERATORS[backend]}")

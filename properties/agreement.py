@@ -94,7 +94,7 @@ def _judge(
     if in_empty_row and name != "lse":
         lines.append(_EMPTY_ROW)
     fitting: tuple[Arithmetic, ...] = ()
-    if all(math.isfinite(measured[each].worst) for each in failing):
+    if not in_empty_row and all(math.isfinite(measured[each].worst) for each in failing):
         fitting = precision.fitting(kernel.arithmetic, problem.case, fits, suspects)
     return result(
         status="fail",

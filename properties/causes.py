@@ -23,7 +23,6 @@ class Cause:
     example: Result  # the smallest failure
     minimal: bool  # False if time ran out while it was shrunk
     fits: tuple[Arithmetic, ...] = ()  # the looser arithmetics that all its failures fit
-    count: int = 1
     # Each way in which it has shown: a symptom, and the features that the symptom needed.
     forms: list[tuple[Symptom, frozenset[str]]] = field(default_factory=list)
 
@@ -54,7 +53,6 @@ class Causes:
         """File a failure. If it had to be shrunk, return what it shrank to."""
         for cause in self.found:
             if self._explains(cause, failure):
-                cause.count += 1
                 cause.fits = tuple(each for each in cause.fits if each in failure.fits)
                 return None
 
@@ -62,12 +60,11 @@ class Causes:
             self._kernel, failure, lambda case: self._reproduce(case, failure), deadline
         )
         known = next((each for each in self.found if _related(each, example, minimal)), None)
-        cause = known or Cause(example, minimal, failure.fits, count=0)
+        cause = known or Cause(example, minimal, failure.fits)
         if known is None:
             self.found.append(cause)
         elif features_of(example.case) < features_of(cause.example.case):
             cause.example, cause.minimal = example, minimal
-        cause.count += 1
         cause.forms.append((symptom(example), features_of(example.case)))
         return example
 

@@ -61,8 +61,10 @@ class BackwardBudget:
         ds_drift = p_error * centred
         ds_noise = ds_drift.square() + reach.square() * dp_variance
         ds_noise += _at_running_maxima(block.log_weights, p.square() * dp_variance)
-        if roundings.weights.tiny > 2.0**-126:  # dS may be made from P as rounded
-            ds_noise += (roundings.weights.underflow(p) * centred).square()
+        # dS may be made from P as rounded or flushed.
+        p_lost = roundings.weights.underflow(p)
+        ds_noise += (p_lost * centred).square()
+        ds_drift = ds_drift + p_lost * (p < roundings.weights.tiny) * centred
 
         chain = gradients.chain
         drift, noise = ds_drift * chain, ds_noise * chain**2
@@ -71,8 +73,9 @@ class BackwardBudget:
             slope_error = 2 * errors.tanh * (block.capped.abs() / case.softcap + errors.tanh)
             from_slope = reach * centred * case.softmax_scale * slope_error
             drift, noise = drift + from_slope, noise + from_slope.square()
-        # dS may be rounded before or after it is scaled.
-        lost = roundings.weights.underflow(gradients.dproducts, max(1, abs(case.softmax_scale)))
+        # dS may be rounded before or after the softmax's scale and dropout's are applied.
+        later_scale = max(1, abs(case.softmax_scale)) / (1 - case.dropout_p)
+        lost = roundings.weights.underflow(gradients.dproducts, later_scale)
         drift, noise = drift + lost, noise + lost.square()
 
         dproducts, from_delta = gradients.dproducts, delta_error * chain
@@ -94,7 +97,7 @@ class BackwardBudget:
         accumulate(
             self._sums, "dk_delta", self._over_queries(from_delta * self._agreement, block.q)
         )
-        dv_error = (p_error + roundings.weights.underflow(p)) * block.dropout
+        dv_error = (p_error + p_lost) * block.dropout
         self._add_terms("dv", p * block.dropout, dout, copies, dv_error.square(), dv_error)
         accumulate(self._sums, "queries", block.visible.sum(2).double()[..., None])
 
@@ -170,7 +173,9 @@ class BackwardBudget:
             variances[name] = variance
         variances["dk"] += sums["dk_delta"].square()
         for name in ("dq", "dk"):  # they may be scaled after they are rounded
-            variances[name] += (roundings.result.tiny * case.softmax_scale) ** 2
+            variances[name] += (
+                roundings.result.tiny * case.softmax_scale / (1 - case.dropout_p)
+            ) ** 2
 
         rows = case.batch * case.heads_q * case.max_q
         for name, terms_in_all, stored in (

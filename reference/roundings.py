@@ -17,6 +17,9 @@ from attncheck.reference.formats import FORMATS, FP8_FORMATS
 
 FP32 = FORMATS["fp32"].unit
 SMALLEST_TILE = 16  # keys or queries
+# The most that one step of a matrix unit loses, in roundings: two by truncating the sum, and one
+# by truncating the terms. On an H100, sums of one sign lose about one a step on average.
+TRUNCATED_STEP = 3
 # A cubic polynomial for exp. Torch's CPU flash kernel has one, which we measured at 1.1e-4.
 FAST_EXP = 2.0**-13
 FAST_TANH = 2.0**-11  # the relative error that NVIDIA's PTX manual gives for tanh.approx.f32
@@ -98,7 +101,7 @@ class Roundings:
 
     def dot_variance(self, rowed: Tensor, keyed: Tensor, dots: Tensor) -> Tensor:
         """The variance of `dots = rowed @ keyed^T`, a product over the head dim."""
-        steps = self._sum_unit * (2 + rowed.shape[-1] / self._period)
+        steps = self._sum_unit * (2 + TRUNCATED_STEP * rowed.shape[-1] / self._period)
         bound = steps * over_keys(rowed.abs(), keyed.abs().mT)
         if self.arithmetic.flush_subnormals:
             bound += over_keys(self.flushed(rowed), keyed.abs().mT)
