@@ -79,12 +79,14 @@ def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measureme
     worst, rms, mean, outward, max_abs_error, zero_worst, rows, flat_index, *element = numbers
 
     slack = _independent_errors(name, int(rows), value.shape[-1], case) ** -0.5
+    # LSE's sigma already adds its errors as if all had one sign, so its mean may use all of it.
+    least_mean_limit = RMS_LIMIT if name == "lse" else MEAN_LIMIT
     return Measurement(
         worst=worst,
         rms=rms,
         mean=max(mean, outward, key=abs),
         rms_limit=RMS_LIMIT + (WORST_LIMIT - RMS_LIMIT) * slack,
-        mean_limit=MEAN_LIMIT + (WORST_LIMIT - MEAN_LIMIT) * slack,
+        mean_limit=least_mean_limit + (WORST_LIMIT - least_mean_limit) * slack,
         max_abs_error=max_abs_error,
         informative=zero_worst > WORST_LIMIT,
         index=_unravel(int(flat_index), value.shape),

@@ -1,0 +1,31 @@
+"""Short ways to run one case, and to derive a broken kernel from a sound one."""
+
+import dataclasses
+
+import torch
+
+from attncheck import Case
+from attncheck.kernels import registry, tiled
+from attncheck.properties.agreement import check_case
+
+CPU = torch.device("cpu")
+
+
+def judge(kernel, case, device=CPU):
+    case = case if isinstance(case, Case) else Case.parse(case)
+    return check_case(registry.resolve(kernel, device), case, device)
+
+
+def tiled_with(change=lambda arguments: {}, finish=lambda out, lse: (out, lse)):
+    """`tiled`, with some arguments replaced on the way in and its results altered on the way out."""
+
+    def function(q, k, v, **keywords):
+        arguments = {"q": q, "k": k, "v": v, **keywords}
+        return finish(*tiled.attention(**arguments | change(arguments)))
+
+    return dataclasses.replace(tiled.attention, function=function)
+
+
+def scaled_gradient(tensor, factor):
+    """The same values, with a wrong gradient."""
+    return tensor.detach() + (tensor - tensor.detach()) * factor

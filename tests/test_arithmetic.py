@@ -1,0 +1,172 @@
+"""A shortcut fails as less accurate until it is declared, and passes once it is."""
+
+import dataclasses
+
+import plain_kernels
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from judging import judge, tiled_with
+
+import attncheck
+from attncheck import Arithmetic, InputError, strategies
+from attncheck.kernels import tiled
+
+STRICT = Arithmetic(fast_exp=False, fast_tanh=False)
+
+
+def chop(x, bits):
+    """Truncate float32 to so many fraction bits."""
+    return (x.float().contiguous().view(torch.int32) & -(1 << (23 - bits))).view(torch.float32)
+
+
+def softmax_parts(q, k):
+    scores = q.float() @ k.float().mT * q.shape[3] ** -0.5
+    top = scores.amax(3, keepdim=True)
+    return (scores - top).exp(), top
+
+
+def narrow_scores(q, k, v):
+    return (q @ k.mT * q.shape[3] ** -0.5).softmax(3) @ v
+
+
+def prescaled(q, k, v):
+    return tiled.attention(q * q.shape[3] ** -0.5, k, v, scale=1.0)
+
+
+def narrow_accumulator(q, k, v):
+    weights, out = softmax_parts(q, k)[0], torch.zeros_like(q)
+    for start in range(0, k.shape[2], 16):
+        keys = slice(start, start + 16)
+        out = (out + weights[..., keys] @ v[:, :, keys].float()).to(q.dtype)
+    return (out / weights.sum(3, keepdim=True)).to(q.dtype)
+
+
+def narrow_gradient_accumulator(q, k, v):
+    parts = [tiled.attention(rows, k, v)[0] for rows in q.split(16, 2)]
+    return torch.cat(parts, 2)  # autograd adds the parts' dK and dV in the input dtype
+
+
+def truncating(q, k, v):
+    weights = softmax_parts(q, k)[0]
+    return chop(chop(weights, 7) @ v.float() / weights.sum(3, keepdim=True), 7).bfloat16()
+
+
+def rounded_sum(q, k, v):
+    weights, top = softmax_parts(q, k)
+    weights = weights.to(q.dtype).float()
+    total = weights.sum(3, keepdim=True)
+    return (weights @ v.float() / total).to(q.dtype), (top + total.log())[..., 0]
+
+
+def tf32(q, k, v):
+    weights = softmax_parts(chop(q, 10), chop(k, 10))[0]
+    return chop(weights, 10) @ chop(v, 10) / weights.sum(3, keepdim=True)
+
+
+def flushing(q, k, v):
+    def flush(x):
+        return x * (x.abs() >= torch.finfo(x.dtype).smallest_normal)
+
+    return flush(tiled.attention(flush(q), flush(k), flush(v))[0])
+
+
+def rough_exp(q, k, v):
+    weights, top = softmax_parts(q, k)
+    weights = chop(weights, 13)
+    total = weights.sum(3, keepdim=True)
+    return (weights @ v.float() / total).to(q.dtype), (top + total.log())[..., 0]
+
+
+def rough_tanh(q, k, v, *, softcap):
+    scores = softcap * chop(torch.tanh(q @ k.mT * q.shape[3] ** -0.5 / softcap), 11)
+    return scores.softmax(3) @ v
+
+
+def unscaled_fp8_weights(q, k, v, *, q_descale, k_descale, v_descale):
+    weights = softmax_parts(q.float() * q_descale, k.float() * k_descale)[0]
+    out = weights.to(q.dtype).float() @ v.float() * v_descale
+    return (out / weights.sum(3, keepdim=True)).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("function", "declaration", "case"),
+    [
+        (narrow_scores, {"scores": "input"}, "values=peaked grad=false"),
+        (prescaled, {"prescaled": True}, "head_dim=32 values=outliers grad=false"),
+        (narrow_accumulator, {"accumulator": "input"}, "seq_k=1024 values=uniform grad=false"),
+        (narrow_gradient_accumulator, {"gradient_accumulator": "input"}, "seq_q=4096 seq_k=16"),
+        (truncating, {"rounding": "truncate"}, "values=uniform grad=false"),
+        (rounded_sum, {"rounded_sum": True}, "seq_k=8 grad=false"),
+        (tf32, {"matmul": "tf32"}, "dtype=fp32 grad=false"),
+        (flushing, {"flush_subnormals": True}, "dtype=fp16 seq_k=4 values=tiny grad=false"),
+        (rough_exp, {"fast_exp": True}, "values=flat grad=false"),
+        (rough_tanh, {"fast_tanh": True}, "dtype=fp32 softcap=30 values=peaked grad=false"),
+        (unscaled_fp8_weights, {"fp8_weight_scale": 1}, "seq_k=2048 values=first_key"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_shortcut_must_be_declared(function, declaration, case):
+    def declared(arithmetic):
+        return attncheck.kernel(function, dtypes=["bf16", "fp16", "fp32"], arithmetic=arithmetic)
+
+    looser = dataclasses.replace(STRICT, **declaration)
+    result = judge(declared(STRICT), case)
+    assert (result.status, result.kind) == ("fail", "imprecise")
+    assert looser in result.fits
+    assert judge(declared(looser), case).status == "pass"
+
+
+def test_a_loose_declaration_does_not_hide_a_wrong_mask():
+    loose = Arithmetic(scores="input", accumulator="input", rounding="truncate")
+    broken = dataclasses.replace(tiled_with(lambda _: {"window": (4, None)}), arithmetic=loose)
+    assert judge(broken, "seq_q=32 causal=true window_left=3").kind == "wrong"
+
+
+def test_plain_pytorch_is_told_about_its_scores():
+    def attention(q, k, v):
+        return narrow_scores(q, k, v)
+
+    with pytest.raises(attncheck.CheckFailed) as caught:
+        attncheck.check(attncheck.kernel(attention, gqa=False), cases=60, device="cpu")
+    text = str(caught.value)
+    assert text.count("FAIL attention") == 1
+    assert "less accurate than declared" in text
+    assert "16-bit scores" in text
+    assert 'arithmetic=attncheck.Arithmetic(scores="input")' in text
+
+
+@pytest.mark.parametrize("name", ["fp32_softmax", "eager", "prescaled", "online"])
+@given(data=st.data())
+def test_plain_kernels_meet_what_they_declare(name, data):
+    kernel = getattr(plain_kernels, name)
+    result = judge(kernel, data.draw(strategies.cases(claimed_by=kernel, max_elements=50_000)))
+    assert not result.failed, result.message
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("online", "dtype=fp16 seq_q=3 seq_k=96 seed=12"),  # the gradient of the row's maximum
+        ("prescaled", "dtype=fp16 seq_q=2 head_dim=128 scale=0.0001 values=flat seed=67"),
+        ("eager", "dtype=fp16 heads_q=8 seq_q=1 head_dim=8 bias=lowest values=sunken seed=731"),
+    ],
+)
+def test_cases_that_need_a_term_of_their_own(name, case):
+    assert judge(getattr(plain_kernels, name), case).status == "pass"
+
+
+def test_flushed_weights_are_no_fault_in_the_backward_pass():
+    case = "seq_q=1 seq_k=10 head_dim=80 scale=1.0 values=rising seed=131"
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush subnormals")
+    try:
+        assert judge("tiled", case).status == "pass"
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_a_bad_declaration_names_the_field():
+    with pytest.raises(InputError, match=r"Arithmetic scores: unknown number format 'fp17'"):
+        Arithmetic(scores="fp17")
