@@ -61,13 +61,13 @@ def run(
         where = f"{devices.name(job.device)}, {devices.architecture(job.device)}"
         say(f"Suite {job.suite.name} on {job.device} ({where}), seed {job.seed}")
 
-        printed: set[int] = set()
+        printed: list[object] = []
 
         def print_causes(tally: "Tally", *, final: bool) -> None:
             for cause in tally.causes:
                 # Each further case can rule out an arithmetic, so advice on those comes last.
-                if id(cause) not in printed and (final or not cause.fits):
-                    printed.add(id(cause))
+                if cause not in printed and (final or not cause.fits):
+                    printed.append(cause)
                     show(None)
                     say(f"\n{text.failure(tally.kernel, cause, job.device)}")
 

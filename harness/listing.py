@@ -12,7 +12,7 @@ from attncheck.text import table
 
 def listing(given_device: str | None) -> str:
     device = devices.resolve(given_device)
-    sections = {
+    sections: dict[str, list[tuple[str, ...]]] = {
         f"Kernels on {device}": [
             (name, description, _availability(name, device))
             for name, (description, _) in registry.REGISTERED.items()

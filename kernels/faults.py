@@ -35,12 +35,14 @@ def gqa_bias_gradient(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, bias: Tensor | None
 ) -> Tensor:
     """AOTriton: in the pass for dK and dV, the bias pointer did not move with the query head."""
-    options = {"scale": scale, "causal": causal}
-    if bias is None or bias.shape[1] == 1:
-        out: Tensor = tiled.attention(q, k, v, bias=bias, **options)[0]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        out: Tensor = tiled.attention(q, k, v, scale=scale, causal=causal, bias=bias)[0]
         return out
+
+    if bias is None or bias.shape[1] == 1:
+        return attend(q, k, v, bias)
     group = q.shape[1] // k.shape[1]
     stuck = bias.detach()[:, ::group].repeat_interleave(group, 1)
-    out = tiled.attention(q, k.detach(), v.detach(), bias=bias, **options)[0]
-    for_keys: Tensor = tiled.attention(q.detach(), k, v, bias=stuck, **options)[0]
-    return out + (for_keys - for_keys.detach())
+    for_keys = attend(q.detach(), k, v, stuck)
+    return attend(q, k.detach(), v.detach(), bias) + (for_keys - for_keys.detach())

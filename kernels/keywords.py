@@ -32,7 +32,7 @@ KEYWORDS = (
 )
 _PAGED = ("block_table", "kv_indptr")
 # A keyword is of no use without one of each group that follows it.
-_COMPANIONS = {
+_COMPANIONS: dict[str, list[tuple[str, ...]]] = {
     "dropout_p": [("seed",)],
     "sink_tokens": [("window",)],
     "cu_seqlens_q": [("cu_seqlens_k", *_PAGED)],

@@ -129,7 +129,7 @@ class _Watch(TorchDispatchMode):
     """Keeps the results of one fused operator."""
 
     def __init__(self, operator: str, results: list[Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._operator, self._results = operator, results
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

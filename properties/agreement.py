@@ -82,9 +82,7 @@ def _judge(
 
     def fits(looser: Arithmetic) -> bool:
         again = _measure(kernel, problem, got, looser)[0]
-        # A budget so loose that zeros would pass explains nothing.
-        sharp = all(again[name].informative or not measured[name].informative for name in failing)
-        return sharp and all(each.passed for each in again.values())
+        return all(each.passed for each in again.values())
 
     name, first = failing[0], measured[failing[0]]
     lines = [explain(name, first)]

@@ -18,7 +18,7 @@ from attncheck.reference.case import Case
 Symptom = tuple[str | None, str | None]  # what went wrong, and where
 
 
-@dataclass
+@dataclass(eq=False)
 class Cause:
     example: Result  # the smallest failure
     minimal: bool  # False if time ran out while it was shrunk
@@ -51,6 +51,8 @@ class Causes:
 
     def add(self, failure: Result, deadline: float) -> Result | None:
         """File a failure. If it had to be shrunk, return what it shrank to."""
+        if failure.kind == "imprecise" and not set(self.suspects) & set(failure.fits):
+            failure = self._on_plain_values(failure)
         for cause in self.found:
             if self._explains(cause, failure):
                 cause.fits = tuple(each for each in cause.fits if each in failure.fits)
@@ -66,7 +68,21 @@ class Causes:
         elif features_of(example.case) < features_of(cause.example.case):
             cause.example, cause.minimal = example, minimal
         cause.forms.append((symptom(example), features_of(example.case)))
+        self.found[:] = [each for each in self.found if not self._is_faint_echo(each)]
         return example
+
+    def _on_plain_values(self, failure: Result) -> Result:
+        """On extreme values a loose arithmetic excuses anything, so try plain ones too."""
+        plain = changed(self._kernel, failure.case, {"values": "normal", "scale": None})
+        result = self._check(plain, failure.fits) if plain else failure
+        return result if result.kind == "wrong" else failure
+
+    def _is_faint_echo(self, cause: Cause) -> bool:
+        """Where a wrong result is only slightly wrong, it looks like a lack of accuracy."""
+        wrong = [each.example for each in self.found if each.example.kind == "wrong"]
+        return bool(cause.fits) and any(
+            features_of(each.case) <= features_of(cause.example.case) for each in wrong
+        )
 
     def _reproduce(self, case: Case, failure: Result) -> Result | None:
         result = self._check(case, failure.fits)
@@ -76,7 +92,9 @@ class Causes:
     def _explains(self, cause: Cause, failure: Result) -> bool:
         """Whether the failure stays when it has only the features that the cause needs."""
         if failure.kind == "imprecise":
-            return bool(set(cause.fits) & set(failure.fits))
+            needs = features_of(cause.example.case)
+            echo = cause.example.kind == "wrong" and needs <= features_of(failure.case)
+            return echo or bool(set(cause.fits) & set(failure.fits))
         if symptom(failure)[0] not in ("wrong", "nan") and symptom(failure) == symptom(
             cause.example
         ):

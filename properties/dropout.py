@@ -24,12 +24,13 @@ def recover_keep(kernel: Kernel, problem: Problem) -> Tensor:
     dropout. A call reads `value_dim` keys.
     """
     case, device = problem.case, problem.q.device
-    additive = {name: getattr(problem, name) for name in ("bias", "alibi_slopes", "sink_logits")}
     level = dataclasses.replace(
         problem,
         q=torch.zeros(problem.q.shape, device=device).to(problem.q.dtype),
         descales={name: torch.ones_like(each) for name, each in problem.descales.items()},
-        **{name: torch.zeros_like(each) for name, each in additive.items() if each is not None},
+        bias=_zeroed(problem.bias),
+        alibi_slopes=_zeroed(problem.alibi_slopes),
+        sink_logits=_zeroed(problem.sink_logits),
     )
     carrier = problem.k if case.shared_kv else problem.v
     keys = torch.arange(case.max_k, device=device)[:, None]
@@ -40,6 +41,10 @@ def recover_keep(kernel: Kernel, problem: Problem) -> Tensor:
         probe = dataclasses.replace(level, v=one_hot, k=one_hot if case.shared_kv else level.k)
         parts.append(Call(kernel, probe).run(backward=False)["out"] != 0)
     return torch.cat(parts, 3)[..., : case.max_k]
+
+
+def _zeroed(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else torch.zeros_like(tensor)
 
 
 def rate_fault(problem: Problem) -> str | None:

@@ -13,7 +13,8 @@ from attncheck.reference.problem import Problem, in_use, per_token
 def build(case: Case, device: torch.device) -> Problem:
     """Every input but the dropout mask, which is the kernel's to choose."""
     noise = Noise(case.seed, device)
-    stored, descales = {}, {}
+    stored: dict[str, Tensor] = {}
+    descales: dict[str, Tensor] = {}
     for name, values in zip("qkv", recipes.operands(case, noise), strict=True):
         if name == "v" and case.shared_kv:
             stored["v"] = stored["k"][..., : case.value_dim]

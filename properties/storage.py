@@ -20,6 +20,8 @@ class Storage:
     form, and `take` brings one back.
     """
 
+    _slots: Tensor  # (batch, longest length): each token's row, in flat or paged storage
+
     def __init__(self, case: Case, side: str, kernel_layout: str, device: torch.device) -> None:
         self._case, self._noise = case, Noise(case.seed, device)
         self.lengths = case.lengths_q if side == "q" else case.lengths_k

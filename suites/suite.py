@@ -66,7 +66,7 @@ def _parse(data: bytes, name: str, gpu: bool) -> Suite:
         if str(version := table.pop("version", SUITE_VERSION)) != str(SUITE_VERSION):
             raise InputError(f"suite version {brief(version)} is not known to this attncheck")
         on_gpu = _settings(_table(table.pop("gpu", {})))
-        settings = {"draw": Choices()} | _settings(table)
+        settings: dict[str, Any] = {"draw": Choices(), **_settings(table)}
     except (InputError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{name}: {error}") from None
     if gpu:

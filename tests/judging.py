@@ -17,7 +17,7 @@ def judge(kernel, case, device=CPU):
 
 
 def tiled_with(change=lambda arguments: {}, finish=lambda out, lse: (out, lse)):
-    """`tiled`, with some arguments replaced on the way in and its results altered on the way out."""
+    """`tiled`, with some arguments replaced and its results altered."""
 
     def function(q, k, v, **keywords):
         arguments = {"q": q, "k": k, "v": v, **keywords}

@@ -115,7 +115,9 @@ def test_a_shortcut_must_be_declared(function, declaration, case):
     result = judge(declared(STRICT), case)
     assert (result.status, result.kind) == ("fail", "imprecise")
     assert looser in result.fits
-    assert judge(declared(looser), case).status == "pass"
+    # Values small enough to be flushed leave nothing to tell from zero.
+    accepted = "uninformative" if function is flushing else "pass"
+    assert judge(declared(looser), case).status == accepted
 
 
 def test_a_loose_declaration_does_not_hide_a_wrong_mask():

@@ -16,7 +16,7 @@ import attncheck
 from attncheck.kernels import tiled
 
 def attention(q, k, v, *, causal):
-    return tiled.attention(q, k, v, causal=causal, align="top_left")[0]
+    return tiled.attention(q, k, v, causal=causal)[0] * (1 + causal)
 
 def interrupted(q, k, v):
     if q.shape[2] > 1:

@@ -36,18 +36,16 @@ def test_planted_faults_are_found_and_shrunk(kernel, needs, seed):
 
 
 def test_one_fault_does_not_hide_the_others():
-    def attention(q, k, v, *, window, softcap, bias, sink_logits):
+    def attention(q, k, v, *, alibi_slopes, softcap, bias, sink_logits):
         if sink_logits is not None and q.shape[3] == 128:
             raise RuntimeError(f"no variant for {q.shape[2]} rows")
         if bias is not None:
             q = scaled_gradient(q, 2)
-        return tiled.attention(
-            q, k, v, window=(window[0], None), bias=bias, sink_logits=sink_logits
-        )
+        return tiled.attention(q, k, v, bias=bias, sink_logits=sink_logits)
 
     report = failing(attention)
     needs = sorted(sorted(features_of(case)) for case in report.failures)
-    assert needs == [["bias"], ["sink_logits"], ["softcap"], ["window_right"]]
+    assert needs == [["alibi"], ["bias"], ["sink_logits"], ["softcap"]]
     assert report.text.count("FAIL attention") == 4 < report.counts["fail"]
     assert report.counts["fail"] + report.counts["pass"] >= 148
 

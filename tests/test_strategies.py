@@ -37,7 +37,7 @@ EDGES = {
     "zero window": lambda c: c.window_left == 0,
     "oversized window": lambda c: (c.window_right or 0) > c.max_k,
     "asymmetric window": lambda c: None not in (c.window_left, c.window_right),
-    "rows among the sinks": lambda c: c.causal and 1 < c.sink_tokens and c.max_q >= c.max_k > 1,
+    "rows among the sinks": lambda c: c.causal and c.sink_tokens > 1 and c.max_q >= c.max_k > 1,
     "no queries in the first sequence": lambda c: c.lengths_q[0] == 0 < c.lengths_k[0],
     "no keys in the last sequence": lambda c: c.lengths_k[-1] == 0 < c.lengths_q[-1],
     "MQA": lambda c: c.heads_kv == 1 < c.heads_q,

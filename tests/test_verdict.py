@@ -31,7 +31,7 @@ def ignoring_strides(tensor):
 
 
 WRONG_FORWARD = {
-    "scale 2% off": (f"{BASE} values=peaked", altering("scale", lambda scale: scale * 1.02)),
+    "scale 2% off": (f"{BASE} dtype=fp16", altering("scale", lambda scale: scale * 1.02)),
     "other alignment": (f"{BASE} causal=true", setting("align", "top_left")),
     "left window too wide": (f"{BASE} window_left=7", setting("window", (8, None))),
     "right window too narrow": (f"{BASE} window_right=7", setting("window", (None, 6))),
@@ -40,7 +40,7 @@ WRONG_FORWARD = {
         f"{BASE} sink_logits=true num_splits=2",
         altering("sink_logits", lambda logits: logits + 0.693),
     ),
-    "cap ignored": (f"{BASE} softcap=30 values=peaked", setting("softcap", None)),
+    "cap ignored": (f"{BASE} softcap=30 dtype=fp16 values=peaked", setting("softcap", None)),
     "slopes reversed": (f"{BASE} alibi=true", altering("alibi_slopes", lambda x: x.flip(0))),
     "mask of head 0": (f"{BASE} mask=random", altering("mask", lambda mask: mask[:, :1])),
     "documents ignored": (f"{BASE} mask=document", setting("mask", None)),

@@ -1,7 +1,5 @@
 """Each feature as a step that switches it on in a case, and the mix of them that is a case."""
 
-from typing import Any
-
 from attncheck.properties.strategies import sizes
 from attncheck.properties.strategies.picker import Picker
 from attncheck.reference import fields
@@ -119,14 +117,9 @@ def _ragged(pick: Picker, case: Case, *, queries: bool) -> Case:
         full = pick.below(case.batch)
         empty = pick.choices.allows(field, 0)
         most = longest - 1 if pick.must_be_on("ragged_q") else longest
-        return tuple(
-            longest
-            if n == full
-            else 0
-            if empty and (pick.chance(20) or not most)
-            else sizes.length(pick, field, most)
-            for n in range(case.batch)
-        )
+        others = [(sizes.length(pick, field, most), pick.chance(20)) for _ in range(case.batch - 1)]
+        shorter = [0 if empty and (vanishes or not most) else n for n, vanishes in others]
+        return (*shorter[:full], longest, *shorter[full:])
 
     seq_q = lengths("seq_q", case.max_q) if queries else case.lengths_q
     together = not case.unequal_lengths and all(pick.choices.allows("seq_k", n) for n in seq_q)
@@ -166,24 +159,24 @@ def fp8(pick: Picker, case: Case) -> Case:
 
 def layouts(pick: Picker, case: Case, percent: int = 60) -> Case:
     """A layout for each operand. K and V often share one, as they do in use."""
-    chosen: dict[str, Any] = {}
+    chosen = {}
     for name in fields.LAYOUT_FIELDS:
-        if (name == "layout_v" and case.shared_kv) or (
-            name == "layout_do" and not case.has_gradients
-        ):
-            continue
-        if name == "layout_v" and pick.choices.allows(name, chosen["layout_k"]) and pick.chance(70):
-            chosen[name] = chosen["layout_k"]
-            continue
-        options = [
-            each
-            for each in pick.options(name, _LAYOUTS)
-            if each != "broadcast_batch" or case.has_batch_axis(name)
-        ]
+        options = _layouts_for(pick, name, batch_axis=case.has_batch_axis(name))
         if not options:
             raise pick.impossible(name)
-        chosen[name] = pick.one_of(options) if pick.wants(name, percent) else "contiguous"
+        layout = pick.one_of(options)
+        chosen[name] = layout if pick.wants(name, percent) else "contiguous"
+    if not pick.chance(30) and pick.choices.allows("layout_v", chosen["layout_k"]):
+        chosen["layout_v"] = chosen["layout_k"]
+    if case.shared_kv:
+        del chosen["layout_v"]
+    if not case.has_gradients:
+        del chosen["layout_do"]
     return case.replace(**chosen)
+
+
+def _layouts_for(pick: Picker, name: str, *, batch_axis: bool) -> list[str]:
+    return pick.options(name, _LAYOUTS, lambda each: batch_axis or each != "broadcast_batch")
 
 
 def values(pick: Picker, case: Case) -> Case:
@@ -227,6 +220,8 @@ def draw_case(pick: Picker) -> Case:
 def _suits(pick: Picker, case: Case, feature: str) -> bool:
     if feature == "dropout_p":
         return case.max_k <= _MOST_DROPOUT_CALLS * case.value_dim
+    if feature in ("varlen", "paging"):
+        return all(_layouts_for(pick, name, batch_axis=False) for name in fields.LAYOUT_FIELDS)
     if feature == "fp8":
         scalable = pick.choices.among("fp8_scale", ("tensor", "head")) or pick.may_be_on("paging")
         return bool(scalable and fp8_operands(pick, case))

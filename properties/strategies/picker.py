@@ -15,7 +15,11 @@ DEFAULT_MAX_ELEMENTS = 2**18
 
 
 class Picker:
-    """Every draw shrinks toward the first of its options."""
+    """Every draw shrinks toward the first of its options.
+
+    Hypothesis also shrinks toward fewer draws, so a plain case must never take more draws than a
+    fancy one. That is why some draws are made before it is known whether they are needed.
+    """
 
     def __init__(
         self, draw: st.DrawFn, choices: Choices, max_elements: int = DEFAULT_MAX_ELEMENTS
@@ -26,7 +30,7 @@ class Picker:
         return options[self.below(len(options))]
 
     def below(self, count: int) -> int:
-        return self._draw(st.integers(0, count - 1)) if count > 1 else 0
+        return self._draw(st.integers(0, count - 1))
 
     def chance(self, percent: int) -> bool:
         return self.below(100) >= 100 - percent

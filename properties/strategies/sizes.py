@@ -143,7 +143,11 @@ class _Sizes:
     def _room(self, *fields: str) -> int:
         """The largest size that these axes can have together."""
         sizes = range(1, MAX_AXIS + 1)
-        return bisect.bisect(sizes, False, key=lambda n: not self._fits(**dict.fromkeys(fields, n)))
+
+        def too_large(size: int) -> bool:
+            return not self._fits(**dict.fromkeys(fields, size))
+
+        return bisect.bisect(sizes, False, key=too_large)
 
     def lengthen(self, field: str) -> None:
         pick, size = self._pick, LONG_AXIS + self._pick.below(2)

@@ -1,0 +1,170 @@
+"""The faults that attncheck finds in PyTorch's SDPA, each shown with torch alone.
+
+`python benchmarks/torch_faults.py` runs each in a process of its own and says whether it shows.
+`python benchmarks/torch_faults.py NAME` runs one. The comparison is with the math backend in
+float64. Those in UNSAFE make the GPU access memory wrongly, so they run only when named: run them
+under `compute-sanitizer`.
+"""
+
+import subprocess
+import sys
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
+CUDNN = SDPBackend.CUDNN_ATTENTION
+FAULTS = {}
+UNSAFE = {"cudnn_bias_broadcast_along_keys"}
+
+
+def fault(function):
+    FAULTS[function.__name__] = function
+    return function
+
+
+def qkv(queries, keys, dim=64, *, batch=1, heads=1, device="cuda"):
+    shapes = ((batch, heads, length, dim) for length in (queries, keys, keys))
+    return [torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in shapes]
+
+
+def attend(backend, tensors, gradients, options):
+    tensors = {
+        name: each.detach().requires_grad_(name in gradients) for name, each in tensors.items()
+    }
+    with sdpa_kernel(backend):
+        out = scaled_dot_product_attention(*tensors.values(), **options)
+    if gradients:
+        out.backward(torch.ones_like(out))
+    return {"out": out.detach(), **{f"d{name}": tensors[name].grad for name in gradients}}
+
+
+def compare(backend, q, k, v, mask=None, *, gradients=(), **options):
+    """The results that are off by more than a tenth of their largest value, with the errors."""
+    tensors = {"q": q, "k": k, "v": v} | ({} if mask is None else {"bias": mask})
+    exact = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
+    exact_options = dict(options)
+    if mask is not None and exact_options.pop("is_causal", False):  # math takes only one of them
+        future = torch.full((q.shape[2], k.shape[2]), -torch.inf).triu(1)
+        exact["bias"] = exact["bias"] + future.to(q.device)
+    expected = attend(SDPBackend.MATH, exact, gradients, exact_options)
+    # Freed blocks hold NaN, so that a result that is never written shows.
+    freed = [
+        torch.full((2**bit,), torch.nan, device=q.device) for bit in range(7, 19) for _ in "abcd"
+    ]
+    del freed
+    got = attend(backend, tensors, gradients, options)
+    errors = {name: (got[name] - each).abs().max().item() for name, each in expected.items()}
+    return {name: e for name, e in errors.items() if not e <= 0.1 * expected[name].abs().max()}
+
+
+@fault
+def cudnn_low_scores_give_nan_gradients():
+    q, k, v = qkv(886, 64, 128)
+    return compare(CUDNN, q + 4, k - 4, v, gradients=("q", "k", "v"))
+
+
+@fault
+def efficient_head_stride_0_loses_the_causal_mask():
+    q, k, v = qkv(65, 300, heads=4)
+    k, v = (each[:, :1].expand_as(each) for each in (k, v))
+    return compare(EFFICIENT, q, k, v * 4 + torch.arange(300).to(v)[:, None] / 30, is_causal=True)
+
+
+@fault
+def efficient_head_stride_0_with_one_query():
+    q, k, v = qkv(1, 8, heads=4)
+    return compare(EFFICIENT, q, k[:, :1].expand_as(k), v[:, :1].expand_as(v), is_causal=True)
+
+
+@fault
+def flash_scale_of_0_or_less():
+    return compare(FLASH, *qkv(8, 8), is_causal=True, scale=-0.125)
+
+
+@fault
+def cudnn_scale_of_0_or_less():
+    return compare(CUDNN, *qkv(8, 8), is_causal=True, scale=-0.125)
+
+
+@fault
+def cpu_flash_scale_of_0_or_less():
+    return compare(FLASH, *qkv(8, 8, device="cpu"), is_causal=True, scale=-0.125)
+
+
+@fault
+def cpu_flash_accumulates_gradients_in_16_bits():
+    return compare(FLASH, *qkv(262144, 4, 8, device="cpu"), gradients=("v",))
+
+
+@fault
+def efficient_causal_dbias_is_not_written():
+    q, k, v = qkv(16, 256)
+    bias = torch.randn(1, 1, 16, 256).to(q)
+    return compare(EFFICIENT, q, k, v, bias, gradients=("q", "k", "v", "bias"), is_causal=True)
+
+
+@fault
+def cudnn_masked_rows_attend_anyway():
+    mask = torch.ones(1, 1, 8, 8, dtype=torch.bool, device="cuda").tril(-1)
+    return compare(CUDNN, *qkv(8, 8), mask)
+
+
+@fault
+def efficient_bias_broadcast_along_keys():
+    q, k, v = qkv(8, 8)
+    return compare(EFFICIENT, q, k, v, torch.randn(1, 1, 8, 1).to(q))
+
+
+@fault
+def cudnn_bias_broadcast_along_keys():
+    q, k, v = qkv(58, 58, 128, batch=3, heads=3)
+    return compare(CUDNN, q, k, v, torch.randn(3, 3, 58, 1).to(q), gradients=("q", "k", "v"))
+
+
+@fault
+def cudnn_query_head_stride_0_with_another_value_dim():
+    q, k, _ = qkv(54, 54, 8, batch=2, heads=3)
+    return compare(CUDNN, q[:, :1].expand_as(q), k, qkv(54, 54, 128, batch=2, heads=3)[2])
+
+
+@fault
+def flash_65536_sequences():
+    return compare(FLASH, *qkv(1, 2, 8, batch=65536))
+
+
+@fault
+def flash_65536_heads():
+    return compare(FLASH, *qkv(1, 2, 8, heads=65536))
+
+
+@fault
+def efficient_65536_heads():
+    return compare(EFFICIENT, *qkv(1, 2, 8, heads=65536))
+
+
+def run_one(name):
+    torch.manual_seed(0)
+    try:
+        found = FAULTS[name]()
+    except RuntimeError as error:
+        found = f"raises {str(error).splitlines()[0][:110]}"
+    print(f"shows: {found}" if found else "does not show")
+
+
+def run_all():
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    print(f"torch {torch.__version__}, {gpu or 'no GPU'}")
+    names = [name for name in FAULTS if name not in UNSAFE and (gpu or name.startswith("cpu"))]
+    started = {
+        name: subprocess.Popen([sys.executable, __file__, name], stdout=subprocess.PIPE, text=True)
+        for name in names
+    }
+    for name, process in started.items():
+        said = process.communicate()[0].strip()
+        print(f"{name}: {said or f'the process died with status {process.returncode}'}")
+
+
+if __name__ == "__main__":
+    run_one(sys.argv[1]) if sys.argv[1:] else run_all()
