@@ -2,10 +2,10 @@
 
 `python benchmarks/torch_faults.py` runs each in a process of its own and says whether it shows.
 `python benchmarks/torch_faults.py NAME` runs one. The comparison is with the math backend in
-float64. Those in UNSAFE make the GPU access memory wrongly, so they run only when named: run them
-under `compute-sanitizer`.
+float64. Those in UNSAFE fault the GPU itself, so they run only when named.
 """
 
+import contextlib
 import subprocess
 import sys
 
@@ -29,18 +29,18 @@ def qkv(queries, keys, dim=64, *, batch=1, heads=1, device="cuda"):
     return [torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in shapes]
 
 
-def attend(backend, tensors, gradients, options):
+def attend(backend, tensors, gradients, dout, options):
     tensors = {
         name: each.detach().requires_grad_(name in gradients) for name, each in tensors.items()
     }
     with sdpa_kernel(backend):
         out = scaled_dot_product_attention(*tensors.values(), **options)
     if gradients:
-        out.backward(torch.ones_like(out))
+        out.backward(torch.ones_like(out) if dout is None else dout.to(out.dtype))
     return {"out": out.detach(), **{f"d{name}": tensors[name].grad for name in gradients}}
 
 
-def compare(backend, q, k, v, mask=None, *, gradients=(), **options):
+def compare(backend, q, k, v, mask=None, *, gradients=(), dout=None, **options):
     """The results that are off by more than a tenth of their largest value, with the errors."""
     tensors = {"q": q, "k": k, "v": v} | ({} if mask is None else {"bias": mask})
     exact = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
@@ -48,13 +48,13 @@ def compare(backend, q, k, v, mask=None, *, gradients=(), **options):
     if mask is not None and exact_options.pop("is_causal", False):  # math takes only one of them
         future = torch.full((q.shape[2], k.shape[2]), -torch.inf).triu(1)
         exact["bias"] = exact["bias"] + future.to(q.device)
-    expected = attend(SDPBackend.MATH, exact, gradients, exact_options)
+    expected = attend(SDPBackend.MATH, exact, gradients, dout, exact_options)
     # Freed blocks hold NaN, so that a result that is never written shows.
     freed = [
         torch.full((2**bit,), torch.nan, device=q.device) for bit in range(7, 19) for _ in "abcd"
     ]
     del freed
-    got = attend(backend, tensors, gradients, options)
+    got = attend(backend, tensors, gradients, dout, options)
     errors = {name: (got[name] - each).abs().max().item() for name, each in expected.items()}
     return {name: e for name, e in errors.items() if not e <= 0.1 * expected[name].abs().max()}
 
@@ -68,8 +68,8 @@ def cudnn_low_scores_give_nan_gradients():
 @fault
 def efficient_head_stride_0_loses_the_causal_mask():
     q, k, v = qkv(65, 300, heads=4)
-    k, v = (each[:, :1].expand_as(each) for each in (k, v))
-    return compare(EFFICIENT, q, k, v * 4 + torch.arange(300).to(v)[:, None] / 30, is_causal=True)
+    v[:, :, 65:] += 10  # keys that no query may see
+    return compare(EFFICIENT, q, k[:, :1].expand_as(k), v[:, :1].expand_as(v), is_causal=True)
 
 
 @fault
@@ -127,6 +127,34 @@ def cudnn_bias_broadcast_along_keys():
 def cudnn_query_head_stride_0_with_another_value_dim():
     q, k, _ = qkv(54, 54, 8, batch=2, heads=3)
     return compare(CUDNN, q[:, :1].expand_as(q), k, qkv(54, 54, 128, batch=2, heads=3)[2])
+
+
+@fault
+def cudnn_crashes_when_that_call_is_repeated():
+    with contextlib.suppress(RuntimeError):
+        cudnn_query_head_stride_0_with_another_value_dim()
+    return cudnn_query_head_stride_0_with_another_value_dim()
+
+
+@fault
+def cudnn_keeps_the_strides_of_an_earlier_dout():
+    q, k, v = qkv(255, 255, batch=2, heads=3)
+    dout, options = torch.randn_like(q), {"gradients": ("q", "k", "v")}
+    assert not compare(CUDNN, q, k, v, dout=dout[:, :1].expand_as(dout), **options)
+    return compare(CUDNN, q, k, v, dout=dout, **options)
+
+
+@fault
+def efficient_65536_sequences_with_dbias():
+    q, k, v = qkv(1, 8, 8, batch=65536)
+    bias = torch.randn(65536, 1, 1, 8).to(q)
+    return compare(EFFICIENT, q, k, v, bias, gradients=("q", "k", "v", "bias"))
+
+
+@fault
+def efficient_65536_sequences_with_stride_0():
+    q, k, v = qkv(1, 2, 8, batch=65536, heads=2)
+    return compare(EFFICIENT, q[:, :1].expand_as(q), k, v, gradients=("q", "k", "v"))
 
 
 @fault

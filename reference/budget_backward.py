@@ -36,6 +36,9 @@ class BackwardBudget:
 
         rows = torch.cat([attention.q, dout], -1)
         self._query_copies = count_copies(rows.flatten(0, 2)).view(*rows.shape[:3], 1)
+        # In dV, rows of one group with equal dout and near-equal weights round alike.
+        by_group = dout.reshape(case.batch, case.heads_kv, -1, case.value_dim)
+        self._dout_copies = count_copies(by_group).view_as(self._query_copies)
         # Near-equal rows of out round alike. That error reaches their deltas with one sign as
         # far as their rows of dout agree: 1 for equal rows, 1/sqrt(rows) for random ones.
         common = dout.sum(2, keepdim=True).norm(dim=-1, keepdim=True)
@@ -98,7 +101,8 @@ class BackwardBudget:
             self._sums, "dk_delta", self._over_queries(from_delta * self._agreement, block.q)
         )
         dv_error = (p_error + p_lost) * block.dropout
-        self._add_terms("dv", p * block.dropout, dout, copies, dv_error.square(), dv_error)
+        alike = self._dout_copies[:, :, block.rows]
+        self._add_terms("dv", p * block.dropout, dout, alike, dv_error.square(), dv_error)
         accumulate(self._sums, "queries", block.visible.sum(2).double()[..., None])
 
         if problem.bias is not None:

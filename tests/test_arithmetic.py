@@ -159,6 +159,11 @@ def test_cases_that_need_a_term_of_their_own(name, case):
     assert judge(getattr(plain_kernels, name), case).status == "pass"
 
 
+def test_heads_that_round_alike_add_their_errors():
+    case = "dtype=fp16 batch=2 heads_q=15 heads_kv=1 seq_q=18 seq_k=25 scale=0 causal=true"
+    assert judge("tiled", f"{case} layout_do=broadcast_heads seed=289").status == "pass"
+
+
 def test_flushed_weights_are_no_fault_in_the_backward_pass():
     case = "seq_q=1 seq_k=10 head_dim=80 scale=1.0 values=rising seed=131"
     if not torch.set_flush_denormal(True):

@@ -1,0 +1,74 @@
+"""The manual's examples run, and its tables name what the code has."""
+
+import dataclasses
+import re
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from attncheck import Arithmetic, cli, strategies
+from attncheck.kernels import contract, keywords, registry
+from attncheck.reference import fields
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(language):
+    pattern = rf"```{language}\n(.*?)```"
+    return [each for path in PAGES.values() for each in re.findall(pattern, path.read_text(), re.S)]
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=range(len(blocks("python"))))
+def test_python_examples_run(code):
+    exec(code, {"__name__": "example"})
+
+
+@pytest.mark.parametrize("line", [each for each in blocks("sh") if each.startswith("attncheck")])
+def test_commands_pass(line, monkeypatch, tmp_path):
+    words = shlex.split(line)
+    brief = ["--cases", "20", "--out", str(tmp_path)] if words[1] == "run" else []
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "argv", words + brief)
+    monkeypatch.setattr("hypothesis.configuration.set_hypothesis_home_dir", lambda path: None)
+    with pytest.raises(SystemExit) as caught:
+        cli.main()
+    assert caught.value.code == 0
+
+
+def test_the_example_files_are_the_ones_shown():
+    assert (ROOT / "examples/my_kernel.py").read_text() in blocks("python")
+    assert (ROOT / "examples/decode.toml").read_text() in blocks("toml")
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("cases.md", [*fields.READERS, *fields.TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
+        ("cases.md", [*fields.MODEL_VALUES, *strategies.__all__]),
+        ("kernels.md", [*keywords.KEYWORDS, *contract._DEFAULTS, *registry.REGISTERED]),
+        ("verdict.md", [field.name for field in dataclasses.fields(Arithmetic)]),
+    ],
+)
+def test_every_name_is_documented(page, names):
+    text = PAGES[page].read_text()
+    assert [name for name in names if not re.search(f"`{name}[`(]", text)] == []
+
+
+def test_links_lead_somewhere():
+    for path in PAGES.values():
+        for target in re.findall(r"\]\(([^)#]+)", path.read_text()):
+            assert (path.parent / target).exists(), f"{path.name}: {target}"
+
+
+def test_a_wheel_gets_every_package():
+    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join((name, *file.parent.relative_to(ROOT / folder).parts))
+        for name, folder in setup["package-dir"].items()
+        for file in (ROOT / folder).rglob("*.py")
+    }
+    assert found == set(setup["packages"])
