@@ -118,9 +118,12 @@ def _related(cause: Cause, example: Result, minimal: bool) -> bool:
     for shown, known in cause.forms:
         if shown[0] not in ("wrong", "nan", "empty row") or not (known <= needs or needs <= known):
             continue
-        shared = len(known & needs)
-        # One fault can give NaN here and a wrong gradient there, but one common feature is too
-        # little to say so. And a fault that needs no feature says nothing of one that does.
-        if shared > 1 or (shown == symptom(example) and (shared or known == needs or not minimal)):
+        shared, alike = len(known & needs), shown == symptom(example)
+        # One fault can give NaN here and a wrong gradient there. Two common features say that it
+        # is one fault, and so does the same single feature when both results are simply wrong.
+        if shared > 1 or (shared and known == needs and shown[0] == symptom(example)[0] == "wrong"):
+            return True
+        # A fault that needs no feature says nothing of one that does.
+        if alike and (shared or known == needs or not minimal):
             return True
     return False
