@@ -18,8 +18,20 @@ from attncheck.kernels.contract import Function, Kernel, kernel
 from attncheck.reference.errors import InputError, Unavailable, unknown
 from attncheck.reference.fields import word
 
+
+def _triton(device: torch.device) -> Kernel:
+    if importlib.util.find_spec("triton") is None:
+        raise Unavailable("Triton is not installed; pip install triton")
+    try:
+        from attncheck.kernels.triton.declaration import declared
+    except (ImportError, AttributeError) as error:
+        raise Unavailable(f"needs a working Triton, 3.6 or later: {error}") from None
+    return declared(device)
+
+
 REGISTERED: dict[str, tuple[str, Callable[[torch.device], Kernel]]] = {
     "tiled": ("Online softmax in plain torch, with every feature", lambda _: tiled.attention),
+    "triton": ("FlashAttention in Triton, with every feature", _triton),
     "sdpa-math": ("PyTorch SDPA, unfused", sdpa.math),
     "sdpa-flash": ("PyTorch SDPA, FlashAttention", sdpa.flash),
     "sdpa-efficient": ("PyTorch SDPA, memory-efficient", sdpa.efficient),

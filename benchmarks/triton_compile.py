@@ -1,0 +1,120 @@
+"""Compile the Triton kernels for GPUs that are not here, and check their shared memory.
+
+    python benchmarks/triton_compile.py [--all] [TARGET...]
+
+By default it builds one variant of each kernel, with every feature between them. `--all` builds
+the variants of every form, width and number format. Nothing is launched.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attncheck import Case
+from attncheck.kernels.contract import kernel
+from attncheck.kernels.triton import function, hardware, launch
+from attncheck.properties import inputs
+from attncheck.properties.call import Call
+
+KIB = 1024
+RUN = launch.run
+# The most shared memory that one block may have, from NVIDIA's and AMD's documentation.
+TARGETS = {
+    "sm80": (GPUTarget("cuda", 80, 32), 163 * KIB),
+    "sm90": (GPUTarget("cuda", 90, 32), 227 * KIB),
+    "sm100": (GPUTarget("cuda", 100, 32), 227 * KIB),
+    "gfx90a": (GPUTarget("hip", "gfx90a", 64), 64 * KIB),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * KIB),
+    "gfx950": (GPUTarget("hip", "gfx950", 64), 160 * KIB),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 64 * KIB),
+    "gfx1201": (GPUTarget("hip", "gfx1201", 32), 64 * KIB),
+}
+PAGED = "paging=block_table grad=false"
+MLA = f"seq_q=1 seq_k=64 head_dim=576 value_dim=512 {PAGED}"
+
+
+def some_cases(fp8_formats):
+    yield "seq_q=64 head_dim=128"
+    yield "seq_q=64 head_dim=128 softcap=30"
+    yield f"{MLA} shared_kv=true num_splits=2"
+    for name in fp8_formats[:1]:
+        yield f"seq_q=64 head_dim=128 {PAGED} fp8={name} fp8_operands=qkv fp8_scale=page"
+
+
+def all_cases(fp8_formats):
+    forms = ["seq_q=64", "seq_q=1", "seq_q=64 softcap=30", f"seq_q=64 {PAGED}", f"seq_q=1 {PAGED}"]
+    numbers = ["dtype=bf16", "dtype=fp16"]
+    for name in fp8_formats:
+        numbers += [f"fp8={name}", f"fp8={name} dtype=fp16", f"fp8={name} fp8_operands=qkv"]
+    for dim, form, number in itertools.product((64, 128, 256), forms, [*numbers, "dtype=fp32"]):
+        yield f"{form} seq_k=300 head_dim={dim} {number} num_splits=2"
+    for extra, shared, number in itertools.product(("", "softcap=30"), (True, False), numbers):
+        yield f"{MLA} {extra} shared_kv={shared} {number} num_splits=2"
+
+
+class Driver:
+    """As much of a GPU driver as compiling asks for."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def get_current_target(self):
+        return TARGETS[self.name][0]
+
+    def get_current_device(self):
+        return self.name
+
+    def get_current_stream(self, device):
+        return None
+
+
+def build(target, cases):
+    """Yield each new variant that the cases would launch on the target, compiled."""
+    triton.runtime.driver.set_active(Driver(target))
+    hardware.of = lambda device: hardware.Hardware(target, 1)
+    function.INTERPRETED = True  # so that it takes CPU tensors
+    built, seen = [], set()
+
+    def compile_only(jitted, programs, arguments, variant):
+        def warm_up(*arguments, **options):
+            built.append((jitted.warmup(*arguments, grid=(1,), **options), variant))
+
+        RUN({(programs,): warm_up}, programs, arguments, variant)
+
+    launch.run = compile_only
+    for text in cases:
+        Call(kernel(function.attention), inputs.build(Case.parse(text), torch.device("cpu"))).run()
+        for compiled, variant in built:
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                yield text, compiled, variant
+        built.clear()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", default=list(TARGETS))
+    parser.add_argument("--all", action="store_true")
+    options, too_large = parser.parse_args(), 0
+    for target in options.targets:
+        limit, started = TARGETS[target][1], time.monotonic()
+        cases = (all_cases if options.all else some_cases)(hardware.Hardware(target, 1).fp8_formats)
+        for text, compiled, _ in build(target, cases):
+            shared = compiled.metadata.shared
+            too_large += shared > limit
+            verdict = "fits" if shared <= limit else "TOO LARGE"
+            print(
+                f"{target} {compiled.name} {shared / KIB:.0f} of {limit // KIB} KiB {verdict} "
+                f"({time.monotonic() - started:.0f} s): {text}",
+                flush=True,
+            )
+    sys.exit(1 if too_large else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+"""FlashAttention in Triton, with every feature of the contract. `docs/triton.md` describes it.
+
+Importing this needs Triton.
+"""
+
+from attncheck.kernels.triton.function import attention
+
+__all__ = ["attention"]

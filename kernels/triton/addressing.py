@@ -1,0 +1,138 @@
+"""Addressing: what a program works on, and where each token lies. Every offset is 64-bit."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes, unseal
+from attncheck.kernels.triton.numbers import narrow
+from attncheck.kernels.triton.variants import Variant
+
+
+class Work(NamedTuple):
+    """One program's KV head of one sequence."""
+
+    call: Call
+    sizes: Sizes
+    batch: Any
+    head_kv: Any
+    start_q: Any
+    start_k: Any
+    length_q: Any
+    length_k: Any
+    shift: Any  # query i stands at key position i + shift
+
+
+class Tokens(NamedTuple):
+    """The queries or keys of a tile."""
+
+    position: Any  # within the sequence
+    head: Any
+    outer: Any  # the batch or page that stores it ...
+    slot: Any  # ... and its place there
+    valid: Any
+
+
+@triton.jit
+def open_sizes(sealed: Sizes) -> Sizes:
+    return Sizes(*[unseal(each).to(tl.int32) for each in sealed])
+
+
+@triton.jit
+def locate(call: Call, sizes: Sizes, number: tl.tensor) -> Work:
+    """The work for KV head `number`, counted through the batch."""
+    batch = number // sizes.heads_kv
+    start_q = tl.load(call.starts_q + batch, sizes.has_starts_q != 0, 0)
+    start_k = tl.load(call.starts_k + batch, sizes.has_starts_k != 0, 0)
+    length_q = tl.load(call.lengths_q + batch, sizes.has_lengths_q != 0, sizes.max_q)
+    length_k = tl.load(call.lengths_k + batch, sizes.has_lengths_k != 0, sizes.max_k)
+    shift = (length_k - length_q) * sizes.bottom_right
+    return Work(
+        call, sizes, batch, number % sizes.heads_kv, start_q, start_k, length_q, length_k, shift
+    )
+
+
+@triton.jit
+def queries_at(work: Work, index: tl.tensor, member: tl.tensor) -> Tokens:
+    """Queries by position, and by head within the KV head's group."""
+    member += tl.zeros_like(index)
+    valid = (index < work.length_q) & (member < work.sizes.group)
+    head = work.head_kv * work.sizes.group + member
+    return Tokens(index, head, work.batch, work.start_q + index, valid)
+
+
+@triton.jit
+def packed_queries(work: Work, tile: tl.tensor, variant: Variant) -> Tokens:
+    """A tile whose rows run through each token's group of heads, so that they share K and V."""
+    rows = tl.arange(0, variant.rows) + tile * variant.rows
+    return queries_at(work, rows // work.sizes.rows_per_token, rows % work.sizes.rows_per_token)
+
+
+@triton.jit
+def keys_at(work: Work, index: tl.tensor, variant: Variant) -> Tokens:
+    valid = index < work.length_k
+    outer, slot = work.batch, work.start_k + index
+    if variant.general:
+        valid &= index >= 0
+        outer = outer + tl.zeros_like(index)
+        if work.sizes.page_size != 0:
+            outer, slot = _in_pages(work, index, valid)
+    elif variant.paged:
+        outer, slot = _in_pages(work, index, valid)
+    return Tokens(index, work.head_kv, outer, slot, valid)
+
+
+@triton.jit
+def _in_pages(work: Work, index: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    size = work.sizes.page_size
+    return tl.load(work.call.pages + work.start_k + index // size, valid, 0), index % size
+
+
+@triton.jit
+def element(
+    matrix: Matrix, outer: tl.tensor, head: tl.tensor, row: tl.tensor = 0, key: tl.tensor = 0
+) -> tl.tensor:
+    """Pointers into a matrix. The indices broadcast."""
+    offset = outer * unseal(matrix.outer) + head * unseal(matrix.head)
+    return matrix.pointer + (offset + row * unseal(matrix.row) + key * unseal(matrix.key))
+
+
+@triton.jit
+def per_query(matrix: Matrix, queries: Tokens) -> tl.tensor:
+    """Pointers to one number for each query, as in LSE."""
+    return element(matrix, queries.outer, queries.head, queries.slot)
+
+
+@triton.jit
+def _rows(
+    operand: Operand, tokens: Tokens, first: tl.constexpr, width: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to `width` columns from `first`, and which of those columns exist."""
+    vector: tl.constexpr = 128 // operand.pointer.dtype.element_ty.primitive_bitwidth
+    vectors = tokens.outer * unseal(operand.outer) + tokens.head * unseal(operand.head)
+    vectors += tokens.slot * unseal(operand.token)
+    columns = first + tl.arange(0, width)[None, :]
+    exist = columns < unseal(operand.dim).to(tl.int32) * vector
+    return operand.pointer + (vectors * vector)[:, None] + columns, exist
+
+
+@triton.jit
+def load(
+    operand: Operand,
+    tokens: Tokens,
+    width: tl.constexpr,
+    first: tl.constexpr = 0,
+    all_valid: tl.constexpr = False,
+) -> tl.tensor:
+    """(tokens, width), with zeros for tokens and columns that do not exist."""
+    pointers, exist = _rows(operand, tokens, first, width)
+    if not all_valid:
+        exist &= tokens.valid[:, None]
+    return tl.load(pointers, exist, 0.0)
+
+
+@triton.jit
+def store(operand: Operand, tokens: Tokens, values: tl.tensor) -> None:
+    pointers, exist = _rows(operand, tokens, 0, values.shape[1])
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), exist & tokens.valid[:, None])

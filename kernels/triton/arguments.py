@@ -1,0 +1,144 @@
+"""What the host passes to the kernels, in a form that Triton cannot specialise on.
+
+Triton compiles a kernel anew when an integer is 1, is a multiple of 16, or outgrows 32 bits, and
+`do_not_specialize` does not reach into tuples. So every integer travels sealed, as a large
+multiple of 16, and the number of compiled variants does not depend on any size or stride.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_SEAL = tl.constexpr(2**62)
+VECTOR_BYTES = 16  # the widest load
+
+
+def seal(number: int) -> int:
+    return int(_SEAL.value) + 16 * int(number)
+
+
+@triton.jit
+def unseal(sealed: tl.tensor) -> tl.tensor:
+    """The number, as int64."""
+    return (sealed - _SEAL) >> 4
+
+
+class Operand(NamedTuple):
+    """A tensor (batch or page, head, token, dim). Strides and dim are sealed counts of vectors."""
+
+    pointer: Any
+    outer: Any
+    head: Any
+    token: Any
+    dim: Any
+
+
+class Matrix(NamedTuple):
+    """Single numbers at (batch or page, head, row, key). The strides are sealed."""
+
+    pointer: Any
+    outer: Any
+    head: Any
+    row: Any
+    key: Any
+
+
+class Sizes(NamedTuple):
+    """The integers and switches of a call. They are sealed on the host and int32 in a kernel."""
+
+    heads_kv: Any
+    group: Any  # query heads for each KV head
+    rows_per_token: Any  # the group, or with top-k whole tiles, so that a tile has one token
+    max_q: Any
+    max_k: Any
+    left: Any  # an unbounded window is one that is wider than the sequences
+    right: Any
+    sink_tokens: Any
+    bottom_right: Any
+    splits: Any
+    page_size: Any  # 0 without paging
+    topk: Any  # 0 without top-k
+    drop_below: Any  # dropout_p in units of 2^-24
+    seed_low: Any
+    seed_high: Any
+    has_starts_q: Any
+    has_starts_k: Any
+    has_lengths_q: Any
+    has_lengths_k: Any
+    has_sink_logits: Any
+    has_mask: Any
+    has_bias: Any
+    has_alibi: Any
+    has_page_descales: Any
+
+
+class Call(NamedTuple):
+    """The inputs. A tensor that is absent is an empty one, and a switch in `Sizes` says so."""
+
+    q: Operand
+    k: Operand
+    v: Operand
+    starts_q: Any  # each sequence's first token
+    starts_k: Any  # the same, or with paging its first entry in `pages`
+    lengths_q: Any
+    lengths_k: Any
+    pages: Any
+    topk_indices: Matrix
+    mask: Matrix
+    bias: Matrix
+    alibi_slopes: Any
+    sink_logits: Any
+    qk_descale: Matrix  # q's times k's
+    v_descale: Matrix
+    k_page_descale: Matrix
+    v_page_descale: Matrix
+    scale: Any
+    softcap: Any  # 0 without a cap
+    dropout_scale: Any  # 1 / (1 - p)
+
+
+def vector_length(tensor: Tensor) -> int:
+    return VECTOR_BYTES // tensor.element_size()
+
+
+def vectorised(tensor: Tensor) -> Tensor:
+    """The tensor itself if its rows are whole aligned vectors, or else a zero-padded copy."""
+    length = vector_length(tensor)
+    steps = (
+        step for step, size in zip(tensor.stride()[:-1], tensor.shape, strict=False) if size > 1
+    )
+    aligned = not any(each % length for each in (*steps, tensor.shape[-1]))
+    if aligned and tensor.stride(-1) == 1 and tensor.data_ptr() % VECTOR_BYTES == 0:
+        return tensor
+    dim = tensor.shape[-1]
+    copy = tensor.new_zeros((*tensor.shape[:-1], -(-dim // length) * length))
+    copy[..., :dim] = tensor
+    return copy
+
+
+def operand(tensor: Tensor) -> Operand:
+    """Of a vectorised tensor. A packed one, (token, head, dim), is one batch that all share."""
+    if tensor.dim() == 3:
+        token, head, _ = tensor.stride()
+        outer = 0
+    else:
+        outer, head, token, _ = tensor.stride()
+    length = vector_length(tensor)
+    return Operand(tensor, *(seal(n // length) for n in (outer, head, token, tensor.shape[-1])))
+
+
+def matrix(tensor: Tensor) -> Matrix:
+    """Of a tensor with the leading axes of a `Matrix`. Axes of size 1 are broadcast."""
+    tensor = aligned(tensor)
+    steps = [step * (size > 1) for step, size in zip(tensor.stride(), tensor.shape, strict=True)]
+    return Matrix(tensor, *map(seal, steps + [0] * (4 - len(steps))))
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Triton would compile another variant for a pointer that is not."""
+    if tensor.data_ptr() % VECTOR_BYTES == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

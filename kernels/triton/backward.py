@@ -1,0 +1,209 @@
+"""The backward pass. Each gradient has one writer and a fixed order, so it is deterministic.
+
+One kernel walks along the keys for dQ and dBias, and a second along the queries for dK and dV.
+Both recompute the weights from LSE.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attncheck.kernels.triton.addressing import (
+    Tokens,
+    Work,
+    element,
+    keys_at,
+    load,
+    locate,
+    open_sizes,
+    packed_queries,
+    per_query,
+    queries_at,
+    store,
+)
+from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes
+from attncheck.kernels.triton.masking import (
+    Pairs,
+    edge,
+    edge_count,
+    key_tiles,
+    pair,
+    query_tiles,
+    visibility,
+    worth_a_visit,
+)
+from attncheck.kernels.triton.numbers import dot, narrow
+from attncheck.kernels.triton.scores import exp_below, kept, score
+from attncheck.kernels.triton.variants import Variant
+
+
+class Gradients(NamedTuple):
+    out: Operand
+    dout: Operand
+    lse: Matrix
+    delta: Matrix  # rowsum(dout * out), which the first kernel writes for the second
+    dq: Operand
+    dk: Operand
+    dv: Operand
+    dscores: Matrix  # dBias, before its broadcast axes are summed
+    wants_dscores: Any
+
+
+class Rows(NamedTuple):
+    queries: Tokens
+    q: Any
+    dout: Any
+    lse: Any
+    delta: Any
+
+
+@triton.jit
+def along_keys(call: Call, sealed: Sizes, gradients: Gradients, variant: Variant) -> None:
+    """dQ, dBias and delta. One program for each tile of rows, KV head and sequence."""
+    sizes = open_sizes(sealed)
+    count = tl.cdiv(sizes.max_q * sizes.group, variant.rows)
+    work = locate(call, sizes, tl.program_id(0) // count)
+    tile = count - 1 - tl.program_id(0) % count
+    first, last = tile * variant.rows // sizes.group, ((tile + 1) * variant.rows - 1) // sizes.group
+    if first >= work.length_q:
+        return
+
+    queries = packed_queries(work, tile, variant)
+    dout, out = (
+        load(gradients.dout, queries, variant.dim),
+        load(gradients.out, queries, variant.dim),
+    )
+    delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
+    tl.store(per_query(gradients.delta, queries), delta, queries.valid)
+    rows = Rows(queries, load(call.q, queries, variant.dim), dout, _lse(gradients, queries), delta)
+
+    tiles = key_tiles(work, first, last, 0, variant)
+    dq = tl.zeros((variant.rows, variant.dim), tl.float32)
+    if not variant.general:
+        for number in range(tiles.core_start, tiles.core_stop):
+            dq = _visit_keys(work, gradients, rows, dq, number, False, variant)
+    for number in tl.range(edge_count(tiles), num_stages=1):
+        dq = _visit_keys(work, gradients, rows, dq, edge(tiles, number), True, variant)
+    store(gradients.dq, queries, dq * call.scale)
+
+
+@triton.jit
+def _visit_keys(
+    work: Work,
+    gradients: Gradients,
+    rows: Rows,
+    dq: tl.tensor,
+    tile: tl.tensor,
+    masked: tl.constexpr,
+    variant: Variant,
+) -> tl.tensor:
+    keys = keys_at(work, tl.arange(0, variant.keys) + tile * variant.keys, variant)
+    pairs = pair(rows.queries, keys, 1)
+    visible = visibility(work, pairs, variant)
+    if worth_a_visit(visible, variant):
+        k = load(work.call.k, keys, variant.dim, 0, not masked)
+        v = load(work.call.v, keys, variant.dim, 0, not masked)
+        products, dweights = dot(rows.q, tl.trans(k)), dot(rows.dout, tl.trans(v))
+        lse, delta = rows.lse[:, None], rows.delta[:, None]
+        _, dscores, slope = _recompute(
+            work, products, dweights, lse, delta, pairs, visible, masked, variant
+        )
+        if variant.general:
+            if gradients.wants_dscores != 0:
+                where = element(gradients.dscores, work.batch, pairs.head, pairs.query, pairs.key)
+                tl.store(where, dscores, visible)
+        dq = dot(narrow(dscores * slope, k.dtype), k, dq)
+    return dq
+
+
+@triton.jit
+def along_queries(call: Call, sealed: Sizes, gradients: Gradients, variant: Variant) -> None:
+    """dK and dV. One program for each tile of keys, KV head and sequence."""
+    sizes = open_sizes(sealed)
+    count = tl.cdiv(sizes.max_k, variant.keys)
+    work = locate(call, sizes, tl.program_id(0) // count)
+    first = tl.program_id(0) % count * variant.keys
+    if first >= work.length_k:
+        return
+
+    keys = keys_at(work, first + tl.arange(0, variant.keys), variant)
+    k, v = load(call.k, keys, variant.dim), load(call.v, keys, variant.dim)
+    tiles = query_tiles(work, first, first + variant.keys - 1, variant)
+    dk = tl.zeros((variant.keys, variant.dim), tl.float32)
+    dv = tl.zeros((variant.keys, variant.dim), tl.float32)
+    # Each loop runs through the same tiles for every query head of the group.
+    if not variant.general:
+        core = tiles.core_stop - tiles.core_start
+        for number in range(core * sizes.group):
+            queries = _tile_of_head(work, tiles.core_start + number % core, number // core, variant)
+            dk, dv = _visit_queries(work, gradients, queries, keys, k, v, dk, dv, False, variant)
+    edges = edge_count(tiles)
+    for number in tl.range(edges * sizes.group, num_stages=1):
+        queries = _tile_of_head(work, edge(tiles, number % edges), number // edges, variant)
+        dk, dv = _visit_queries(work, gradients, queries, keys, k, v, dk, dv, True, variant)
+    store(gradients.dk, keys, dk * call.scale)
+    store(gradients.dv, keys, dv * call.dropout_scale)
+
+
+@triton.jit
+def _tile_of_head(work: Work, tile: tl.tensor, member: tl.tensor, variant: Variant) -> Tokens:
+    return queries_at(work, tl.arange(0, variant.rows) + tile * variant.rows, member)
+
+
+@triton.jit
+def _visit_queries(
+    work: Work,
+    gradients: Gradients,
+    queries: Tokens,
+    keys: Tokens,
+    k: tl.tensor,
+    v: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    masked: tl.constexpr,
+    variant: Variant,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile is (keys, queries) here, so that no product needs a transposed result."""
+    pairs = pair(queries, keys, 0)
+    visible = visibility(work, pairs, variant)
+    if worth_a_visit(visible, variant):
+        q = load(work.call.q, queries, variant.dim, 0, not masked)
+        dout = load(gradients.dout, queries, variant.dim, 0, not masked)
+        lse = _lse(gradients, queries)[None, :]
+        delta = tl.load(per_query(gradients.delta, queries), queries.valid, 0.0)[None, :]
+        products, dweights = dot(k, tl.trans(q)), dot(v, tl.trans(dout))
+        weights, dscores, slope = _recompute(
+            work, products, dweights, lse, delta, pairs, visible, masked, variant
+        )
+        dv = dot(narrow(weights, q.dtype), dout, dv)
+        dk = dot(narrow(dscores * slope, q.dtype), q, dk)
+    return dk, dv
+
+
+@triton.jit
+def _lse(gradients: Gradients, queries: Tokens) -> tl.tensor:
+    """A row that sees nothing gets 0, so that its weights are exp(-inf - 0)."""
+    lse = tl.load(per_query(gradients.lse, queries), queries.valid, 0.0)
+    return tl.where(lse == float("-inf"), 0.0, lse)
+
+
+@triton.jit
+def _recompute(
+    work: Work,
+    products: tl.tensor,
+    dweights: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    pairs: Pairs,
+    visible: tl.tensor,
+    masked: tl.constexpr,
+    variant: Variant,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights that dropout kept, the gradient of the scores, and the soft cap's slope."""
+    call = work.call
+    scores, slope = score(work, products, call.scale, pairs, visible, masked, variant)
+    weights, keep = exp_below(scores, lse, call.scale, variant), kept(work, pairs, variant)
+    if variant.general:
+        dweights *= keep * call.dropout_scale
+    return weights * keep, weights * (dweights - delta), slope

@@ -1,0 +1,187 @@
+"""The forward pass: prefill, decode, split-KV and top-k are one kernel, with a second to merge."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attncheck.kernels.triton.addressing import (
+    Tokens,
+    Work,
+    element,
+    keys_at,
+    load,
+    locate,
+    open_sizes,
+    packed_queries,
+)
+from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes
+from attncheck.kernels.triton.masking import (
+    edge,
+    edge_count,
+    key_tiles,
+    pair,
+    visibility,
+    worth_a_visit,
+)
+from attncheck.kernels.triton.numbers import dot, narrow
+from attncheck.kernels.triton.scores import exp_below, kept, row_maxima, score
+from attncheck.kernels.triton.softmax import Softmax, empty, finish, merge, raise_top
+from attncheck.kernels.triton.variants import Variant
+
+# Weights lie in [0, 1]. Raising them before they are rounded uses more of FP8's range.
+FP8_WEIGHT_SCALE = tl.constexpr(128.0)
+
+
+class Rows(NamedTuple):
+    """What stays the same while a program walks along the keys."""
+
+    queries: Tokens
+    first: Any  # the first query's index
+    q: Any
+    q_tail: Any
+    scale: Any  # with the descales of Q and K
+    v_descale: Any
+
+
+@triton.jit
+def attend(
+    call: Call, sealed: Sizes, out: Operand, lse: Matrix, partials: tl.tensor, variant: Variant
+) -> None:
+    """One program for each tile of rows, split, KV head and sequence."""
+    sizes = open_sizes(sealed)
+    count = tl.cdiv(sizes.max_q * sizes.rows_per_token, variant.rows)
+    part, split = tl.program_id(0) // sizes.splits, tl.program_id(0) % sizes.splits
+    work = locate(call, sizes, part // count)
+    tile = count - 1 - part % count  # under a causal mask the last rows take longest, so go first
+    first = tile * variant.rows // sizes.rows_per_token
+    if first >= work.length_q:
+        return
+
+    queries = packed_queries(work, tile, variant)
+    q, q_tail = load(call.q, queries, variant.dim), 0.0
+    if variant.tail:
+        q_tail = load(call.q, queries, variant.tail, variant.dim)
+    scale, v_descale = call.scale, 1.0
+    if call.k.pointer.dtype.element_ty.is_fp8():
+        scale *= tl.load(element(call.qk_descale, work.batch, work.head_kv))
+        v_descale = tl.load(element(call.v_descale, work.batch, work.head_kv))
+    rows = Rows(queries, first, q, q_tail, scale, v_descale)
+
+    last = ((tile + 1) * variant.rows - 1) // sizes.rows_per_token
+    tiles = key_tiles(work, first, last, split, variant)
+    softmax = empty(variant)
+    if not variant.general:
+        for number in range(tiles.core_start, tiles.core_stop):
+            softmax = _visit(work, rows, softmax, number, False, variant)
+    for number in tl.range(edge_count(tiles), num_stages=1):
+        softmax = _visit(work, rows, softmax, edge(tiles, number), True, variant)
+
+    if sizes.splits == 1:
+        finish(work, queries, softmax, out, lse)
+    else:
+        pointers = _partial(partials, tl.program_id(0), variant)
+        tl.store(pointers.top, softmax.top, queries.valid)
+        tl.store(pointers.total, softmax.total, queries.valid)
+        tl.store(pointers.weighted, softmax.weighted, queries.valid[:, None])
+
+
+@triton.jit
+def merge_splits(
+    call: Call, sealed: Sizes, out: Operand, lse: Matrix, partials: tl.tensor, variant: Variant
+) -> None:
+    """One program for each tile of rows, KV head and sequence."""
+    sizes = open_sizes(sealed)
+    count = tl.cdiv(sizes.max_q * sizes.rows_per_token, variant.rows)
+    part = tl.program_id(0)
+    work = locate(call, sizes, part // count)
+    queries = packed_queries(work, count - 1 - part % count, variant)
+    softmax = empty(variant)
+    for split in range(sizes.splits):
+        pointers = _partial(partials, part * sizes.splits + split, variant)
+        top = tl.load(pointers.top, queries.valid, float("-inf"))
+        total = tl.load(pointers.total, queries.valid, 0.0)
+        values = tl.load(pointers.weighted, queries.valid[:, None], 0.0)
+        softmax = merge(softmax, Softmax(top, total, values))
+    finish(work, queries, softmax, out, lse)
+
+
+@triton.jit
+def _partial(partials: tl.tensor, program: tl.tensor, variant: Variant) -> Softmax:
+    """Pointers to one program's result in float32, with its LSE as a maximum and a sum."""
+    rows = tl.arange(0, variant.rows)
+    start = partials + program.to(tl.int64) * (variant.rows * (variant.dim + 2))
+    values = start + 2 * variant.rows + rows[:, None] * variant.dim + tl.arange(0, variant.dim)
+    return Softmax(start + rows, start + variant.rows + rows, values)
+
+
+@triton.jit
+def _visit(
+    work: Work,
+    rows: Rows,
+    softmax: Softmax,
+    tile: tl.tensor,
+    masked: tl.constexpr,
+    variant: Variant,
+) -> Softmax:
+    """Add one tile of keys to the softmax."""
+    call = work.call
+    index = tl.arange(0, variant.keys) + tile * variant.keys
+    if variant.general:
+        if work.sizes.topk != 0:
+            chosen = element(call.topk_indices, work.batch, work.head_kv, rows.first, index)
+            index = tl.load(chosen, index < work.sizes.topk, -1)
+    keys = keys_at(work, index, variant)
+    pairs = pair(rows.queries, keys, 1)
+    visible = visibility(work, pairs, variant)
+    if worth_a_visit(visible, variant):
+        dtype: tl.constexpr = call.q.pointer.dtype.element_ty
+        k = narrow(load(call.k, keys, variant.dim, 0, not masked), dtype)
+        products = dot(rows.q, tl.trans(k))
+        if variant.tail:
+            k_tail = narrow(load(call.k, keys, variant.tail, variant.dim, not masked), dtype)
+            products = dot(rows.q_tail, tl.trans(k_tail), products)
+        if variant.general and call.k.pointer.dtype.element_ty.is_fp8():
+            products *= _page_descales(work, call.k_page_descale, keys)[None, :]
+
+        scores, _ = score(work, products, rows.scale, pairs, visible, masked, variant)
+        raised, top = raise_top(softmax, row_maxima(scores, rows.scale, variant))
+        weights = exp_below(scores, top[:, None], rows.scale, variant)
+        total = raised.total + tl.sum(weights, 1)
+        weights *= kept(work, pairs, variant)
+
+        v = (
+            k
+            if variant.shared_kv
+            else narrow(load(call.v, keys, variant.dim, 0, not masked), dtype)
+        )
+        if call.v.pointer.dtype.element_ty.is_fp8():
+            values = raised.weighted + _times_fp8(work, rows, keys, weights, v, variant)
+        else:
+            values = dot(narrow(weights, dtype), v, raised.weighted)
+        softmax = Softmax(raised.top, total, values)
+    return softmax
+
+
+@triton.jit
+def _times_fp8(
+    work: Work, rows: Rows, keys: Tokens, weights: tl.tensor, v: tl.tensor, variant: Variant
+) -> tl.tensor:
+    """`weights @ v` in real values. Each tile starts a new sum, since FP8 sums keep few bits."""
+    dtype: tl.constexpr = work.call.q.pointer.dtype.element_ty
+    descale = rows.v_descale
+    if variant.general:
+        # The weights carry each page's descale, relative to the largest so as not to underflow.
+        by_key = _page_descales(work, work.call.v_page_descale, keys)
+        largest = tl.maximum(tl.max(tl.where(keys.valid, by_key, 0.0)), 2.0**-126)
+        weights *= tl.where(keys.valid, by_key / largest, 0.0)[None, :]
+        descale *= largest
+    if dtype.is_fp8():
+        weights, descale = weights * FP8_WEIGHT_SCALE, descale / FP8_WEIGHT_SCALE
+    return dot(narrow(weights, dtype), v) * descale
+
+
+@triton.jit
+def _page_descales(work: Work, descales: Matrix, keys: Tokens) -> tl.tensor:
+    present = tl.where(keys.valid, work.sizes.has_page_descales, 0) != 0
+    return tl.load(element(descales, keys.outer, keys.head), present, 1.0)

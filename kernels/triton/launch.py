@@ -1,0 +1,152 @@
+"""Launching the kernels, as one differentiable torch function."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from attncheck.kernels.triton import backward, forward
+from attncheck.kernels.triton.arguments import (
+    Call,
+    Matrix,
+    Sizes,
+    matrix,
+    operand,
+    seal,
+    vector_length,
+    vectorised,
+)
+from attncheck.kernels.triton.variants import MAX_BACKWARD_DIM, Needs, Variant, choose
+
+# Left to itself, a call is split until it has this many programs for each multiprocessor, as
+# long as each split keeps this many keys.
+_PROGRAMS_PER_PROCESSOR = 2
+_LEAST_KEYS_IN_A_SPLIT = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A checked call."""
+
+    call: Call
+    sizes: Sizes  # not yet sealed; `splits` is 0 if it is left to us
+    needs: Needs
+    batch: int
+    processors: int
+    has_gaps: bool  # some rows of the results may belong to no sequence
+
+
+class Attention(torch.autograd.Function):
+    """The tensors are those in the plan. They are passed beside it for autograd to see."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        sink_logits: Tensor | None,
+        plan: Plan,
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = _forward(plan, q)
+        ctx.save_for_backward(q, k, v, bias, sink_logits, out, lse)
+        ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)
+        # The plan must not keep Q, K and V alive once autograd has let go of them.
+        ctx.plan = dataclasses.replace(plan, call=plan.call._replace(q=None, k=None, v=None))  # type: ignore[arg-type]
+        return _trimmed(out, plan.needs.value_dim), lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dout: Tensor, _dlse: None) -> tuple[Tensor | None, ...]:
+        q, k, v, bias, sink_logits, out, lse = ctx.saved_tensors
+        plan: Plan = ctx.plan
+        needs, sizes = plan.needs, plan.sizes
+        if needs.paged or needs.fp8 or sizes.topk or needs.width > MAX_BACKWARD_DIM:
+            raise NotImplementedError(
+                "there is no backward pass for paged keys, FP8, top-k or head dims over 256"
+            )
+        call = plan.call._replace(q=operand(q), k=operand(k), v=operand(v))
+        new = torch.zeros if plan.has_gaps else torch.empty
+        dq, dk, dv = (new(each.shape, dtype=q.dtype, device=q.device) for each in (q, k, v))
+        delta = new(lse.shape, dtype=lse.dtype, device=q.device)
+        dscores = delta
+        if wants_dbias := ctx.needs_input_grad[3]:
+            dscores = lse.new_zeros(plan.batch, q.shape[1], sizes.max_q, sizes.max_k)
+        gradients = backward.Gradients(
+            *map(operand, (out, vectorised(dout))),
+            *map(_per_query, (lse, delta)),
+            *map(operand, (dq, dk, dv)),
+            matrix(dscores),
+            float(wants_dbias),
+        )
+        heads = plan.batch * sizes.heads_kv
+        arguments = (call, _sealed(sizes._replace(splits=1)), gradients)
+        variant = choose(needs, "dq")
+        run(backward.along_keys, heads * -(-needs.rows // variant.rows), arguments, variant)
+        variant = choose(needs, "dkdv")
+        run(backward.along_queries, heads * -(-sizes.max_k // variant.keys), arguments, variant)
+
+        dbias = dscores.sum_to_size(bias.shape) if wants_dbias else None
+        dsink = None
+        if ctx.needs_input_grad[4]:
+            # LSE is at least the sink logit, except in gaps, where delta is 0.
+            weights = (sink_logits[:, None] - lse).clamp_max(0).exp()
+            dsink = -(weights * delta).sum(-1).sum_to_size(sink_logits.shape)
+        return dq, dk, dv, dbias, dsink, None
+
+
+def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
+    needs, sizes = plan.needs, plan.sizes
+    new = torch.zeros if plan.has_gaps else torch.empty
+    like = q.new_empty(0, dtype=torch.bfloat16) if q.element_size() == 1 else q
+    padded_dim = needs.value_dim + -needs.value_dim % vector_length(like)
+    out = new((*q.shape[:-1], padded_dim), dtype=like.dtype, device=q.device)
+    per_query = q.shape[:-1] if q.dim() == 4 else (q.shape[1], q.shape[0])
+    lse = new(per_query, dtype=torch.float32, device=q.device)
+
+    variant = choose(needs, "forward")
+    if sizes.topk:
+        sizes = sizes._replace(rows_per_token=sizes.group + -sizes.group % variant.rows)
+    programs = plan.batch * sizes.heads_kv * -(-sizes.max_q * sizes.rows_per_token // variant.rows)
+    keys = sizes.topk or sizes.max_k
+    wanted = _PROGRAMS_PER_PROCESSOR * plan.processors // max(programs, 1)
+    splits = sizes.splits or min(wanted, keys // _LEAST_KEYS_IN_A_SPLIT)
+    splits = max(1, min(splits, -(-keys // variant.keys)))
+    partials = lse
+    if splits > 1:
+        partials = lse.new_empty(programs * splits, variant.rows, variant.dim + 2)
+    results = (_sealed(sizes._replace(splits=splits)), operand(out), _per_query(lse), partials)
+    run(forward.attend, programs * splits, (plan.call, *results), variant)
+    if splits > 1:
+        # Merging reads neither Q, K nor V, nor has it a form, so one variant serves them all.
+        call = plan.call._replace(**dict.fromkeys("qkv", results[1]))
+        plain = Variant(rows=variant.rows, keys=0, warps=8, stages=1, dim=variant.dim)
+        run(forward.merge_splits, programs, (call, *results), plain)
+    return out, lse
+
+
+def run(kernel: Any, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
+    """The grid has one axis, because the other two end at 65,535."""
+    if programs:
+        constants = Variant(*map(tl.constexpr, variant))
+        kernel[(programs,)](
+            *arguments, constants, num_warps=variant.warps, num_stages=variant.stages
+        )
+
+
+def _sealed(sizes: Sizes) -> Sizes:
+    return Sizes(*map(seal, sizes))
+
+
+def _per_query(tensor: Tensor) -> Matrix:
+    """Of LSE or delta, whose rows are contiguous. The packed form has no batch axis."""
+    return matrix(tensor if tensor.dim() == 3 else tensor[None])
+
+
+def _trimmed(out: Tensor, dim: int) -> Tensor:
+    return out if out.shape[-1] == dim else out[..., :dim].contiguous()

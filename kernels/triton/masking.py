@@ -1,0 +1,133 @@
+"""Masking: which pairs are visible, and from that, which tiles need a visit or a mask."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attncheck.kernels.triton.addressing import Tokens, Work, element
+from attncheck.kernels.triton.variants import Variant
+
+
+class Pairs(NamedTuple):
+    """The positions in a tile of scores. The fields broadcast against each other."""
+
+    query: Any
+    head: Any
+    key: Any
+    valid: Any
+
+
+class Tiles(NamedTuple):
+    """The tiles to visit: [0, sinks) and [start, stop). Those in the core need no mask."""
+
+    sinks: Any
+    start: Any
+    core_start: Any
+    core_stop: Any
+    stop: Any
+
+
+@triton.jit
+def pair(queries: Tokens, keys: Tokens, key_axis: tl.constexpr) -> Pairs:
+    """Keys lie along `key_axis`, and queries along the other."""
+    return Pairs(
+        tl.expand_dims(queries.position, key_axis),
+        tl.expand_dims(queries.head, key_axis),
+        tl.expand_dims(keys.position, 1 - key_axis),
+        tl.expand_dims(queries.valid, key_axis) & tl.expand_dims(keys.valid, 1 - key_axis),
+    )
+
+
+@triton.jit
+def visibility(work: Work, pairs: Pairs, variant: Variant) -> tl.tensor:
+    sizes, position = work.sizes, pairs.query + work.shift
+    visible = pairs.valid & (pairs.key <= position + sizes.right)
+    visible &= (pairs.key >= position - sizes.left) | (pairs.key < sizes.sink_tokens)
+    if variant.general:
+        if sizes.has_mask != 0:
+            where = element(work.call.mask, work.batch, pairs.head, pairs.query, pairs.key)
+            visible &= tl.load(where, visible, 0) != 0
+    return visible
+
+
+@triton.jit
+def worth_a_visit(visible: tl.tensor, variant: Variant) -> tl.tensor:
+    """A boolean mask can hide a whole tile anywhere, so the general form looks at each."""
+    return tl.max(visible.to(tl.int32)) != 0 if variant.general else True
+
+
+@triton.jit
+def key_tiles(
+    work: Work, first: tl.tensor, last: tl.tensor, split: tl.tensor, variant: Variant
+) -> Tiles:
+    """For queries `first` to `last`, in one of the splits. With top-k, they are tiles of indices."""
+    sizes = work.sizes
+    first, last = first + work.shift, tl.minimum(last, work.length_q - 1) + work.shift
+    band = _band(first, last, sizes.left, sizes.right, work.length_k, variant.keys)
+    start, stop = band.start, band.stop
+    if variant.general:
+        if sizes.topk != 0:
+            start, stop = 0 * start, tl.cdiv(sizes.topk, variant.keys)
+    sinks = tl.where(split == 0, tl.minimum(tl.cdiv(sizes.sink_tokens, variant.keys), start), 0)
+    share = tl.cdiv(stop - start, sizes.splits)
+    start, stop = (
+        tl.minimum(start + split * share, stop),
+        tl.minimum(start + (split + 1) * share, stop),
+    )
+    return _fit(Tiles(sinks, start, band.core_start, band.core_stop, stop), variant)
+
+
+@triton.jit
+def query_tiles(work: Work, first: tl.tensor, last: tl.tensor, variant: Variant) -> Tiles:
+    """For keys `first` to `last`. Seen from a key, the window's sides change places."""
+    sizes = work.sizes
+    band = _band(
+        first - work.shift, last - work.shift, sizes.right, sizes.left, work.length_q, variant.rows
+    )
+    stop = tl.where(first < sizes.sink_tokens, tl.cdiv(work.length_q, variant.rows), band.stop)
+    return _fit(Tiles(band.sinks, band.start, band.core_start, band.core_stop, stop), variant)
+
+
+@triton.jit
+def _band(
+    first: tl.tensor,
+    last: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
+    length: tl.tensor,
+    size: tl.constexpr,
+) -> Tiles:
+    """The tiles that some position from `first` to `last` reaches, and those that all cover."""
+    start = _clamp(first - before, 0, length) // size
+    stop = tl.cdiv(_clamp(last + after + 1, 0, length), size)
+    core_start = tl.cdiv(_clamp(last - before, 0, length), size)
+    core_stop = _clamp(first + after + 1, 0, length) // size
+    return Tiles(0 * start, start, core_start, core_stop, stop)
+
+
+@triton.jit
+def _fit(tiles: Tiles, variant: Variant) -> Tiles:
+    """Keep the core within the rest. The general form masks every tile."""
+    core_start = _clamp(tiles.core_start, tiles.start, tiles.stop)
+    core_stop = core_start if variant.general else _clamp(tiles.core_stop, core_start, tiles.stop)
+    return Tiles(tiles.sinks, tiles.start, core_start, core_stop, tiles.stop)
+
+
+@triton.jit
+def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def edge_count(tiles: Tiles) -> tl.tensor:
+    """How many tiles need a mask."""
+    return tiles.sinks + (tiles.stop - tiles.start) - (tiles.core_stop - tiles.core_start)
+
+
+@triton.jit
+def edge(tiles: Tiles, number: tl.tensor) -> tl.tensor:
+    """The tiles that need a mask, numbered through: the sinks, then either side of the core."""
+    tile = tiles.start + number - tiles.sinks
+    tile = tl.where(tile < tiles.core_start, tile, tile + tiles.core_stop - tiles.core_start)
+    return tl.where(number < tiles.sinks, number, tile)

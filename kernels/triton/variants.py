@@ -1,0 +1,100 @@
+"""The compiled variants, and which one a call gets. Nothing is tuned at run time.
+
+A variant depends on the dtypes, on the head dim rounded up to 64, 128, 256 or MLA's 576, and on
+one of five forms: prefill or decode, each dense or paged, or general. The general form has every
+other feature behind a run-time switch.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAX_BACKWARD_DIM = 256
+MAX_VALUE_DIM = 512
+MAX_HEAD_DIM = 576
+DECODE_ROWS = 16  # the smallest tile that matrix units take
+
+
+class Variant(NamedTuple):
+    """In a kernel, each field is a compile-time constant."""
+
+    rows: int  # of a tile: queries
+    keys: int
+    warps: int
+    stages: int
+    dim: int  # the width of Q, K and V in registers
+    tail: int = 0  # further columns of Q and K, which is how 576 becomes two powers of 2
+    general: bool = False
+    paged: bool = False  # the general form decides this at run time
+    shared_kv: bool = False  # V is the tile of K that is already loaded
+
+
+Shape = tuple[int, int, int, int]  # rows, keys, warps, stages
+
+# Shapes that fit 64 KiB of shared memory, by pass and width.
+PORTABLE: dict[str, dict[int, Shape]] = {
+    "prefill": {64: (128, 64, 4, 2), 128: (64, 32, 4, 2), 256: (32, 32, 4, 1)},
+    "prefill fp8": {64: (64, 64, 4, 2), 128: (64, 32, 4, 2), 256: (32, 32, 4, 1)},
+    "decode": {64: (16, 64, 4, 2), 128: (16, 64, 4, 2), 256: (16, 32, 4, 2), 512: (16, 32, 4, 1)},
+    "dq": {64: (64, 64, 4, 2), 128: (64, 32, 4, 1), 256: (32, 16, 4, 1)},
+    "dkdv": {64: (32, 64, 4, 2), 128: (32, 64, 4, 1), 256: (16, 32, 4, 1)},
+    "general": {64: (64, 32, 4, 1), 128: (64, 32, 4, 1), 256: (32, 32, 4, 1), 512: (16, 32, 4, 1)},
+    "general dq": {64: (32, 32, 4, 1), 128: (32, 32, 4, 1), 256: (32, 16, 4, 1)},
+    "general dkdv": {64: (32, 32, 4, 1), 128: (32, 32, 4, 1), 256: (16, 32, 4, 1)},
+    "fp32": {64: (32, 32, 8, 1), 128: (16, 16, 4, 1), 256: (16, 16, 8, 1)},
+}
+# The fastest of those that `benchmarks/triton_tune.py` tries.
+HOPPER: dict[str, dict[int, Shape]] = {
+    "prefill": {64: (128, 64, 8, 3), 128: (128, 128, 8, 3), 256: (128, 64, 8, 2)},
+    "decode": {64: (16, 128, 4, 3), 128: (16, 64, 4, 3)},
+    "dq": {64: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
+    "dkdv": {64: (64, 128, 8, 3), 128: (64, 128, 8, 3)},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a call asks of its variants."""
+
+    architecture: str
+    head_dim: int
+    value_dim: int
+    rows: int  # queries times the heads of a group, in the longest sequence
+    fp32: bool
+    fp8: bool
+    general: bool
+    paged: bool
+    shared_kv: bool
+
+    @property
+    def width(self) -> int:
+        widest = max(self.head_dim, self.value_dim)
+        return next((each for each in (64, 128, 256) if widest <= each), MAX_VALUE_DIM)
+
+
+def choose(needs: Needs, step: str) -> Variant:
+    """The variant for `forward`, `dq` or `dkdv`."""
+    wide = needs.width == MAX_VALUE_DIM
+    general = needs.general or needs.fp32 or (wide and not needs.paged)
+    if needs.fp32:
+        form = "fp32"
+    elif step != "forward":
+        form = f"general {step}" if general else step
+    elif general:
+        form = "general"
+    elif wide or needs.rows <= DECODE_ROWS:
+        form = "decode"
+    else:
+        form = "prefill fp8" if needs.fp8 else "prefill"
+    tuned = HOPPER.get(form, {}) if needs.architecture == "sm90" else {}
+    rows, keys, warps, stages = tuned.get(needs.width) or PORTABLE[form][needs.width]
+    return Variant(
+        rows=rows,
+        keys=keys,
+        warps=warps,
+        stages=stages,
+        dim=needs.width,
+        tail=MAX_HEAD_DIM - MAX_VALUE_DIM if wide else 0,
+        general=general,
+        paged=needs.paged and not general,
+        shared_kv=wide and needs.shared_kv,
+    )
