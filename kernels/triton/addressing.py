@@ -32,6 +32,7 @@ class Tokens(NamedTuple):
     outer: Any  # the batch or page that stores it ...
     slot: Any  # ... and its place there
     valid: Any
+    first: Any  # the first position, where the positions run on from it
 
 
 @triton.jit
@@ -54,23 +55,30 @@ def locate(call: Call, sizes: Sizes, number: tl.tensor) -> Work:
 
 
 @triton.jit
-def queries_at(work: Work, index: tl.tensor, member: tl.tensor) -> Tokens:
-    """Queries by position, and by head within the KV head's group."""
-    member += tl.zeros_like(index)
-    valid = (index < work.length_q) & (member < work.sizes.group)
+def queries_from(work: Work, first: tl.tensor, member: tl.tensor, variant: Variant) -> Tokens:
+    """A tile of queries from one head of the KV head's group."""
+    index = tl.arange(0, variant.rows) + first
     head = work.head_kv * work.sizes.group + member
-    return Tokens(index, head, work.batch, work.start_q + index, valid)
+    return Tokens(index, head, work.batch, work.start_q + index, index < work.length_q, first)
 
 
 @triton.jit
 def packed_queries(work: Work, tile: tl.tensor, variant: Variant) -> Tokens:
     """A tile whose rows run through each token's group of heads, so that they share K and V."""
-    rows = tl.arange(0, variant.rows) + tile * variant.rows
-    return queries_at(work, rows // work.sizes.rows_per_token, rows % work.sizes.rows_per_token)
+    rows, sizes = tl.arange(0, variant.rows) + tile * variant.rows, work.sizes
+    index, member = rows // sizes.rows_per_token, rows % sizes.rows_per_token
+    valid = (index < work.length_q) & (member < sizes.group)
+    head, first = work.head_kv * sizes.group + member, tile * variant.rows // sizes.rows_per_token
+    return Tokens(index, head, work.batch, work.start_q + index, valid, first)
 
 
 @triton.jit
-def keys_at(work: Work, index: tl.tensor, variant: Variant) -> Tokens:
+def keys_from(work: Work, first: tl.tensor, query: tl.tensor, variant: Variant) -> Tokens:
+    """A tile of keys. With top-k, it is a tile of those that `query` chose."""
+    index = tl.arange(0, variant.keys) + first
+    if variant.general and work.sizes.topk != 0:
+        chosen = element(work.call.topk_indices, work.batch, work.head_kv, query, index)
+        index = tl.load(chosen, index < work.sizes.topk, -1)
     valid = index < work.length_k
     outer, slot = work.batch, work.start_k + index
     if variant.general:
@@ -80,7 +88,7 @@ def keys_at(work: Work, index: tl.tensor, variant: Variant) -> Tokens:
             outer, slot = _in_pages(work, index, valid)
     elif variant.paged:
         outer, slot = _in_pages(work, index, valid)
-    return Tokens(index, work.head_kv, outer, slot, valid)
+    return Tokens(index, work.head_kv, outer, slot, valid, first)
 
 
 @triton.jit
@@ -100,8 +108,8 @@ def element(
 
 @triton.jit
 def per_query(matrix: Matrix, queries: Tokens) -> tl.tensor:
-    """Pointers to one number for each query, as in LSE."""
-    return element(matrix, queries.outer, queries.head, queries.slot)
+    """Pointers to one number for each query, as in LSE. These are contiguous along a head."""
+    return element(matrix, queries.outer, queries.head) + queries.slot
 
 
 @triton.jit
@@ -136,3 +144,38 @@ def load(
 def store(operand: Operand, tokens: Tokens, values: tl.tensor) -> None:
     pointers, exist = _rows(operand, tokens, 0, values.shape[1])
     tl.store(pointers, narrow(values, pointers.dtype.element_ty), exist & tokens.valid[:, None])
+
+
+@triton.jit
+def stream(
+    operand: Operand,
+    work: Work,
+    start: tl.tensor,
+    length: tl.tensor,
+    size: tl.constexpr,
+    variant: Variant,
+) -> Any:
+    """A source for `fetch` of one sequence's tiles, each of `size` tokens."""
+    source = operand
+    if variant.copy_engine:
+        vector: tl.constexpr = 128 // operand.pointer.dtype.element_ty.primitive_bitwidth
+        head, token = unseal(operand.head) * vector, unseal(operand.token) * vector
+        dim = unseal(operand.dim).to(tl.int32) * vector
+        source = tl.make_tensor_descriptor(
+            operand.pointer + work.batch * (unseal(operand.outer) * vector) + start * token,
+            [work.sizes.heads_kv * work.sizes.group, tl.maximum(length, 1), dim],
+            [head, token, 1],
+            [1, size, variant.dim],
+        )
+    return source
+
+
+@triton.jit
+def fetch(source: Operand, tokens: Tokens, masked: tl.constexpr, variant: Variant) -> tl.tensor:
+    """`load`, for the tiles of a loop."""
+    if variant.copy_engine:
+        tile = source.load([tokens.head, tokens.first, 0])
+        tile = tile.reshape(tokens.position.shape[0], variant.dim)
+    else:
+        tile = load(source, tokens, variant.dim, 0, not masked)
+    return tile

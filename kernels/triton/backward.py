@@ -13,14 +13,16 @@ from attncheck.kernels.triton.addressing import (
     Tokens,
     Work,
     element,
-    keys_at,
+    fetch,
+    keys_from,
     load,
     locate,
     open_sizes,
     packed_queries,
     per_query,
-    queries_at,
+    queries_from,
     store,
+    stream,
 )
 from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes
 from attncheck.kernels.triton.masking import (
@@ -37,12 +39,16 @@ from attncheck.kernels.triton.numbers import dot, narrow
 from attncheck.kernels.triton.scores import exp_below, kept, score
 from attncheck.kernels.triton.variants import Variant
 
+STATISTICS_TILE = tl.constexpr(128)  # a multiple of every tile of queries
+
 
 class Gradients(NamedTuple):
     out: Operand
     dout: Operand
     lse: Matrix
-    delta: Matrix  # rowsum(dout * out), which the first kernel writes for the second
+    # (batch, head, 2, padded length): LSE and delta = rowsum(dout * out), which the first kernel
+    # writes for the second to load in whole aligned tiles.
+    statistics: Any
     dq: Operand
     dk: Operand
     dv: Operand
@@ -51,11 +57,25 @@ class Gradients(NamedTuple):
 
 
 class Rows(NamedTuple):
+    """What stays the same along the keys. K and V are streams."""
+
     queries: Tokens
     q: Any
     dout: Any
     lse: Any
     delta: Any
+    k: Any
+    v: Any
+
+
+class Columns(NamedTuple):
+    """What stays the same along the queries. Q and dout are streams."""
+
+    keys: Tokens
+    k: Any
+    v: Any
+    q: Any
+    dout: Any
 
 
 @triton.jit
@@ -75,8 +95,15 @@ def along_keys(call: Call, sealed: Sizes, gradients: Gradients, variant: Variant
         load(gradients.out, queries, variant.dim),
     )
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
-    tl.store(per_query(gradients.delta, queries), delta, queries.valid)
-    rows = Rows(queries, load(call.q, queries, variant.dim), dout, _lse(gradients, queries), delta)
+    lse = tl.load(per_query(gradients.lse, queries), queries.valid, 0.0)
+    lse = tl.where(lse == float("-inf"), 0.0, lse)  # an empty row's weights are exp(-inf - 0)
+    lse_place, delta_place = _statistics(work, gradients, queries)
+    tl.store(lse_place, lse, queries.valid)
+    tl.store(delta_place, delta, queries.valid)
+    k = stream(call.k, work, work.start_k, work.length_k, variant.keys, variant)
+    v = stream(call.v, work, work.start_k, work.length_k, variant.keys, variant)
+    q = load(call.q, queries, variant.dim)
+    rows = Rows(queries, q, dout, lse, delta, k, v)
 
     tiles = key_tiles(work, first, last, 0, variant)
     dq = tl.zeros((variant.rows, variant.dim), tl.float32)
@@ -98,21 +125,20 @@ def _visit_keys(
     masked: tl.constexpr,
     variant: Variant,
 ) -> tl.tensor:
-    keys = keys_at(work, tl.arange(0, variant.keys) + tile * variant.keys, variant)
+    keys = keys_from(work, tile * variant.keys, 0, variant)
     pairs = pair(rows.queries, keys, 1)
     visible = visibility(work, pairs, variant)
     if worth_a_visit(visible, variant):
-        k = load(work.call.k, keys, variant.dim, 0, not masked)
-        v = load(work.call.v, keys, variant.dim, 0, not masked)
+        k = fetch(rows.k, keys, masked, variant)
+        v = fetch(rows.v, keys, masked, variant)
         products, dweights = dot(rows.q, tl.trans(k)), dot(rows.dout, tl.trans(v))
         lse, delta = rows.lse[:, None], rows.delta[:, None]
         _, dscores, slope = _recompute(
             work, products, dweights, lse, delta, pairs, visible, masked, variant
         )
-        if variant.general:
-            if gradients.wants_dscores != 0:
-                where = element(gradients.dscores, work.batch, pairs.head, pairs.query, pairs.key)
-                tl.store(where, dscores, visible)
+        if variant.general and gradients.wants_dscores != 0:
+            where = element(gradients.dscores, work.batch, pairs.head, pairs.query, pairs.key)
+            tl.store(where, dscores, visible)
         dq = dot(narrow(dscores * slope, k.dtype), k, dq)
     return dq
 
@@ -127,8 +153,12 @@ def along_queries(call: Call, sealed: Sizes, gradients: Gradients, variant: Vari
     if first >= work.length_k:
         return
 
-    keys = keys_at(work, first + tl.arange(0, variant.keys), variant)
+    keys = keys_from(work, first, 0, variant)
     k, v = load(call.k, keys, variant.dim), load(call.v, keys, variant.dim)
+    q = stream(call.q, work, work.start_q, work.length_q, variant.rows, variant)
+    dout = stream(gradients.dout, work, work.start_q, work.length_q, variant.rows, variant)
+    columns = Columns(keys, k, v, q, dout)
+
     tiles = query_tiles(work, first, first + variant.keys - 1, variant)
     dk = tl.zeros((variant.keys, variant.dim), tl.float32)
     dv = tl.zeros((variant.keys, variant.dim), tl.float32)
@@ -136,43 +166,38 @@ def along_queries(call: Call, sealed: Sizes, gradients: Gradients, variant: Vari
     if not variant.general:
         core = tiles.core_stop - tiles.core_start
         for number in range(core * sizes.group):
-            queries = _tile_of_head(work, tiles.core_start + number % core, number // core, variant)
-            dk, dv = _visit_queries(work, gradients, queries, keys, k, v, dk, dv, False, variant)
+            tile = tiles.core_start + number % core
+            queries = queries_from(work, tile * variant.rows, number // core, variant)
+            dk, dv = _visit_queries(work, gradients, columns, queries, dk, dv, False, variant)
     edges = edge_count(tiles)
     for number in tl.range(edges * sizes.group, num_stages=1):
-        queries = _tile_of_head(work, edge(tiles, number % edges), number // edges, variant)
-        dk, dv = _visit_queries(work, gradients, queries, keys, k, v, dk, dv, True, variant)
+        tile = edge(tiles, number % edges)
+        queries = queries_from(work, tile * variant.rows, number // edges, variant)
+        dk, dv = _visit_queries(work, gradients, columns, queries, dk, dv, True, variant)
     store(gradients.dk, keys, dk * call.scale)
     store(gradients.dv, keys, dv * call.dropout_scale)
-
-
-@triton.jit
-def _tile_of_head(work: Work, tile: tl.tensor, member: tl.tensor, variant: Variant) -> Tokens:
-    return queries_at(work, tl.arange(0, variant.rows) + tile * variant.rows, member)
 
 
 @triton.jit
 def _visit_queries(
     work: Work,
     gradients: Gradients,
+    columns: Columns,
     queries: Tokens,
-    keys: Tokens,
-    k: tl.tensor,
-    v: tl.tensor,
     dk: tl.tensor,
     dv: tl.tensor,
     masked: tl.constexpr,
     variant: Variant,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tile is (keys, queries) here, so that no product needs a transposed result."""
-    pairs = pair(queries, keys, 0)
+    pairs = pair(queries, columns.keys, 0)
     visible = visibility(work, pairs, variant)
     if worth_a_visit(visible, variant):
-        q = load(work.call.q, queries, variant.dim, 0, not masked)
-        dout = load(gradients.dout, queries, variant.dim, 0, not masked)
-        lse = _lse(gradients, queries)[None, :]
-        delta = tl.load(per_query(gradients.delta, queries), queries.valid, 0.0)[None, :]
-        products, dweights = dot(k, tl.trans(q)), dot(v, tl.trans(dout))
+        q = fetch(columns.q, queries, masked, variant)
+        dout = fetch(columns.dout, queries, masked, variant)
+        lse_place, delta_place = _statistics(work, gradients, queries)
+        lse, delta = tl.load(lse_place)[None, :], tl.load(delta_place)[None, :]
+        products, dweights = dot(columns.k, tl.trans(q)), dot(columns.v, tl.trans(dout))
         weights, dscores, slope = _recompute(
             work, products, dweights, lse, delta, pairs, visible, masked, variant
         )
@@ -182,10 +207,13 @@ def _visit_queries(
 
 
 @triton.jit
-def _lse(gradients: Gradients, queries: Tokens) -> tl.tensor:
-    """A row that sees nothing gets 0, so that its weights are exp(-inf - 0)."""
-    lse = tl.load(per_query(gradients.lse, queries), queries.valid, 0.0)
-    return tl.where(lse == float("-inf"), 0.0, lse)
+def _statistics(work: Work, gradients: Gradients, queries: Tokens) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the queries' LSE and delta."""
+    sizes = work.sizes
+    length = tl.cdiv(sizes.max_q, STATISTICS_TILE) * STATISTICS_TILE
+    head = work.batch.to(tl.int64) * (sizes.heads_kv * sizes.group) + queries.head
+    lse = gradients.statistics + head * (2 * length) + queries.position
+    return lse, lse + length
 
 
 @triton.jit

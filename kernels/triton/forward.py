@@ -9,11 +9,13 @@ from attncheck.kernels.triton.addressing import (
     Tokens,
     Work,
     element,
-    keys_at,
+    fetch,
+    keys_from,
     load,
     locate,
     open_sizes,
     packed_queries,
+    stream,
 )
 from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes
 from attncheck.kernels.triton.masking import (
@@ -37,9 +39,10 @@ class Rows(NamedTuple):
     """What stays the same while a program walks along the keys."""
 
     queries: Tokens
-    first: Any  # the first query's index
     q: Any
     q_tail: Any
+    k: Any
+    v: Any
     scale: Any  # with the descales of Q and K
     v_descale: Any
 
@@ -66,7 +69,9 @@ def attend(
     if call.k.pointer.dtype.element_ty.is_fp8():
         scale *= tl.load(element(call.qk_descale, work.batch, work.head_kv))
         v_descale = tl.load(element(call.v_descale, work.batch, work.head_kv))
-    rows = Rows(queries, first, q, q_tail, scale, v_descale)
+    k = stream(call.k, work, work.start_k, work.length_k, variant.keys, variant)
+    v = stream(call.v, work, work.start_k, work.length_k, variant.keys, variant)
+    rows = Rows(queries, q, q_tail, k, v, scale, v_descale)
 
     last = ((tile + 1) * variant.rows - 1) // sizes.rows_per_token
     tiles = key_tiles(work, first, last, split, variant)
@@ -126,17 +131,12 @@ def _visit(
 ) -> Softmax:
     """Add one tile of keys to the softmax."""
     call = work.call
-    index = tl.arange(0, variant.keys) + tile * variant.keys
-    if variant.general:
-        if work.sizes.topk != 0:
-            chosen = element(call.topk_indices, work.batch, work.head_kv, rows.first, index)
-            index = tl.load(chosen, index < work.sizes.topk, -1)
-    keys = keys_at(work, index, variant)
+    keys = keys_from(work, tile * variant.keys, rows.queries.first, variant)
     pairs = pair(rows.queries, keys, 1)
     visible = visibility(work, pairs, variant)
     if worth_a_visit(visible, variant):
         dtype: tl.constexpr = call.q.pointer.dtype.element_ty
-        k = narrow(load(call.k, keys, variant.dim, 0, not masked), dtype)
+        k = narrow(fetch(rows.k, keys, masked, variant), dtype)
         products = dot(rows.q, tl.trans(k))
         if variant.tail:
             k_tail = narrow(load(call.k, keys, variant.tail, variant.dim, not masked), dtype)
@@ -150,11 +150,7 @@ def _visit(
         total = raised.total + tl.sum(weights, 1)
         weights *= kept(work, pairs, variant)
 
-        v = (
-            k
-            if variant.shared_kv
-            else narrow(load(call.v, keys, variant.dim, 0, not masked), dtype)
-        )
+        v = k if variant.shared_kv else narrow(fetch(rows.v, keys, masked, variant), dtype)
         if call.v.pointer.dtype.element_ty.is_fp8():
             values = raised.weighted + _times_fp8(work, rows, keys, weights, v, variant)
         else:

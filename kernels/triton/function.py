@@ -18,12 +18,16 @@ from attncheck.kernels.triton.arguments import (
 )
 from attncheck.kernels.triton.launch import Attention, Plan
 from attncheck.kernels.triton.numbers import INTERPRETED
-from attncheck.kernels.triton.variants import MAX_BACKWARD_DIM, MAX_HEAD_DIM, MAX_VALUE_DIM, Needs
+from attncheck.kernels.triton.variants import (
+    MAX_BACKWARD_DIM,
+    MAX_HEAD_DIM,
+    MAX_LENGTH,
+    MAX_VALUE_DIM,
+    Needs,
+)
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.formats import FORMATS
 
-# Positions are int32, and a window that is wider than this is unbounded.
-_MAX_LENGTH = 2**29
 # A smaller scale, times the descales of FP8, could become 0, which only the general form takes.
 _LEAST_PLAIN_SCALE = 2.0**-20
 
@@ -101,7 +105,7 @@ def attention(
     _require(queries.count == keys.count, "q and k must have the same number of sequences")
     batch, heads_q, heads_kv = queries.count, q.shape[1], k.shape[1]
     _require(
-        max(queries.longest * heads_q // heads_kv, keys.longest) < _MAX_LENGTH,
+        max(queries.longest * heads_q // heads_kv, keys.longest) < MAX_LENGTH,
         "a sequence is too long",
     )
 
@@ -162,9 +166,9 @@ def attention(
         rows_per_token=heads_q // heads_kv,
         max_q=queries.longest,
         max_k=keys.longest,
-        left=_MAX_LENGTH if left is None else min(left, _MAX_LENGTH),
-        right=_MAX_LENGTH if right is None else min(right, _MAX_LENGTH),
-        sink_tokens=min(sink_tokens, _MAX_LENGTH),
+        left=MAX_LENGTH if left is None else min(left, MAX_LENGTH),
+        right=MAX_LENGTH if right is None else min(right, MAX_LENGTH),
+        sink_tokens=min(sink_tokens, MAX_LENGTH),
         bottom_right=align == "bottom_right",
         splits=num_splits or 0,
         page_size=page_size,

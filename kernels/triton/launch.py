@@ -1,10 +1,12 @@
 """Launching the kernels, as one differentiable torch function."""
 
+import contextvars
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -73,13 +75,14 @@ class Attention(torch.autograd.Function):
         call = plan.call._replace(q=operand(q), k=operand(k), v=operand(v))
         new = torch.zeros if plan.has_gaps else torch.empty
         dq, dk, dv = (new(each.shape, dtype=q.dtype, device=q.device) for each in (q, k, v))
-        delta = new(lse.shape, dtype=lse.dtype, device=q.device)
-        dscores = delta
+        padded = sizes.max_q + -sizes.max_q % backward.STATISTICS_TILE.value
+        dscores = statistics = lse.new_zeros(plan.batch, q.shape[1], 2, padded)
         if wants_dbias := ctx.needs_input_grad[3]:
             dscores = lse.new_zeros(plan.batch, q.shape[1], sizes.max_q, sizes.max_k)
         gradients = backward.Gradients(
             *map(operand, (out, vectorised(dout))),
-            *map(_per_query, (lse, delta)),
+            _per_query(lse),
+            statistics,
             *map(operand, (dq, dk, dv)),
             matrix(dscores),
             float(wants_dbias),
@@ -94,9 +97,9 @@ class Attention(torch.autograd.Function):
         dbias = dscores.sum_to_size(bias.shape) if wants_dbias else None
         dsink = None
         if ctx.needs_input_grad[4]:
-            # LSE is at least the sink logit, except in gaps, where delta is 0.
-            weights = (sink_logits[:, None] - lse).clamp_max(0).exp()
-            dsink = -(weights * delta).sum(-1).sum_to_size(sink_logits.shape)
+            # LSE is at least the sink logit, except in padding, where delta is 0.
+            weights = (sink_logits[:, None] - statistics[:, :, 0]).clamp_max(0).exp()
+            dsink = -(weights * statistics[:, :, 1]).sum((0, 2))
         return dq, dk, dv, dbias, dsink, None
 
 
@@ -132,11 +135,20 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
 
 def run(kernel: Any, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
     """The grid has one axis, because the other two end at 65,535."""
-    if programs:
+
+    def launch() -> None:
+        triton.set_allocator(_scratch)  # tensor descriptors are built in global memory
         constants = Variant(*map(tl.constexpr, variant))
         kernel[(programs,)](
             *arguments, constants, num_warps=variant.warps, num_stages=variant.stages
         )
+
+    if programs:
+        contextvars.copy_context().run(launch)  # which leaves the caller's allocator as it was
+
+
+def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
+    return torch.empty(size, dtype=torch.int8, device="cuda")
 
 
 def _sealed(sizes: Sizes) -> Sizes:
@@ -144,7 +156,7 @@ def _sealed(sizes: Sizes) -> Sizes:
 
 
 def _per_query(tensor: Tensor) -> Matrix:
-    """Of LSE or delta, whose rows are contiguous. The packed form has no batch axis."""
+    """Of LSE, whose rows are contiguous. The packed form has no batch axis."""
     return matrix(tensor if tensor.dim() == 3 else tensor[None])
 
 

@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 
 from attncheck.kernels.triton.addressing import Tokens, Work, element
-from attncheck.kernels.triton.variants import Variant
+from attncheck.kernels.triton.variants import MAX_LENGTH, Variant
+
+_FAR = tl.constexpr(2 * MAX_LENGTH)  # past the reach of every window
 
 
 class Pairs(NamedTuple):
@@ -14,8 +16,8 @@ class Pairs(NamedTuple):
 
     query: Any
     head: Any
-    key: Any
-    valid: Any
+    key: Any  # _FAR where there is none
+    query_valid: Any
 
 
 class Tiles(NamedTuple):
@@ -33,21 +35,22 @@ def pair(queries: Tokens, keys: Tokens, key_axis: tl.constexpr) -> Pairs:
     """Keys lie along `key_axis`, and queries along the other."""
     return Pairs(
         tl.expand_dims(queries.position, key_axis),
-        tl.expand_dims(queries.head, key_axis),
-        tl.expand_dims(keys.position, 1 - key_axis),
-        tl.expand_dims(queries.valid, key_axis) & tl.expand_dims(keys.valid, 1 - key_axis),
+        tl.expand_dims(queries.head + tl.zeros_like(queries.position), key_axis),
+        tl.expand_dims(tl.where(keys.valid, keys.position, _FAR), 1 - key_axis),
+        tl.expand_dims(queries.valid, key_axis),
     )
 
 
 @triton.jit
 def visibility(work: Work, pairs: Pairs, variant: Variant) -> tl.tensor:
     sizes, position = work.sizes, pairs.query + work.shift
-    visible = pairs.valid & (pairs.key <= position + sizes.right)
-    visible &= (pairs.key >= position - sizes.left) | (pairs.key < sizes.sink_tokens)
-    if variant.general:
-        if sizes.has_mask != 0:
-            where = element(work.call.mask, work.batch, pairs.head, pairs.query, pairs.key)
-            visible &= tl.load(where, visible, 0) != 0
+    # How far inside each bound the key lies. One comparison for each pair spares the predicates.
+    inside_right = tl.where(pairs.query_valid, position + sizes.right, -1) - pairs.key
+    inside_left = tl.where(pairs.key < sizes.sink_tokens, _FAR, pairs.key) - (position - sizes.left)
+    visible = tl.minimum(inside_right, inside_left) >= 0
+    if variant.general and sizes.has_mask != 0:
+        where = element(work.call.mask, work.batch, pairs.head, pairs.query, pairs.key)
+        visible &= tl.load(where, visible, 0) != 0
     return visible
 
 
@@ -61,14 +64,13 @@ def worth_a_visit(visible: tl.tensor, variant: Variant) -> tl.tensor:
 def key_tiles(
     work: Work, first: tl.tensor, last: tl.tensor, split: tl.tensor, variant: Variant
 ) -> Tiles:
-    """For queries `first` to `last`, in one of the splits. With top-k, they are tiles of indices."""
+    """For queries `first` to `last`, in one split. With top-k, they are tiles of indices."""
     sizes = work.sizes
     first, last = first + work.shift, tl.minimum(last, work.length_q - 1) + work.shift
     band = _band(first, last, sizes.left, sizes.right, work.length_k, variant.keys)
     start, stop = band.start, band.stop
-    if variant.general:
-        if sizes.topk != 0:
-            start, stop = 0 * start, tl.cdiv(sizes.topk, variant.keys)
+    if variant.general and sizes.topk != 0:
+        start, stop = 0 * start, tl.cdiv(sizes.topk, variant.keys)
     sinks = tl.where(split == 0, tl.minimum(tl.cdiv(sizes.sink_tokens, variant.keys), start), 0)
     share = tl.cdiv(stop - start, sizes.splits)
     start, stop = (

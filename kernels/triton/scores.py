@@ -62,10 +62,10 @@ def kept(work: Work, pairs: Pairs, variant: Variant) -> tl.tensor:
     """1 for the weights that dropout keeps, else 0. Philox is counted by the pair's position."""
     sizes, keep = work.sizes, 1.0
     if variant.general:
-        keep = tl.full(pairs.valid.shape, 1.0, tl.float32)
+        zero = tl.zeros_like(pairs.query + pairs.key)
+        keep = zero + 1.0
         if sizes.drop_below != 0:
             seed = (sizes.seed_high.to(tl.int64) << 31) | sizes.seed_low
-            zero = tl.zeros(pairs.valid.shape, tl.int32)
             bits, _, _, _ = tl.philox(
                 seed, zero + pairs.key, zero + pairs.query, zero + pairs.head, zero + work.batch
             )

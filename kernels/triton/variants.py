@@ -8,6 +8,7 @@ other feature behind a run-time switch.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+MAX_LENGTH = 2**29  # positions are int32, and a window this wide is unbounded
 MAX_BACKWARD_DIM = 256
 MAX_VALUE_DIM = 512
 MAX_HEAD_DIM = 576
@@ -23,6 +24,7 @@ class Variant(NamedTuple):
     stages: int
     dim: int  # the width of Q, K and V in registers
     tail: int = 0  # further columns of Q and K, which is how 576 becomes two powers of 2
+    copy_engine: bool = False  # tiles come through tensor descriptors
     general: bool = False
     paged: bool = False  # the general form decides this at run time
     shared_kv: bool = False  # V is the tile of K that is already loaded
@@ -94,6 +96,7 @@ def choose(needs: Needs, step: str) -> Variant:
         stages=stages,
         dim=needs.width,
         tail=MAX_HEAD_DIM - MAX_VALUE_DIM if wide else 0,
+        copy_engine=needs.width in tuned and form != "decode" and not needs.paged,
         general=general,
         paged=needs.paged and not general,
         shared_kv=wide and needs.shared_kv,
