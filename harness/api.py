@@ -1,5 +1,7 @@
 """Checking a kernel from Python."""
 
+import dataclasses
+import warnings
 from pathlib import Path
 
 import torch
@@ -39,7 +41,7 @@ def check(
     """
     __tracebackhide__ = True
     if registry.LOADING.get():
-        return _without_results("not run: the file was imported by attncheck for its kernel")
+        return _SKIPPED
     try:
         run = Run.plan([kernel], suite, device=device, time=time, cases=cases, seed=seed)
     except Unavailable as error:
@@ -50,6 +52,8 @@ def check(
     report = run.report()
     if not report.passed:
         raise CheckFailed(report)
+    for caveat in text.caveats(run.tallies[0]):
+        warnings.warn(caveat, stacklevel=2)
     return report
 
 
@@ -62,7 +66,7 @@ def check_case(
     """
     __tracebackhide__ = True
     if registry.LOADING.get():
-        return _without_results("not run: the file was imported by attncheck for its kernel")
+        return _SKIPPED
     try:
         chosen = devices.resolve(device)
         found = registry.resolve(kernel, chosen)
@@ -87,3 +91,8 @@ def check_case(
 
 def _without_results(message: str) -> Report:
     return Report(counts=dict.fromkeys(STATUSES, 0), failures=[], passed=False, text=message)
+
+
+# What a check at a file's top level gives while the file is imported for its kernel. It says
+# `passed` so that an assertion beside it does not stop the import.
+_SKIPPED = dataclasses.replace(_without_results("not run during this import"), passed=True)

@@ -95,7 +95,9 @@ class Run:
                 status: sum(tally.counts[status] for tally in self.tallies) for status in STATUSES
             },
             failures=[cause.example.case for tally in self.tallies for cause in tally.causes],
-            passed=all(tally.tested and not tally.counts["fail"] for tally in self.tallies),
+            passed=all(
+                tally.counts_as_tested and not tally.counts["fail"] for tally in self.tallies
+            ),
             text="\n\n".join([*failures, text.summary(self.tallies)]),
         )
 

@@ -14,6 +14,7 @@ from attncheck.properties.causes import Cause
 from attncheck.properties.result import Result
 from attncheck.properties.verdict import WORST_LIMIT
 from attncheck.reference.expected import TENSORS
+from attncheck.reference.fields import LAYOUT_FIELDS
 from attncheck.suites.search import Tally
 
 _KINDS = {
@@ -55,6 +56,7 @@ def verdict(kernel: Kernel, result: Result) -> str:
     if result.kind:
         headline += f": {_KINDS[result.kind]}"
     lines = [f"Case: {result.case}", *filter(None, [result.message])]
+    lines += [f"Not checked: {name}; {reason}." for name, reason in result.unchecked.items()]
     if result.fits:
         lines.append(precision.advice(kernel.arithmetic, result.fits))
     if result.measurements:
@@ -83,11 +85,17 @@ def summary(tallies: Sequence[Tally]) -> str:
         checked = " ".join(name for name in TENSORS if tally.tensors[name])
         first, second, third, fourth = (f"{number:,}" for number in numbers)
         rows.append((tally.kernel.name, first, second, third, fourth, checked or "nothing"))
-        notes += [f"{tally.kernel.name}: {note}" for note in _notes(tally)]
+        notes += [f"{tally.kernel.name}: {_features(tally)}"] * bool(tally.tested) + caveats(tally)
     return "\n".join([table(rows), *notes, _conclusion(tallies)])
 
 
-def _notes(tally: Tally) -> list[str]:
+def _features(tally: Tally) -> str:
+    names = sorted({"layouts" if name in LAYOUT_FIELDS else name for name in tally.features})
+    return f"tested with {', '.join(names) or 'no optional feature'}"
+
+
+def caveats(tally: Tally) -> list[str]:
+    """What a reader should know before trusting a pass."""
     notes = [tally.note] if tally.note else []
     if oom := tally.counts["oom"]:
         notes.append(f"{_count(oom, 'case')} did not fit in memory")
@@ -95,13 +103,14 @@ def _notes(tally: Tally) -> list[str]:
         notes.append(
             f"most cases were not run, chiefly because: {tally.reasons.most_common()[0][0]}"
         )
-    if tally.counts["pass"] and not tally.tensors.keys() - {"out", "lse"}:
-        notes.append("no gradient was checked")
+    for (name, reason), count in tally.unchecked.most_common():
+        if name != "lse" or tally.tensors["lse"]:  # having no LSE at all is ordinary
+            notes.append(f"{name} not checked in {_count(count, 'case')}: {reason}")
     for name in tally.kernel.unused_parameters:
         nearest = difflib.get_close_matches(name, KEYWORDS, n=1)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
         notes.append(f"{name} is not a keyword of the contract, so it kept its default{hint}")
-    return notes
+    return [f"{tally.kernel.name}: {note}" for note in notes]
 
 
 def _conclusion(tallies: Sequence[Tally]) -> str:
@@ -111,7 +120,7 @@ def _conclusion(tallies: Sequence[Tally]) -> str:
         return f"FAILED: {failed:,} of {_count(tested, 'case')}, from {_count(causes, 'cause')}."
     if not all(tally.done for tally in tallies):
         return f"UNFINISHED: no failure in {_count(tested, 'case')}."
-    if untested := [tally.kernel.name for tally in tallies if not tally.tested]:
+    if untested := [tally.kernel.name for tally in tallies if not tally.counts_as_tested]:
         return f"NOT TESTED: {', '.join(untested)}."
     load = max(tally.load for tally in tallies)
     return f"PASSED: {_count(tested, 'case')}; the closest used {load:.0%} of its limit."

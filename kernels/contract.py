@@ -1,5 +1,6 @@
 """A kernel: a function, with what it declares about itself."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, overload
@@ -50,11 +51,21 @@ class Kernel:
     arithmetic: Arithmetic
     devices: tuple[str, ...]
     cases_per_shape: int
+    declarations: Mapping[str, Any]  # as they were given
     #: The `--kernel` value that finds it in a fresh process, where that is known.
     address: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    @property
+    def __wrapped__(self) -> Function:
+        """Through this, a decorator or a `partial` around the kernel keeps its signature."""
+        return self.function
 
     def adopt(self, case: Case) -> Case:
         """The case, with the alignment and storage that it leaves open set to this kernel's."""
@@ -84,15 +95,14 @@ def kernel(
         return lambda function: kernel(function, **declarations)
     if not callable(function):
         raise InputError(f"a kernel is a function, got {brief(function)}")
-    if isinstance(function, Kernel):
-        if not declarations:
-            return function
-        function = function.function
-    name = str(declarations.pop("name", getattr(function, "__name__", type(function).__name__)))
+    if isinstance(function, Kernel) and not declarations:
+        return function
+    declarations = {**_inherited(function), **declarations}
+    name = str(declarations.get("name", getattr(function, "__name__", type(function).__name__)))
     try:
-        for key in sorted(declarations.keys() - _DEFAULTS.keys()):
+        for key in sorted(declarations.keys() - {*_DEFAULTS, "name"}):
             raise unknown("declaration", key, [*_DEFAULTS, "name"])
-        return _declare(function, name, _DEFAULTS | declarations)
+        return _declare(function, name, declarations)
     except InputError as error:
         raise InputError(f"kernel {name}: {error}") from None
 
@@ -117,7 +127,17 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-def _declare(function: Function, name: str, declared: dict[str, Any]) -> Kernel:
+def _inherited(function: Any) -> Mapping[str, Any]:
+    """The declarations of a kernel that lies under decorators or partials."""
+    while function is not None and not isinstance(function, Kernel):
+        is_partial = isinstance(function, functools.partial)
+        function = function.func if is_partial else getattr(function, "__wrapped__", None)
+    return {} if function is None else function.declarations
+
+
+def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Kernel:
+    declared = _DEFAULTS | declarations
+
     def read(key: str, reader: Callable[[Any], Any]) -> Any:
         try:
             return reader(declared[key])
@@ -131,7 +151,7 @@ def _declare(function: Function, name: str, declared: dict[str, Any]) -> Kernel:
     align = read("align", choice(*ALIGNMENTS))
     gradients = None
     if declared["gradients"] is not None:
-        gradients = read("gradients", each_of(*DIFFERENTIABLE))
+        gradients = read("gradients", each_of(*DIFFERENTIABLE[:3], *named & {*DIFFERENTIABLE}))
 
     formats = read("dtypes", lambda values: [format_name(each) for each in _listed(values)])
     fp8 = [each for each in formats if each in FP8_FORMATS]
@@ -168,6 +188,7 @@ def _declare(function: Function, name: str, declared: dict[str, Any]) -> Kernel:
         arithmetic=read("arithmetic", _arithmetic),
         devices=read("devices", each_of("cpu", "cuda")),
         cases_per_shape=read("cases_per_shape", integer(1, 1000)),
+        declarations=declarations,
     )
 
 

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from attncheck.reference.case import DEFAULTS
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, unknown
@@ -51,14 +53,20 @@ _COMPANIONS: dict[str, list[tuple[str, ...]]] = {
 
 def read_signature(function: Callable[..., Any]) -> tuple[frozenset[str], tuple[str, ...]]:
     """The contract's keywords that `function` names, and its other optional parameters."""
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         raise InputError("its signature cannot be read; wrap it in a Python function") from None
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     operands = positional[:3]
-    if len(operands) < 3 and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
-        raise InputError("it must take q, k and v as its first three arguments")
+    if len(operands) < 3 or operands[0].name == "self":
+        # Behind a bare *args there may be features, which would then never be drawn.
+        raise InputError(
+            "its signature must start with q, k and v, and name its features; wrap it in a "
+            "function such as `def attention(q, k, v, *, scale, causal)`"
+        )
     named, unused = set(), []
     for parameter in parameters[len(operands) :]:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

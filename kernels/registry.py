@@ -119,11 +119,6 @@ def _address_of(found: Kernel) -> str | None:
         return None
     place = module.__name__ if "." in module.__name__ else Path(file).resolve()
     for name, value in vars(module).items():
-        if value is found or (value is found.function and _same(kernel(value), found)):
+        if value is found or (value is found.function and not found.declarations):
             return f"{place}:{name}"
     return None
-
-
-def _same(first: Kernel, second: Kernel) -> bool:
-    same_choices = first.choices.allowed == second.choices.allowed
-    return same_choices and dataclasses.replace(first, choices=second.choices) == second

@@ -19,6 +19,7 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.expected import Expected, expect
+from attncheck.reference.fields import ALIGNMENTS
 from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
 
@@ -26,6 +27,7 @@ _EMPTY_ROW = (
     "That row sees no key, so its output and gradients should be 0. If the kernel leaves such "
     "rows undefined, declare @attncheck.kernel(empty_rows=False)."
 )
+_FORWARD_ONLY = "That was in backward. If it has none, declare @attncheck.kernel(gradients=[])."
 
 
 def check_case(
@@ -39,7 +41,8 @@ def check_case(
     if shortage := memory.shortage(case, device):
         return result(status="oom", message=shortage)
     try:
-        return _check(kernel, inputs.build(case, device), suspects)
+        with torch.inference_mode(False):  # the caller's would hide every gradient
+            return _check(kernel, inputs.build(case, device), suspects)
     except (MemoryError, RuntimeError) as error:
         if not memory.is_out_of_memory(error):
             raise
@@ -50,8 +53,9 @@ def _check(kernel: Kernel, problem: Problem, suspects: Sequence[Arithmetic]) -> 
     result = partial(Result, kernel=kernel.name, case=problem.case)
     if not kernel.empty_rows and _has_empty_rows(problem):
         return result(status="declined", message="a row sees no key, and empty_rows is False")
+    call = Call(kernel, problem)
     try:
-        got = Call(kernel, problem).run()
+        got = call.run()
         if problem.case.dropout_p:
             problem = dataclasses.replace(problem, keep=dropout.recover_keep(kernel, problem))
     except Unsupported as error:
@@ -60,11 +64,12 @@ def _check(kernel: Kernel, problem: Problem, suspects: Sequence[Arithmetic]) -> 
         return result(status="fail", kind=error.kind, tensor=error.tensor, message=str(error))
     except (Exception, SystemExit) as error:
         if memory.is_out_of_memory(error):
-            raise
-        return result(status="fail", kind="error", message=_describe(error))
+            return result(status="oom", message=f"the kernel ran out of memory: {_headline(error)}")
+        hint = f"\n{_FORWARD_ONLY}" if call.in_backward and kernel.gradients is None else ""
+        return result(status="fail", kind="error", message=_describe(error) + hint)
     if got.keys() <= {"out", "lse"}:
         problem = dataclasses.replace(problem, dout=None)
-    return _judge(kernel, problem, got, suspects)
+    return dataclasses.replace(_judge(kernel, problem, got, suspects), unchecked=call.unchecked)
 
 
 def _judge(
@@ -80,14 +85,23 @@ def _judge(
             return result(status="uninformative", message="an all-zero output would have passed")
         return result(status="pass")
 
-    def fits(looser: Arithmetic) -> bool:
-        again = _measure(kernel, problem, got, looser)[0]
+    def fits(arithmetic: Arithmetic, case: Case = problem.case) -> bool:
+        again = _measure(kernel, dataclasses.replace(problem, case=case), got, arithmetic)[0]
         return all(each.passed for each in again.values())
 
     name, first = failing[0], measured[failing[0]]
     lines = [explain(name, first)]
     if failing[1:]:
         lines.append(f"Also failing: {', '.join(failing[1:])}.")
+    kind = "wrong" if math.isfinite(first.got) else "nan"
+    if problem.case.alignment_matters and "align" not in kernel.keywords:
+        other = next(each for each in ALIGNMENTS if each != kernel.align)
+        if fits(kernel.arithmetic, problem.case.replace(align=other)):
+            lines.append(
+                f'The results fit the other alignment: @attncheck.kernel(align="{other}").'
+            )
+            message = "\n".join(lines)
+            return result(status="fail", kind=kind, tensor=name, message=message, misaligned=True)
     in_empty_row = name in ("out", "lse", "dq") and bool(empty_rows[first.index[:3]])
     if in_empty_row and name != "lse":
         lines.append(_EMPTY_ROW)
@@ -96,7 +110,7 @@ def _judge(
         fitting = precision.fitting(kernel.arithmetic, problem.case, fits, suspects)
     return result(
         status="fail",
-        kind="imprecise" if fitting else "wrong" if math.isfinite(first.got) else "nan",
+        kind="imprecise" if fitting else kind,
         tensor=name,
         message="\n".join(lines),
         fits=fitting,

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from attncheck.kernels.contract import DIFFERENTIABLE, Kernel
 from attncheck.properties.storage import Storage
-from attncheck.reference.errors import brief
+from attncheck.reference.errors import Unsupported, brief
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.masks import indices_to_mask
 from attncheck.reference.problem import Problem
 
 _GRADIENT_NAMES = {"q": "dq", "k": "dk", "v": "dv", "bias": "dbias", "sink_logits": "dsink"}
-# How torch says that an operator or a conversion has no backward pass.
-_NO_BACKWARD = ("requires grad", "derivative for", "no autograd formula", "must implement")
+# How torch refuses a tensor that needs a gradient, as `.numpy()` and `out=` do ...
+_FORWARD_ONLY = ("requires grad",)
+# ... and how it says that an operator has no backward pass, or lacks a dtype, which is a fault.
+_NO_BACKWARD = ("derivative for", "no autograd formula", "must implement")
+_MISSING_DTYPE = "not implemented for '"
 
 
 class Malformed(Exception):
@@ -35,6 +38,9 @@ class Call:
         self._device = problem.q.device
         self._queries = Storage(self._case, "q", kernel.layout, self._device)
         self._keys = Storage(self._case, "k", kernel.layout, self._device)
+        #: Results that the case could have had and the kernel did not give, each with the reason.
+        self.unchecked: dict[str, str] = {}
+        self.in_backward = False
 
     def run(self, *, backward: bool = True) -> dict[str, Tensor]:
         """out, and lse and gradients where the kernel has them. LSE is (B, Hq, Sq, 1)."""
@@ -43,11 +49,10 @@ class Call:
         try:
             return self._run(wanted if declared is None or not wanted else declared, backward)
         except (RuntimeError, TypeError) as error:
-            lacks_backward = isinstance(error, NotImplementedError) or any(
-                phrase in str(error) for phrase in _NO_BACKWARD
-            )
-            if declared is not None or not wanted or not lacks_backward:
+            refused = any(phrase in str(error) for phrase in _FORWARD_ONLY)
+            if declared is not None or not wanted or self.in_backward or not refused:
                 raise
+        self.unchecked["gradients"] = "the kernel refuses inputs that require them"
         return self._run((), backward)
 
     def _run(self, differentiable: tuple[str, ...], backward: bool) -> dict[str, Tensor]:
@@ -69,11 +74,15 @@ class Call:
         results = {"out": self._queries.take(out.detach())}
         if lse is not None:
             results["lse"] = self._take_lse(lse.detach())
+        else:
+            self.unchecked["lse"] = "the kernel did not return it"
         if leaves and backward and out.requires_grad:
             results |= self._gradients(out, leaves)
         elif leaves and backward and self._kernel.gradients:
             message = "the kernel declares gradients, but its output is not differentiable"
             raise Malformed("shape", "out", message)
+        elif leaves:
+            self.unchecked["gradients"] = "the output is not differentiable"
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # so that a fault is raised for this call
         return results
@@ -81,17 +90,33 @@ class Call:
     def _gradients(self, out: Tensor, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
         assert self._problem.dout is not None
         dout = self._queries.put(self._problem.dout, self._case.layout_do, zero_gaps=True)
-        gradients = torch.autograd.grad(out, list(leaves.values()), dout, allow_unused=True)
+        self.in_backward = True
+        try:
+            gradients = torch.autograd.grad(out, list(leaves.values()), dout, allow_unused=True)
+        except (Unsupported, RuntimeError) as error:
+            if not isinstance(error, Unsupported) and not self._means_no_backward(error):
+                raise
+            self.unchecked["gradients"] = (
+                f"backward raised {type(error).__name__}({brief(str(error))})"
+            )
+            return {}
         storages = {"q": self._queries, "k": self._keys, "v": self._keys}
         results = {}
         for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True):
             if gradient is None:
                 if name not in storages and self._kernel.gradients is None:
-                    continue  # many kernels treat a bias or a sink as a constant
+                    # Many kernels treat a bias or a sink as a constant.
+                    self.unchecked[_GRADIENT_NAMES[name]] = "the kernel did not give it"
+                    continue
                 gradient = torch.zeros_like(leaf)
             taken = storages[name].take(gradient) if name in storages else gradient
             results[_GRADIENT_NAMES[name]] = taken
         return results
+
+    def _means_no_backward(self, error: RuntimeError) -> bool:
+        if self._kernel.gradients is not None or _MISSING_DTYPE in str(error):
+            return False
+        return isinstance(error, NotImplementedError) or any(x in str(error) for x in _NO_BACKWARD)
 
     def _keywords(self) -> dict[str, Any]:
         problem, case, named = self._problem, self._case, self._kernel.keywords

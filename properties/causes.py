@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from attncheck.kernels.contract import Kernel
+from attncheck.properties.precision import common
 from attncheck.properties.result import Result
 from attncheck.properties.shrink import FEATURES, changed, features_of, shrink, without
 from attncheck.reference.arithmetic import Arithmetic
@@ -32,6 +33,8 @@ def symptom(failure: Result) -> Symptom:
         return ("error", re.sub(r"\d+|'[^']*'", "", failure.message.partition("\n")[0])[:80])
     if failure.kind == "imprecise":
         return ("imprecise", None)
+    if failure.misaligned:
+        return ("misaligned", None)
     place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
     return ("empty row" if failure.in_empty_row else failure.kind, place)
 
@@ -55,7 +58,8 @@ class Causes:
             failure = self._on_plain_values(failure)
         for cause in self.found:
             if self._explains(cause, failure):
-                cause.fits = tuple(each for each in cause.fits if each in failure.fits)
+                if cause.fits:
+                    cause.fits = common(self._kernel.arithmetic, cause.fits, failure.fits)
                 return None
 
         example, minimal = shrink(
@@ -94,7 +98,7 @@ class Causes:
         if failure.kind == "imprecise":
             needs = features_of(cause.example.case)
             echo = cause.example.kind == "wrong" and needs <= features_of(failure.case)
-            return echo or bool(set(cause.fits) & set(failure.fits))
+            return echo or bool(cause.fits)
         if symptom(failure)[0] not in ("wrong", "nan") and symptom(failure) == symptom(
             cause.example
         ):

@@ -18,6 +18,7 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("partials", "input"): "16-bit partial results",
     ("flush_subnormals", True): "flushed subnormals",
     ("fp8_weight_scale", 1): "unscaled FP8 weights",
+    ("dequantised", True): "FP8 operands dequantised to 16 bits",
     ("prescaled", True): "a pre-scaled Q or K",
     ("rounding", "truncate"): "truncation",
     ("gradient_accumulator", "input"): "16-bit accumulation of gradients",
@@ -55,9 +56,26 @@ def _loosens(declared: Arithmetic, case: Case, key: str, value: Any) -> bool:
         return case.dtype == "fp32" and declared.matmul != "tf32"
     if key == "fast_tanh":
         return case.softcap is not None
+    if key == "dequantised":
+        return case.fp8 != "none" and case.dtype != "fp32"
     if key == "fp8_weight_scale":
         return case.format_of("q") != case.dtype
     return case.dtype != "fp32"
+
+
+def common(
+    declared: Arithmetic, first: Sequence[Arithmetic], second: Sequence[Arithmetic]
+) -> tuple[Arithmetic, ...]:
+    """The arithmetics that fit two sets of cases, given those that fit each."""
+
+    def steps(looser: Arithmetic) -> dict[str, Any]:
+        return {
+            key: value for key, value in vars(looser).items() if value != getattr(declared, key)
+        }
+
+    unions = [dataclasses.replace(one, **steps(other)) for one in first for other in second]
+    fewest = min(len(steps(each)) for each in unions)
+    return tuple(dict.fromkeys(each for each in unions if len(steps(each)) == fewest))
 
 
 def advice(declared: Arithmetic, fits: Sequence[Arithmetic]) -> str:
@@ -72,6 +90,7 @@ def advice(declared: Arithmetic, fits: Sequence[Arithmetic]) -> str:
         return " with ".join(taken)
 
     lines = [f"The errors match {', or '.join(map(described, fits))}."]
+    lines.append("A small fault, such as a scale that is slightly off, can look the same.")
     which = "that is how" if len(fits) == 1 else "one of these is how"
     lines.append(f"If {which} the kernel is meant to compute, declare it:")
     lines += [f"  @attncheck.kernel(arithmetic=attncheck.{each!r})" for each in fits]

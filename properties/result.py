@@ -22,10 +22,14 @@ class Result:
     tensor: str | None = None
     message: str = ""
     measurements: dict[str, Measurement] = field(default_factory=dict)
+    #: Results that the case could have had and the kernel did not give, each with the reason.
+    unchecked: dict[str, str] = field(default_factory=dict)
     #: For an imprecise result: the looser arithmetics that it fits, the tightest first.
     fits: tuple[Arithmetic, ...] = ()
     #: The worst element is in a row that sees no key.
     in_empty_row: bool = False
+    #: The results would be right under the other alignment.
+    misaligned: bool = False
 
     @property
     def failed(self) -> bool:

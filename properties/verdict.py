@@ -98,8 +98,9 @@ def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measureme
 
 def _independent_errors(name: str, rows: int, columns: int, case: Case) -> int:
     """A low estimate. One weight's error moves a whole row, and one key's a whole column."""
-    counts = [rows, case.max_q, case.max_k]
-    return max(1, min(counts if name == "lse" else [*counts, columns]))
+    if name == "lse":  # a key that dominates every row gives them all one error
+        columns = case.batch * case.heads_kv
+    return max(1, min(rows, columns, case.max_q, case.max_k))
 
 
 def _unravel(flat: int, shape: torch.Size) -> tuple[int, ...]:

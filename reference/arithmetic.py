@@ -31,6 +31,8 @@ class Arithmetic:
     matmul: str = "ieee"
     #: Q or K is multiplied by a scale, and rounded to the input dtype, before their product.
     prescaled: bool = False
+    #: FP8 operands are multiplied by their descales, and rounded to the input dtype, before use.
+    dequantised: bool = False
     #: The softmax denominator adds up the weights after their rounding.
     rounded_sum: bool = False
     #: Subnormal inputs, weights and results become zero, as on gfx90a.
@@ -70,6 +72,7 @@ _READERS: dict[str, Reader] = {
     "rounding": choice("nearest", "truncate"),
     "matmul": choice("ieee", "tf32", "tf32x3"),
     "prescaled": flag,
+    "dequantised": flag,
     "rounded_sum": flag,
     "flush_subnormals": flag,
     "fast_exp": flag,

@@ -68,7 +68,13 @@ class ForwardBudget:
         # Weights may be normalised before they are rounded, and dropout may rescale them after.
         lost = roundings.weights.underflow(p) * block.dropout
         terms = roundings.terms(
-            over_keys, applied, v, copies=self.key_copies, noise=lost.square(), drift=lost
+            over_keys,
+            applied,
+            v,
+            copies=self.key_copies,
+            noise=lost.square(),
+            drift=lost,
+            prescale=float(roundings.dequantised),
         )
         variance += roundings.sum_variance(terms, out, keys_seen, arithmetic.accumulator)
 

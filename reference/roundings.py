@@ -78,7 +78,8 @@ class Roundings:
         fp8_weights = fp8_products and arithmetic.weights == "input"
         self.weights = self.to(case.fp8 if fp8_weights else arithmetic.weights)
         matmul = arithmetic.matmul if case.dtype == "fp32" else "ieee"
-        self.prescaled = arithmetic.prescaled or self.scores.is_narrow
+        self.dequantised = arithmetic.dequantised and case.fp8 != "none"
+        self.prescaled = arithmetic.prescaled or self.dequantised or self.scores.is_narrow
         self._operand_unit, self._period = _MATMULS[matmul]
         self._sum_unit = 2.0 ** -(arithmetic.fp8_accumulator_bits + 1) if fp8_products else FP32
         self.weight_unit = max(self.weights.unit, self.scores.unit, 2**0.5 * self._operand_unit)

@@ -40,6 +40,7 @@ class RunFolder:
             "tensor": result.tensor,
             "message": result.message,
             "fits": [each.departures() for each in result.fits],
+            "unchecked": result.unchecked,
             "shrunk": shrunk,
             "measurements": {
                 name: {key: _strict(value) for key, value in dataclasses.asdict(each).items()}

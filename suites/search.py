@@ -13,6 +13,7 @@ from attncheck.kernels.registry import require_device
 from attncheck.properties.agreement import check_case
 from attncheck.properties.causes import Cause, Causes
 from attncheck.properties.result import Result
+from attncheck.properties.shrink import features_of
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unavailable
@@ -33,6 +34,8 @@ class Tally:
     causes: list[Cause] = field(default_factory=list)
     tensors: Counter[str] = field(default_factory=Counter)  # informative checks of each
     reasons: Counter[str] = field(default_factory=Counter)  # why cases were not run
+    features: set[str] = field(default_factory=set)  # of the cases that were tested
+    unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
     load: float = 0.0  # the largest share of a limit that a passing case used
     note: str | None = None  # why the search did not start, or stopped early
     shrinking: bool = False
@@ -42,10 +45,18 @@ class Tally:
     def tested(self) -> int:
         return self.counts["pass"] + self.counts["fail"]
 
+    @property
+    def counts_as_tested(self) -> bool:
+        """When memory ran out on most cases, those that are left are the trivial ones."""
+        return self.tested > self.counts["oom"]
+
     def add(self, result: Result) -> None:
         self.counts[result.status] += 1
         measured = result.measurements
         self.tensors.update(name for name, each in measured.items() if each.informative)
+        if result.status in ("pass", "fail"):
+            self.features |= features_of(result.case)
+            self.unchecked.update(result.unchecked.items())
         if result.status == "pass":
             self.load = max(self.load, *(each.load for each in measured.values()))
         elif result.status in ("declined", "oom"):

@@ -28,7 +28,7 @@ def drawn_cases(suite: Suite, kernel: Kernel, seed: int) -> Iterator[Case]:
         except InputError as error:
             raise Unavailable(_mismatch(suite, kernel, choices) or str(error)) from None
         before = len(seen)
-        for case in batch:
+        for case in _varied(batch):
             for variant in _variants(case, kernel.cases_per_shape, choices):
                 if variant not in seen:
                     seen.add(variant)
@@ -79,6 +79,14 @@ def _batch(strategy: Cases, seed: str, size: int = _BATCH) -> list[Case]:
     if not cases:
         raise InputError(str(errors[0]))
     return cases
+
+
+def _varied(batch: list[Case]) -> list[Case]:
+    """Hypothesis follows a case with near copies of it. Where sizes vary, keep one of each."""
+    by_sizes: dict[object, Case] = {}
+    for case in batch:
+        by_sizes.setdefault((case.batch, case.heads_q, case.max_q, case.max_k, case.head_dim), case)
+    return list(by_sizes.values()) if 4 * len(by_sizes) > len(batch) else batch
 
 
 def _variants(case: Case, count: int, choices: Choices) -> Iterator[Case]:

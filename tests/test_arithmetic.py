@@ -84,6 +84,11 @@ def rough_tanh(q, k, v, *, softcap):
     return scores.softmax(3) @ v
 
 
+def dequantising(q, k, v, *, k_descale, v_descale):
+    k, v = (k.float() * k_descale).to(q.dtype), (v.float() * v_descale).to(q.dtype)
+    return tiled.attention(q, k, v)
+
+
 def unscaled_fp8_weights(q, k, v, *, q_descale, k_descale, v_descale):
     weights = softmax_parts(q.float() * q_descale, k.float() * k_descale)[0]
     out = weights.to(q.dtype).float() @ v.float() * v_descale
@@ -103,6 +108,7 @@ def unscaled_fp8_weights(q, k, v, *, q_descale, k_descale, v_descale):
         (flushing, {"flush_subnormals": True}, "dtype=fp16 seq_k=4 values=tiny grad=false"),
         (rough_exp, {"fast_exp": True}, "values=flat grad=false"),
         (rough_tanh, {"fast_tanh": True}, "dtype=fp32 softcap=30 values=peaked grad=false"),
+        (dequantising, {"dequantised": True}, "dtype=fp16 seq_k=129 values=first_key seed=183"),
         (unscaled_fp8_weights, {"fp8_weight_scale": 1}, "seq_k=2048 values=first_key"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -26,7 +26,7 @@ def interrupted(q, k, v):
 def noisy(q, k, v):
     raise ValueError("[bold]x[/y] \\x1b[2J")
 
-attncheck.check(attention)
+assert attncheck.check(attention).passed
 """
 
 

@@ -1,6 +1,7 @@
 """Kernels written from the contract alone, one sequence at a time, and their declarations."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from judging import judge
 
 import attncheck
 from attncheck import InputError, Unsupported
+from attncheck.kernels import tiled
 
 
 def attend(q, k, v, causal=False):
@@ -83,11 +85,12 @@ def through_numpy(q, k, v):
         (through_numpy, "out"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*gradients not checked")
 def test_a_kernel_that_follows_the_contract_passes(kernel, checked):
     report = attncheck.check(kernel, cases=40, time=600, device="cpu")
     assert report.counts["pass"] >= 38
     assert report.text.splitlines()[1].endswith(f"  {checked}")
-    assert ("no gradient was checked" in report.text) == (checked == "out")
+    assert ("gradients not checked" in report.text) == (kernel is through_numpy)
 
 
 def test_named_keywords_arrive_with_their_off_values():
@@ -127,9 +130,90 @@ def test_a_misspelt_optional_keyword_is_pointed_out():
     def attention(q, k, v, is_causal=False):
         return tokens_first(q, k, v, causal=is_causal)[0]
 
-    report = attncheck.check(attncheck.kernel(attention, layout="bshd"), cases=3, device="cpu")
-    assert "is_causal is not a keyword of the contract" in report.text
-    assert "did you mean causal?" in report.text
+    with pytest.warns(UserWarning, match=r"is_causal is not a keyword .* did you mean causal\?"):
+        report = attncheck.check(attncheck.kernel(attention, layout="bshd"), cases=3, device="cpu")
+    assert "causal" not in report.text.splitlines()[2].partition("tested with")[2]
+
+
+@attncheck.kernel(layout="bshd")
+def tunable(q, k, v, *, causal=False, obeys=True):
+    return dense(q, k, v, causal and obeys)[0].to(q.dtype)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, q, k, v, *, causal=False):
+        return self.function(q, k, v, causal=causal)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: inner,
+        torch.no_grad(),
+        attncheck.kernel(dtypes=["bf16"]),
+        lambda inner: attncheck.kernel(Layer(inner), layout="bshd"),
+    ],
+    ids=["partial", "no_grad", "declared again", "module"],
+)
+def test_a_wrapped_kernel_keeps_its_keywords_and_declarations(wrap):
+    sound, broken = (attncheck.kernel(partial(tunable, obeys=each)) for each in (True, False))
+    assert judge(wrap(sound), "seq_q=9 heads_q=2 causal=true").status == "pass"
+    assert judge(wrap(broken), "seq_q=9 heads_q=2 causal=true").kind == "wrong"
+
+
+def raising_in_backward(error, **declarations):
+    class Identity(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            raise error
+
+    def attention(q, k, v, *, causal):
+        out = tunable(q, k, v, causal=causal)
+        return Identity.apply(out) if causal else out
+
+    return attncheck.kernel(attention, layout="bshd", **declarations)
+
+
+@pytest.mark.parametrize(
+    ("error", "declared", "status"),
+    [
+        (Unsupported("not when causal"), ["q", "k", "v"], "pass"),
+        (NotImplementedError(), None, "pass"),
+        (NotImplementedError(), ["q", "k", "v"], "fail"),
+        (NotImplementedError("\"bitwise_and\" not implemented for 'Half'"), None, "fail"),
+        (RuntimeError("a leaf Variable that requires grad is being used in-place"), None, "fail"),
+    ],
+)
+def test_an_error_in_backward_fails_unless_it_declines(error, declared, status):
+    result = judge(raising_in_backward(error, gradients=declared), "seq_q=9 causal=true")
+    assert result.status == status
+    assert ("gradients" in result.unchecked) == (status == "pass")
+
+
+def test_gradients_that_only_some_cases_get_are_pointed_out():
+    with pytest.warns(UserWarning, match=r"gradients not checked in \d+ cases: backward raised"):
+        attncheck.check(raising_in_backward(NotImplementedError()), cases=25, device="cpu")
+
+
+def test_gradients_are_checked_under_inference_mode():
+    with torch.inference_mode():
+        assert "dk" in judge(tunable, "seq_q=9").measurements
+
+
+def test_the_other_alignment_is_suggested_once():
+    def attention(q, k, v, *, causal):
+        return tiled.attention(q, k, v, causal=causal, align="top_left")
+
+    with pytest.raises(attncheck.CheckFailed) as caught:
+        attncheck.check(attention, cases=40, device="cpu")
+    assert len(caught.value.report.failures) == 1
+    assert '@attncheck.kernel(align="top_left")' in str(caught.value)
 
 
 def plain(q, k, v):
@@ -139,7 +223,9 @@ def plain(q, k, v):
 @pytest.mark.parametrize(
     ("function", "declarations", "message"),
     [
-        (lambda q, k: q, {}, "must take q, k and v"),
+        (lambda q, k: q, {}, "must start with q, k and v"),
+        (lambda *args, **kwargs: args, {}, "must start with q, k and v"),
+        (plain, {"gradients": ["bias"]}, "gradients: unknown value 'bias'"),
         (lambda q, k, v, *, casual: q, {}, "did you mean causal"),
         (lambda q, k, v, *, dropout_p: q, {}, "also needs seed"),
         (lambda q, k, v, *, block_table: q, {}, "also needs seqlens_k"),

@@ -50,6 +50,13 @@ def test_one_fault_does_not_hide_the_others():
     assert report.counts["fail"] + report.counts["pass"] >= 148
 
 
+def test_a_scale_that_is_slightly_off_is_reported_once():
+    def attention(q, k, v, *, scale):
+        return tiled.attention(q, k, v, scale=scale * 1.005)[0]
+
+    assert len(failing(attention, cases=60).failures) == 1
+
+
 def test_a_fault_at_a_tile_edge_shrinks_to_that_edge():
     def attention(q, k, v):
         whole = k.shape[2] // 64 * 64 or k.shape[2]
@@ -83,10 +90,13 @@ def test_a_kernel_that_declines_everything_does_not_pass():
 
 def test_running_out_of_memory_is_neither_a_pass_nor_a_failure():
     def attention(q, k, v):
-        return torch.empty(2**60, dtype=torch.uint8)
+        if k.shape[2] > 1:
+            torch.empty(2**60, dtype=torch.uint8)
+        return tiled.attention(q, k, v)
 
-    report = failing(attention, cases=3)
-    assert (report.counts["oom"], report.counts["fail"]) == (3, 0)
+    report = failing(attention, cases=12)
+    assert report.counts["oom"] > report.counts["pass"] > report.counts["fail"] == 0
+    assert "the kernel ran out of memory" in report.text
 
 
 def test_a_poisoned_device_is_blamed_on_one_case(monkeypatch):

@@ -122,7 +122,7 @@ class Scores:
         state = torch.full_like(head, self._options.seed % 2**32)
         for word in (head, i, j):
             state = _scramble(_scramble(state) ^ word)
-        return (state >= int(p * 2**32)) / (1 - p)
+        return (state >= int(p * 2**32)).float() / (1 - p)
 
 
 def _scramble(state: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from attncheck.kernels.contract import Kernel, kernel
+from attncheck.kernels.contract import DIFFERENTIABLE, Kernel, kernel
 from attncheck.kernels.triton import hardware
 from attncheck.kernels.triton.function import attention
 from attncheck.kernels.triton.numbers import INTERPRETED
@@ -30,6 +30,7 @@ def declared(device: torch.device) -> Kernel:
         head_dims=(*dims, MAX_VALUE_DIM, MAX_HEAD_DIM),
         value_dims=(*dims, MAX_VALUE_DIM),
         strides="any",
+        gradients=DIFFERENTIABLE,
         empty_lse=-torch.inf,
         arithmetic=Arithmetic(
             fast_exp=False, fast_tanh=False, flush_subnormals=found.architecture == "gfx90a"

@@ -22,6 +22,7 @@ from attncheck.kernels.triton.arguments import (
     vectorised,
 )
 from attncheck.kernels.triton.variants import MAX_BACKWARD_DIM, Needs, Variant, choose
+from attncheck.reference.errors import Unsupported
 
 # Left to itself, a call is split until it has this many programs for each multiprocessor, as
 # long as each split keeps this many keys.
@@ -69,9 +70,7 @@ class Attention(torch.autograd.Function):
         plan: Plan = ctx.plan
         needs, sizes = plan.needs, plan.sizes
         if needs.paged or needs.fp8 or sizes.topk or needs.width > MAX_BACKWARD_DIM:
-            raise NotImplementedError(
-                "there is no backward pass for paged keys, FP8, top-k or head dims over 256"
-            )
+            raise Unsupported("paging, FP8, top-k and dims over 256 are forward only")
         call = plan.call._replace(q=operand(q), k=operand(k), v=operand(v))
         new = torch.zeros if plan.has_gaps else torch.empty
         dq, dk, dv = (new(each.shape, dtype=q.dtype, device=q.device) for each in (q, k, v))
