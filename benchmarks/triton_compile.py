@@ -22,7 +22,6 @@ from attncheck.properties import inputs
 from attncheck.properties.call import Call
 
 KIB = 1024
-RUN = launch.run
 # The most shared memory that one block may have, from NVIDIA's and AMD's documentation.
 TARGETS = {
     "sm80": (GPUTarget("cuda", 80, 32), 163 * KIB),
@@ -81,10 +80,8 @@ def build(target, cases):
     built, seen = [], set()
 
     def compile_only(jitted, programs, arguments, variant):
-        def warm_up(*arguments, **options):
-            built.append((jitted.warmup(*arguments, grid=(1,), **options), variant))
-
-        RUN({(programs,): warm_up}, programs, arguments, variant)
+        options = {"grid": (1,), "num_warps": variant.warps, "num_stages": variant.stages}
+        built.append((jitted.warmup(*arguments, launch.constants(variant), **options), variant))
 
     launch.run = compile_only
     for text in cases:

@@ -101,7 +101,8 @@ def main():
 
     copy = copy_bandwidth()
     print(
-        f"\nA copy moves {copy / 1e9:,.0f} GB/s.\n\n| Dim | Page | GB/s | Of a copy |\n|---|---|---|---|"
+        f"\nA copy moves {copy / 1e9:,.0f} GB/s.\n\n"
+        "| Dim | Page | GB/s | Of a copy |\n|---|---|---|---|"
     )
     for dim, page in itertools.product((64, 128), (16, 256)):
         call, size = decode_problem(dim, page)

@@ -37,7 +37,8 @@ TILES = {  # rows, keys, warps
 def candidates():
     for form, dim in itertools.product(FORMS, (128, 64)):
         for tile, stages in itertools.product(TILES[form], (3, 5) if form == "decode" else (2, 3)):
-            yield form, dim, (*tile, stages)
+            for copy_engine in (False,) if form == "decode" else (True, False):
+                yield form, dim, (*tile, stages, copy_engine)
 
 
 def first_launch(form, shape, call):
@@ -46,7 +47,7 @@ def first_launch(form, shape, call):
     launches = []
 
     def choose(needs, step):
-        changes = dict(zip(("rows", "keys", "warps", "stages"), shape, strict=True))
+        changes = dict(zip(("rows", "keys", "warps", "stages", "copy_engine"), shape, strict=True))
         return CHOOSE(needs, step)._replace(**changes if step == tuned_step else {})
 
     def run(launched, *arguments):

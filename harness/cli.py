@@ -35,7 +35,7 @@ Device = Annotated[
 def run(
     suite: Annotated[str, typer.Argument(help="A suite's name, or a TOML file.")] = "smoke",
     kernel: Annotated[
-        list[str] | None, typer.Option(help=f"{_KERNEL} Repeatable. Default: tiled, sdpa-math.")
+        list[str] | None, typer.Option(help=f"{_KERNEL} Repeatable. Default: ours and sdpa-math.")
     ] = None,
     device: Device = None,
     time: Annotated[float | None, typer.Option(help="Seconds for the whole search.")] = None,
@@ -48,13 +48,10 @@ def run(
     """Fuzz kernels, and shrink what fails."""
     with status("Loading torch") as show:
         from attncheck import text
-        from attncheck.kernels.registry import DEFAULT_KERNELS
         from attncheck.run import Run
         from attncheck.suites import devices
 
-        job = Run.plan(
-            kernel or DEFAULT_KERNELS, suite, device=device, time=time, cases=cases, seed=seed
-        )
+        job = Run.plan(kernel or [], suite, device=device, time=time, cases=cases, seed=seed)
         job.open_folder(out)
         assert job.folder is not None
         show(None)

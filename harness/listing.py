@@ -32,4 +32,4 @@ def _availability(name: str, device: torch.device) -> str:
         registry.require_device(registry.resolve(name, device), device)
     except Unavailable as error:
         return f"unavailable: {error}"
-    return "default" if name in registry.DEFAULT_KERNELS else "available"
+    return "default" if name in registry.defaults(device) else "available"

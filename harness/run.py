@@ -57,7 +57,7 @@ class Run:
         for case in settings.include:
             if shortage := memory.shortage(case, chosen):
                 raise InputError(f"{settings.name}: {case}: {shortage}")
-        resolved = [registry.resolve(each, chosen) for each in kernels]
+        resolved = [registry.resolve(each, chosen) for each in kernels or registry.defaults(chosen)]
         tallies = [Tally(each) for each in {each.name: each for each in resolved}.values()]
         return cls(settings, chosen, _read("seed", seed, integer(0, 2**63 - 1)), tallies)
 

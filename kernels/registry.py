@@ -1,5 +1,6 @@
 """From what a user writes after `--kernel` to a kernel."""
 
+import contextlib
 import dataclasses
 import importlib
 import importlib.util
@@ -21,7 +22,7 @@ from attncheck.reference.fields import word
 
 def _triton(device: torch.device) -> Kernel:
     if importlib.util.find_spec("triton") is None:
-        raise Unavailable("Triton is not installed; pip install triton")
+        raise Unavailable("needs the Triton package: pip install triton")
     try:
         from attncheck.kernels.triton.declaration import declared
     except (ImportError, AttributeError) as error:
@@ -37,7 +38,6 @@ REGISTERED: dict[str, tuple[str, Callable[[torch.device], Kernel]]] = {
     "sdpa-efficient": ("PyTorch SDPA, memory-efficient", sdpa.efficient),
     "sdpa-cudnn": ("PyTorch SDPA, cuDNN", sdpa.cudnn),
 }
-DEFAULT_KERNELS = ("tiled", "sdpa-math")
 
 # True while a user's file is imported for its kernel, so that a check at its top level can wait.
 LOADING = ContextVar("loading", default=False)
@@ -50,7 +50,10 @@ def resolve(given: str | Function, device: torch.device) -> Kernel:
         return dataclasses.replace(found, address=found.address or _address_of(found))
     name = word(given).replace("_", "-")
     if name in REGISTERED:
-        return dataclasses.replace(REGISTERED[name][1](device), name=name, address=name)
+        try:
+            return dataclasses.replace(REGISTERED[name][1](device), name=name, address=name)
+        except Unavailable as error:
+            raise Unavailable(f"{name} {error}") from None
     place, colon, attribute = given.strip().rpartition(":")
     if not colon and given.endswith(".py"):
         raise InputError(f"name the function too, as in {given}:attention")
@@ -67,6 +70,15 @@ def resolve(given: str | Function, device: torch.device) -> Kernel:
         raise InputError(f"{given} is not a function")
     address = f"{Path(place).expanduser().resolve()}:{attribute}" if is_file else given.strip()
     return dataclasses.replace(kernel(function), name=given.strip(), address=address)
+
+
+def defaults(device: torch.device) -> list[str]:
+    """Our own kernels and `sdpa-math`. Triton's interpreter is too slow to be among them."""
+    names = ["tiled", "sdpa-math"]
+    if device.type == "cuda":
+        with contextlib.suppress(Unavailable):
+            names.insert(1, resolve("triton", device).name)
+    return names
 
 
 def require_device(found: Kernel, device: torch.device) -> None:

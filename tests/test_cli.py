@@ -53,7 +53,7 @@ def fresh(*words, **options):
 
 
 def test_the_default_run_passes_and_prints_no_progress_into_a_pipe(tmp_path):
-    done = fresh("run", "--cases", "12", cwd=tmp_path)
+    done = fresh("run", "--cases", "12", "--device", "cpu", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert "PASSED" in done.stdout
     assert not {"\x1b", "\r"} & set(done.stdout)
@@ -126,6 +126,14 @@ def test_list_says_why_a_kernel_is_unavailable(command):
     assert code == 0
     assert "needs a GPU" in next(line for line in out.splitlines() if "sdpa-cudnn" in line)
     assert {"tiled", "smoke", "stress", "cpu"} <= set(out.split())
+
+
+def test_without_triton_the_rest_works(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['triton'] = None")
+    options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "cwd": tmp_path}
+    assert "pip install triton" in fresh("list", **options).stdout
+    assert fresh("run", "--kernel", "triton", **options).returncode == 125
+    assert fresh("run", "--cases", "3", **options).returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -127,17 +127,11 @@ def _rows(
 
 @triton.jit
 def load(
-    operand: Operand,
-    tokens: Tokens,
-    width: tl.constexpr,
-    first: tl.constexpr = 0,
-    all_valid: tl.constexpr = False,
+    operand: Operand, tokens: Tokens, width: tl.constexpr, first: tl.constexpr = 0
 ) -> tl.tensor:
     """(tokens, width), with zeros for tokens and columns that do not exist."""
     pointers, exist = _rows(operand, tokens, first, width)
-    if not all_valid:
-        exist &= tokens.valid[:, None]
-    return tl.load(pointers, exist, 0.0)
+    return tl.load(pointers, exist & tokens.valid[:, None], 0.0)
 
 
 @triton.jit
@@ -171,11 +165,11 @@ def stream(
 
 
 @triton.jit
-def fetch(source: Operand, tokens: Tokens, masked: tl.constexpr, variant: Variant) -> tl.tensor:
+def fetch(source: Operand, tokens: Tokens, variant: Variant) -> tl.tensor:
     """`load`, for the tiles of a loop."""
     if variant.copy_engine:
         tile = source.load([tokens.head, tokens.first, 0])
         tile = tile.reshape(tokens.position.shape[0], variant.dim)
     else:
-        tile = load(source, tokens, variant.dim, 0, not masked)
+        tile = load(source, tokens, variant.dim)
     return tile

@@ -5,6 +5,7 @@ Triton compiles a kernel anew when an integer is 1, is a multiple of 16, or outg
 multiple of 16, and the number of compiled variants does not depend on any size or stride.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_SEAL = tl.constexpr(2**62)
+_BASE = 2**62
+_SEAL = tl.constexpr(_BASE)
 VECTOR_BYTES = 16  # the widest load
 
 
 def seal(number: int) -> int:
-    return int(_SEAL.value) + 16 * int(number)
+    return _BASE + 16 * number
 
 
 @triton.jit
@@ -106,28 +108,21 @@ def vector_length(tensor: Tensor) -> int:
 
 def vectorised(tensor: Tensor) -> Tensor:
     """The tensor itself if its rows are whole aligned vectors, or else a zero-padded copy."""
-    length = vector_length(tensor)
-    steps = (
-        step for step, size in zip(tensor.stride()[:-1], tensor.shape, strict=False) if size > 1
-    )
-    aligned = not any(each % length for each in (*steps, tensor.shape[-1]))
-    if aligned and tensor.stride(-1) == 1 and tensor.data_ptr() % VECTOR_BYTES == 0:
+    length, dim = vector_length(tensor), tensor.shape[-1]
+    *steps, last_step = tensor.stride()
+    if last_step == 1 and math.gcd(length, dim, *steps) == length and _is_aligned(tensor):
         return tensor
-    dim = tensor.shape[-1]
-    copy = tensor.new_zeros((*tensor.shape[:-1], -(-dim // length) * length))
+    copy = tensor.new_zeros((*tensor.shape[:-1], dim + -dim % length))
     copy[..., :dim] = tensor
     return copy
 
 
 def operand(tensor: Tensor) -> Operand:
     """Of a vectorised tensor. A packed one, (token, head, dim), is one batch that all share."""
-    if tensor.dim() == 3:
-        token, head, _ = tensor.stride()
-        outer = 0
-    else:
-        outer, head, token, _ = tensor.stride()
+    steps = tensor.stride()
+    outer, head, token = steps[:3] if len(steps) == 4 else (0, steps[1], steps[0])
     length = vector_length(tensor)
-    return Operand(tensor, *(seal(n // length) for n in (outer, head, token, tensor.shape[-1])))
+    return Operand(tensor, *[seal(n // length) for n in (outer, head, token, tensor.shape[-1])])
 
 
 def matrix(tensor: Tensor) -> Matrix:
@@ -139,6 +134,8 @@ def matrix(tensor: Tensor) -> Matrix:
 
 def aligned(tensor: Tensor) -> Tensor:
     """Triton would compile another variant for a pointer that is not."""
-    if tensor.data_ptr() % VECTOR_BYTES == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if _is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0

@@ -27,13 +27,12 @@ from attncheck.kernels.triton.addressing import (
 from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes
 from attncheck.kernels.triton.masking import (
     Pairs,
-    edge,
-    edge_count,
     key_tiles,
+    look_ahead,
     pair,
     query_tiles,
-    visibility,
-    worth_a_visit,
+    visit,
+    visit_count,
 )
 from attncheck.kernels.triton.numbers import dot, narrow
 from attncheck.kernels.triton.scores import exp_below, kept, score
@@ -107,11 +106,9 @@ def along_keys(call: Call, sealed: Sizes, gradients: Gradients, variant: Variant
 
     tiles = key_tiles(work, first, last, 0, variant)
     dq = tl.zeros((variant.rows, variant.dim), tl.float32)
-    if not variant.general:
-        for number in range(tiles.core_start, tiles.core_stop):
-            dq = _visit_keys(work, gradients, rows, dq, number, False, variant)
-    for number in tl.range(edge_count(tiles), num_stages=1):
-        dq = _visit_keys(work, gradients, rows, dq, edge(tiles, number), True, variant)
+    for number in range(visit_count(tiles)):
+        key_tile, on_edge = visit(tiles, number)
+        dq = _visit_keys(work, gradients, rows, dq, key_tile, on_edge, variant)
     store(gradients.dq, queries, dq * call.scale)
 
 
@@ -122,19 +119,19 @@ def _visit_keys(
     rows: Rows,
     dq: tl.tensor,
     tile: tl.tensor,
-    masked: tl.constexpr,
+    on_edge: tl.tensor,
     variant: Variant,
 ) -> tl.tensor:
     keys = keys_from(work, tile * variant.keys, 0, variant)
     pairs = pair(rows.queries, keys, 1)
-    visible = visibility(work, pairs, variant)
-    if worth_a_visit(visible, variant):
-        k = fetch(rows.k, keys, masked, variant)
-        v = fetch(rows.v, keys, masked, variant)
+    visible, anything = look_ahead(work, pairs, variant)
+    if anything:
+        k = fetch(rows.k, keys, variant)
+        v = fetch(rows.v, keys, variant)
         products, dweights = dot(rows.q, tl.trans(k)), dot(rows.dout, tl.trans(v))
         lse, delta = rows.lse[:, None], rows.delta[:, None]
         _, dscores, slope = _recompute(
-            work, products, dweights, lse, delta, pairs, visible, masked, variant
+            work, products, dweights, lse, delta, pairs, visible, on_edge, variant
         )
         if variant.general and gradients.wants_dscores != 0:
             where = element(gradients.dscores, work.batch, pairs.head, pairs.query, pairs.key)
@@ -162,18 +159,11 @@ def along_queries(call: Call, sealed: Sizes, gradients: Gradients, variant: Vari
     tiles = query_tiles(work, first, first + variant.keys - 1, variant)
     dk = tl.zeros((variant.keys, variant.dim), tl.float32)
     dv = tl.zeros((variant.keys, variant.dim), tl.float32)
-    # Each loop runs through the same tiles for every query head of the group.
-    if not variant.general:
-        core = tiles.core_stop - tiles.core_start
-        for number in range(core * sizes.group):
-            tile = tiles.core_start + number % core
-            queries = queries_from(work, tile * variant.rows, number // core, variant)
-            dk, dv = _visit_queries(work, gradients, columns, queries, dk, dv, False, variant)
-    edges = edge_count(tiles)
-    for number in tl.range(edges * sizes.group, num_stages=1):
-        tile = edge(tiles, number % edges)
-        queries = queries_from(work, tile * variant.rows, number // edges, variant)
-        dk, dv = _visit_queries(work, gradients, columns, queries, dk, dv, True, variant)
+    visits = visit_count(tiles)
+    for number in range(visits * sizes.group):  # the same tiles for each query head of the group
+        tile, on_edge = visit(tiles, number % visits)
+        queries = queries_from(work, tile * variant.rows, number // visits, variant)
+        dk, dv = _visit_queries(work, gradients, columns, queries, dk, dv, on_edge, variant)
     store(gradients.dk, keys, dk * call.scale)
     store(gradients.dv, keys, dv * call.dropout_scale)
 
@@ -186,20 +176,20 @@ def _visit_queries(
     queries: Tokens,
     dk: tl.tensor,
     dv: tl.tensor,
-    masked: tl.constexpr,
+    on_edge: tl.tensor,
     variant: Variant,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tile is (keys, queries) here, so that no product needs a transposed result."""
     pairs = pair(queries, columns.keys, 0)
-    visible = visibility(work, pairs, variant)
-    if worth_a_visit(visible, variant):
-        q = fetch(columns.q, queries, masked, variant)
-        dout = fetch(columns.dout, queries, masked, variant)
+    visible, anything = look_ahead(work, pairs, variant)
+    if anything:
+        q = fetch(columns.q, queries, variant)
+        dout = fetch(columns.dout, queries, variant)
         lse_place, delta_place = _statistics(work, gradients, queries)
         lse, delta = tl.load(lse_place)[None, :], tl.load(delta_place)[None, :]
         products, dweights = dot(columns.k, tl.trans(q)), dot(columns.v, tl.trans(dout))
         weights, dscores, slope = _recompute(
-            work, products, dweights, lse, delta, pairs, visible, masked, variant
+            work, products, dweights, lse, delta, pairs, visible, on_edge, variant
         )
         dv = dot(narrow(weights, q.dtype), dout, dv)
         dk = dot(narrow(dscores * slope, q.dtype), q, dk)
@@ -225,12 +215,12 @@ def _recompute(
     delta: tl.tensor,
     pairs: Pairs,
     visible: tl.tensor,
-    masked: tl.constexpr,
+    on_edge: tl.tensor,
     variant: Variant,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weights that dropout kept, the gradient of the scores, and the soft cap's slope."""
     call = work.call
-    scores, slope = score(work, products, call.scale, pairs, visible, masked, variant)
+    scores, slope = score(work, products, call.scale, pairs, visible, on_edge, variant)
     weights, keep = exp_below(scores, lse, call.scale, variant), kept(work, pairs, variant)
     if variant.general:
         dweights *= keep * call.dropout_scale

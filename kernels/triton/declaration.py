@@ -9,7 +9,7 @@ from attncheck.kernels.triton.function import attention
 from attncheck.kernels.triton.numbers import INTERPRETED
 from attncheck.kernels.triton.variants import MAX_BACKWARD_DIM, MAX_HEAD_DIM, MAX_VALUE_DIM
 from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.errors import Unavailable
+from attncheck.reference.errors import Unavailable, brief
 from attncheck.reference.fields import PAGINGS, VARLENS
 from attncheck.reference.formats import DTYPES
 
@@ -21,7 +21,7 @@ def declared(device: torch.device) -> Kernel:
         try:
             triton.runtime.driver.active.get_current_target()  # this needs a C compiler
         except Exception as error:
-            raise Unavailable(f"Triton cannot start: {str(error).splitlines()[0]}") from None
+            raise Unavailable(f"cannot start: {brief(error)}") from None
     found = hardware.of(device)
     dims = range(8, MAX_BACKWARD_DIM + 1)
     return kernel(

@@ -19,12 +19,11 @@ from attncheck.kernels.triton.addressing import (
 )
 from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes
 from attncheck.kernels.triton.masking import (
-    edge,
-    edge_count,
     key_tiles,
+    look_ahead,
     pair,
-    visibility,
-    worth_a_visit,
+    visit,
+    visit_count,
 )
 from attncheck.kernels.triton.numbers import dot, narrow
 from attncheck.kernels.triton.scores import exp_below, kept, row_maxima, score
@@ -76,11 +75,9 @@ def attend(
     last = ((tile + 1) * variant.rows - 1) // sizes.rows_per_token
     tiles = key_tiles(work, first, last, split, variant)
     softmax = empty(variant)
-    if not variant.general:
-        for number in range(tiles.core_start, tiles.core_stop):
-            softmax = _visit(work, rows, softmax, number, False, variant)
-    for number in tl.range(edge_count(tiles), num_stages=1):
-        softmax = _visit(work, rows, softmax, edge(tiles, number), True, variant)
+    for number in range(visit_count(tiles)):
+        key_tile, on_edge = visit(tiles, number)
+        softmax = _visit(work, rows, softmax, key_tile, on_edge, variant)
 
     if sizes.splits == 1:
         finish(work, queries, softmax, out, lse)
@@ -126,31 +123,31 @@ def _visit(
     rows: Rows,
     softmax: Softmax,
     tile: tl.tensor,
-    masked: tl.constexpr,
+    on_edge: tl.tensor,
     variant: Variant,
 ) -> Softmax:
     """Add one tile of keys to the softmax."""
     call = work.call
     keys = keys_from(work, tile * variant.keys, rows.queries.first, variant)
     pairs = pair(rows.queries, keys, 1)
-    visible = visibility(work, pairs, variant)
-    if worth_a_visit(visible, variant):
+    visible, anything = look_ahead(work, pairs, variant)
+    if anything:
         dtype: tl.constexpr = call.q.pointer.dtype.element_ty
-        k = narrow(fetch(rows.k, keys, masked, variant), dtype)
+        k = narrow(fetch(rows.k, keys, variant), dtype)
         products = dot(rows.q, tl.trans(k))
         if variant.tail:
-            k_tail = narrow(load(call.k, keys, variant.tail, variant.dim, not masked), dtype)
+            k_tail = narrow(load(call.k, keys, variant.tail, variant.dim), dtype)
             products = dot(rows.q_tail, tl.trans(k_tail), products)
         if variant.general and call.k.pointer.dtype.element_ty.is_fp8():
             products *= _page_descales(work, call.k_page_descale, keys)[None, :]
 
-        scores, _ = score(work, products, rows.scale, pairs, visible, masked, variant)
+        scores, _ = score(work, products, rows.scale, pairs, visible, on_edge, variant)
         raised, top = raise_top(softmax, row_maxima(scores, rows.scale, variant))
         weights = exp_below(scores, top[:, None], rows.scale, variant)
         total = raised.total + tl.sum(weights, 1)
         weights *= kept(work, pairs, variant)
 
-        v = k if variant.shared_kv else narrow(fetch(rows.v, keys, masked, variant), dtype)
+        v = k if variant.shared_kv else narrow(fetch(rows.v, keys, variant), dtype)
         if call.v.pointer.dtype.element_ty.is_fp8():
             values = raised.weighted + _times_fp8(work, rows, keys, weights, v, variant)
         else:

@@ -1,7 +1,6 @@
 """The public function: it checks its arguments, and turns them into a plan."""
 
 import contextlib
-import functools
 
 import torch
 from torch import Tensor
@@ -9,24 +8,17 @@ from torch import Tensor
 from attncheck.kernels.triton import hardware, storage
 from attncheck.kernels.triton.arguments import (
     Call,
-    Matrix,
     Sizes,
-    aligned,
-    matrix,
     operand,
     vectorised,
 )
+from attncheck.kernels.triton.checks import Optionals, check_operands, require
 from attncheck.kernels.triton.launch import Attention, Plan
 from attncheck.kernels.triton.numbers import INTERPRETED
 from attncheck.kernels.triton.variants import (
-    MAX_BACKWARD_DIM,
-    MAX_HEAD_DIM,
     MAX_LENGTH,
-    MAX_VALUE_DIM,
     Needs,
 )
-from attncheck.reference.errors import Unsupported
-from attncheck.reference.formats import FORMATS
 
 # A smaller scale, times the descales of FP8, could become 0, which only the general form takes.
 _LEAST_PLAIN_SCALE = 2.0**-20
@@ -75,24 +67,24 @@ def attention(
     Without `seed`, dropout draws one from torch's generator. Without `num_splits`, the keys are
     split as far as it takes to fill the GPU. Lengths, page numbers and indices are trusted.
     """
-    _require(align in ("bottom_right", "top_left"), "align must be bottom_right or top_left")
-    _require(page_layout in ("nhd", "hnd"), "page_layout must be nhd or hnd")
-    _require(0 <= dropout_p < 1, "dropout_p must be at least 0 and under 1")
-    _require(softcap is None or softcap > 0, "softcap must be above 0, or None")
-    _require(num_splits is None or num_splits > 0, "num_splits must be at least 1, or None")
-    _require(
+    require(align in ("bottom_right", "top_left"), "align must be bottom_right or top_left")
+    require(page_layout in ("nhd", "hnd"), "page_layout must be nhd or hnd")
+    require(0 <= dropout_p < 1, "dropout_p must be at least 0 and under 1")
+    require(softcap is None or softcap > 0, "softcap must be above 0, or None")
+    require(num_splits is None or num_splits > 0, "num_splits must be at least 1, or None")
+    require(
         min(sink_tokens, *(n or 0 for n in window)) >= 0,
         "window and sink_tokens cannot be negative; None is unbounded",
     )
-    _require(q.is_cuda or bool(INTERPRETED), "q must be on a GPU, unless TRITON_INTERPRET=1 is set")
-    _require(q.device == k.device == v.device, "q, k and v must be on one device")
+    require(q.is_cuda or bool(INTERPRETED), "q must be on a GPU, unless TRITON_INTERPRET=1 is set")
+    require(q.device == k.device == v.device, "q, k and v must be on one device")
 
     queries = storage.stored("q", q, cu_seqlens_q, seq_starts_q, seqlens_q, max_seqlen_q)
     page_size = 0
     if block_table is None and kv_indptr is None:
         keys = storage.stored("k", k, cu_seqlens_k, seq_starts_k, seqlens_k, max_seqlen_k)
     else:
-        _require(k.dim() == v.dim() == 4, "with paging, k and v must be 4-D pools")
+        require(k.dim() == v.dim() == 4, "with paging, k and v must be 4-D pools")
         if page_layout == "nhd":
             k, v = k.transpose(1, 2), v.transpose(1, 2)
         page_size = k.shape[2]
@@ -101,52 +93,41 @@ def attention(
         elif kv_indptr is not None:
             keys = storage.csr(kv_indptr, kv_indices, kv_last_page_len, page_size, max_seqlen_k)
     device = hardware.of(q.device)
-    _check_operands(q, k, v, device)
-    _require(queries.count == keys.count, "q and k must have the same number of sequences")
+    check_operands(q, k, v, device)
+    require(queries.count == keys.count, "q and k must have the same number of sequences")
     batch, heads_q, heads_kv = queries.count, q.shape[1], k.shape[1]
-    _require(
+    require(
         max(queries.longest * heads_q // heads_kv, keys.longest) < MAX_LENGTH,
         "a sequence is too long",
     )
 
     # With paging only a bound on the length is known, and a mask need not reach that far.
     scores = (batch, heads_q, queries.longest, None if page_size else keys.longest)
-    optional = _Optional(q.device)
+    optional = Optionals(q.device)
     if mask is not None:
-        _require(mask.dtype == torch.bool, "mask must be bool; pass an additive one as bias")
+        require(mask.dtype == torch.bool, "mask must be bool; pass an additive one as bias")
         mask = optional.fitted("mask", mask, scores).view(torch.uint8)
     if bias is not None:
         bias = optional.fitted("bias", bias, scores).float()
     if topk_indices is not None:
         shape = (batch, heads_kv, queries.longest, None)
         topk_indices = optional.fitted("topk_indices", topk_indices, shape).int()
-        _require(topk_indices.shape[3] > 0, "topk_indices must have at least one column")
+        require(topk_indices.shape[3] > 0, "topk_indices must have at least one column")
     if sink_logits is not None:
         sink_logits = optional.vector("sink_logits", sink_logits, torch.float32, heads_q)
     if dropout_p and seed is None:
         seed = int(torch.randint(2**62, ()))
 
-    fp8 = k.element_size() == 1
-    descales = {"q": q_descale, "k": k_descale, "v": v_descale}
-    by_page = k_page_descale is not None or v_page_descale is not None
-    _require(
-        fp8 or not (by_page or any(x is not None for x in descales.values())),
-        "descales are for FP8 operands",
+    fp8, by_page = k.element_size() == 1, k_page_descale is not None or v_page_descale is not None
+    require(bool(page_size) or not by_page, "page descales need paging")
+    descales = optional.descales(
+        fp8, (batch, heads_kv), q=q_descale, k=k_descale, v=v_descale
+    ) | optional.descales(
+        fp8 and by_page, (len(k), heads_kv), k_page=k_page_descale, v_page=v_page_descale
     )
-    _require(bool(page_size) or not by_page, "page descales need paging")
-    qk_descale = v_descale = k_pages = v_pages = None
-    if fp8:
-        q_descale, k_descale, v_descale = (
-            optional.descale(f"{name}_descale", each, (batch, heads_kv))
-            for name, each in descales.items()
-        )
-        qk_descale = q_descale * k_descale
-    if by_page:
-        k_pages = optional.descale("k_page_descale", k_page_descale, (len(k), heads_kv))
-        v_pages = optional.descale("v_page_descale", v_page_descale, (len(k), heads_kv))
 
     scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
-    extras = (mask, bias, topk_indices, alibi_slopes, softcap, k_pages, dropout_p or None)
+    extras = (mask, bias, topk_indices, alibi_slopes, softcap, by_page or None, dropout_p or None)
     needs = Needs(
         architecture=device.architecture,
         head_dim=q.shape[-1],
@@ -156,8 +137,7 @@ def attention(
         fp8=fp8,
         general=scale < _LEAST_PLAIN_SCALE or any(each is not None for each in extras),
         paged=bool(page_size),
-        shared_kv=(v.data_ptr(), v.stride()) == (k.data_ptr(), k.stride())
-        and v.shape[-1] <= k.shape[-1],
+        shared_kv=_starts_with(k, v),
     )
     left, right = window[0], 0 if causal else window[1]
     sizes = Sizes(
@@ -201,10 +181,10 @@ def attention(
         bias=optional.matrix(bias, torch.float32),
         alibi_slopes=optional.vector("alibi_slopes", alibi_slopes, torch.float32, heads_q),
         sink_logits=optional.vector("sink_logits", sink_logits, torch.float32),
-        qk_descale=optional.matrix(qk_descale, torch.float32),
-        v_descale=optional.matrix(v_descale, torch.float32),
-        k_page_descale=optional.matrix(k_pages, torch.float32),
-        v_page_descale=optional.matrix(v_pages, torch.float32),
+        qk_descale=optional.matrix(descales["q"] * descales["k"] if fp8 else None, torch.float32),
+        v_descale=optional.matrix(descales.get("v"), torch.float32),
+        k_page_descale=optional.matrix(descales.get("k_page"), torch.float32),
+        v_page_descale=optional.matrix(descales.get("v_page"), torch.float32),
         scale=scale,
         softcap=float(softcap or 0),
         dropout_scale=1 / (1 - dropout_p),
@@ -216,68 +196,6 @@ def attention(
     return out, lse
 
 
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
-
-
-def _check_operands(q: Tensor, k: Tensor, v: Tensor, device: hardware.Hardware) -> None:
-    _require(k.shape[:-1] == v.shape[:-1], "k and v may differ only in their last dim")
-    _require(q.shape[-1] == k.shape[-1], "q and k must have the same head dim")
-    _require(k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0, "q's heads must be a multiple of k's")
-    _require(k.dtype == v.dtype, "k and v must have the same dtype")
-    halves = (torch.bfloat16, torch.float16)
-    if k.element_size() == 1:
-        if k.dtype not in (FORMATS[name].dtype for name in device.fp8_formats):
-            raise Unsupported(f"{device.architecture} has no {k.dtype}")
-        if q.dtype not in (*halves, k.dtype):
-            raise Unsupported("FP8 keys need a q of 16 bits or of the same format")
-    else:
-        _require(
-            q.dtype == k.dtype and q.dtype in (*halves, torch.float32),
-            "q, k and v must all be bfloat16, float16 or float32, unless k and v are FP8",
-        )
-    if q.shape[-1] > MAX_HEAD_DIM or v.shape[-1] > MAX_VALUE_DIM:
-        raise Unsupported(f"head dims end at {MAX_HEAD_DIM}, and value dims at {MAX_VALUE_DIM}")
-    if q.dtype == torch.float32 and max(q.shape[-1], v.shape[-1]) > MAX_BACKWARD_DIM:
-        raise Unsupported(f"in float32, head dims end at {MAX_BACKWARD_DIM}")
-
-
-class _Optional:
-    """Checks and converts the tensors that a call may lack."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def fitted(self, name: str, tensor: Tensor, shape: tuple[int | None, ...]) -> Tensor:
-        """With as many axes as `shape`, to which it must broadcast. None is any size."""
-        _require(tensor.device == self._device, f"{name} must be on {self._device}")
-        tensor = tensor[(None,) * (len(shape) - tensor.dim())]
-        sizes = zip(tensor.shape, shape, strict=False)
-        fits = tensor.dim() == len(shape) and all(
-            full is None or n in (1, full) for n, full in sizes
-        )
-        _require(fits, f"{name} of shape {tuple(tensor.shape)} does not broadcast to {shape}")
-        return tensor
-
-    def descale(self, name: str, tensor: Tensor | None, shape: tuple[int, int]) -> Tensor:
-        if tensor is None:
-            return torch.ones((1, 1), dtype=torch.float32, device=self._device)
-        return self.fitted(name, tensor, shape).float()
-
-    def vector(
-        self, name: str, tensor: Tensor | None, dtype: torch.dtype, length: int | None = None
-    ) -> Tensor:
-        if tensor is None:
-            return _absent(self._device, dtype).pointer  # type: ignore[no-any-return]
-        _require(tensor.device == self._device, f"{name} must be on {self._device}")
-        _require(length is None or tensor.shape == (length,), f"{name} must have shape ({length},)")
-        return aligned(tensor.to(dtype).contiguous())
-
-    def matrix(self, tensor: Tensor | None, dtype: torch.dtype) -> Matrix:
-        return _absent(self._device, dtype) if tensor is None else matrix(tensor)
-
-
-@functools.cache
-def _absent(device: torch.device, dtype: torch.dtype) -> Matrix:
-    return matrix(torch.empty(0, dtype=dtype, device=device))
+def _starts_with(k: Tensor, v: Tensor) -> bool:
+    """Whether V is a view of K's first columns."""
+    return (v.data_ptr(), v.stride()) == (k.data_ptr(), k.stride()) and v.shape[-1] <= k.shape[-1]

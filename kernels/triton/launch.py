@@ -1,9 +1,8 @@
 """Launching the kernels, as one differentiable torch function."""
 
 import contextvars
-import dataclasses
-from dataclasses import dataclass
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -29,9 +28,12 @@ from attncheck.reference.errors import Unsupported
 _PROGRAMS_PER_PROCESSOR = 2
 _LEAST_KEYS_IN_A_SPLIT = 512
 
+# Triton's own lookup inspects every argument, which takes as long as a short kernel runs. Ours
+# are sealed and aligned, so nothing but this key can tell two compilations apart.
+_COMPILED: dict[tuple[Any, ...], Any] = {}
 
-@dataclass(frozen=True)
-class Plan:
+
+class Plan(NamedTuple):
     """A checked call."""
 
     call: Call
@@ -60,7 +62,7 @@ class Attention(torch.autograd.Function):
         ctx.mark_non_differentiable(lse)
         ctx.set_materialize_grads(False)
         # The plan must not keep Q, K and V alive once autograd has let go of them.
-        ctx.plan = dataclasses.replace(plan, call=plan.call._replace(q=None, k=None, v=None))  # type: ignore[arg-type]
+        ctx.plan = plan._replace(call=plan.call._replace(**dict.fromkeys("qkv")))
         return _trimmed(out, plan.needs.value_dim), lse
 
     @staticmethod
@@ -134,24 +136,37 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
 
 def run(kernel: Any, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
     """The grid has one axis, because the other two end at 65,535."""
+    if programs:  # a context of its own leaves the caller's allocator as it was
+        contextvars.copy_context().run(_launch, kernel, (programs, 1, 1), arguments, variant)
 
-    def launch() -> None:
-        triton.set_allocator(_scratch)  # tensor descriptors are built in global memory
-        constants = Variant(*map(tl.constexpr, variant))
-        kernel[(programs,)](
-            *arguments, constants, num_warps=variant.warps, num_stages=variant.stages
-        )
 
-    if programs:
-        contextvars.copy_context().run(launch)  # which leaves the caller's allocator as it was
+def _launch(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], variant: Variant
+) -> None:
+    triton.set_allocator(_scratch)  # tensor descriptors are built in global memory
+    q, k = arguments[0].q.pointer, arguments[0].k.pointer
+    key = (kernel.__name__, variant, q.dtype, k.dtype, q.device)
+    if compiled := _COMPILED.get(key):
+        compiled[grid](*arguments, constants(variant))
+    else:
+        options = {"num_warps": variant.warps, "num_stages": variant.stages}
+        compiled = kernel[grid](*arguments, constants(variant), **options)
+        if not torch.version.hip:  # there, Triton also tells tensors under 2 GiB from the rest
+            _COMPILED[key] = compiled
+
+
+@functools.cache
+def constants(variant: Variant) -> Variant:
+    return Variant(*map(tl.constexpr, variant))
 
 
 def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
     return torch.empty(size, dtype=torch.int8, device="cuda")
 
 
+@functools.lru_cache(1024)
 def _sealed(sizes: Sizes) -> Sizes:
-    return Sizes(*map(seal, sizes))
+    return Sizes(*(seal(int(each)) for each in sizes))
 
 
 def _per_query(tensor: Tensor) -> Matrix:

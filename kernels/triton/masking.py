@@ -44,20 +44,29 @@ def pair(queries: Tokens, keys: Tokens, key_axis: tl.constexpr) -> Pairs:
 @triton.jit
 def visibility(work: Work, pairs: Pairs, variant: Variant) -> tl.tensor:
     sizes, position = work.sizes, pairs.query + work.shift
-    # How far inside each bound the key lies. One comparison for each pair spares the predicates.
+    # How far inside each bound the key lies. Integers serve better than booleans, of which a GPU
+    # holds few, and which Triton fails to carry out of a branch and into a float32 product.
     inside_right = tl.where(pairs.query_valid, position + sizes.right, -1) - pairs.key
     inside_left = tl.where(pairs.key < sizes.sink_tokens, _FAR, pairs.key) - (position - sizes.left)
-    visible = tl.minimum(inside_right, inside_left) >= 0
+    inside = tl.minimum(inside_right, inside_left)
     if variant.general and sizes.has_mask != 0:
         where = element(work.call.mask, work.batch, pairs.head, pairs.query, pairs.key)
-        visible &= tl.load(where, visible, 0) != 0
-    return visible
+        inside = tl.load(where, inside >= 0, 0).to(tl.int32) - 1
+    return inside >= 0
 
 
 @triton.jit
-def worth_a_visit(visible: tl.tensor, variant: Variant) -> tl.tensor:
-    """A boolean mask can hide a whole tile anywhere, so the general form looks at each."""
-    return tl.max(visible.to(tl.int32)) != 0 if variant.general else True
+def look_ahead(work: Work, pairs: Pairs, variant: Variant) -> tuple[tl.tensor, tl.tensor]:
+    """What is visible in a tile, and whether anything is.
+
+    A boolean mask can hide a whole tile anywhere, so the general form looks at each before it
+    loads it. The other forms visit no hidden tile, and mask only those on an edge.
+    """
+    if variant.general:
+        visible = visibility(work, pairs, variant)
+        return visible, tl.max(visible.to(tl.int32)) != 0
+    else:
+        return True, True
 
 
 @triton.jit
@@ -77,7 +86,7 @@ def key_tiles(
         tl.minimum(start + split * share, stop),
         tl.minimum(start + (split + 1) * share, stop),
     )
-    return _fit(Tiles(sinks, start, band.core_start, band.core_stop, stop), variant)
+    return Tiles(sinks, start, band.core_start, band.core_stop, stop)
 
 
 @triton.jit
@@ -88,7 +97,7 @@ def query_tiles(work: Work, first: tl.tensor, last: tl.tensor, variant: Variant)
         first - work.shift, last - work.shift, sizes.right, sizes.left, work.length_q, variant.rows
     )
     stop = tl.where(first < sizes.sink_tokens, tl.cdiv(work.length_q, variant.rows), band.stop)
-    return _fit(Tiles(band.sinks, band.start, band.core_start, band.core_stop, stop), variant)
+    return Tiles(band.sinks, band.start, band.core_start, band.core_stop, stop)
 
 
 @triton.jit
@@ -109,27 +118,17 @@ def _band(
 
 
 @triton.jit
-def _fit(tiles: Tiles, variant: Variant) -> Tiles:
-    """Keep the core within the rest. The general form masks every tile."""
-    core_start = _clamp(tiles.core_start, tiles.start, tiles.stop)
-    core_stop = core_start if variant.general else _clamp(tiles.core_stop, core_start, tiles.stop)
-    return Tiles(tiles.sinks, tiles.start, core_start, core_stop, tiles.stop)
-
-
-@triton.jit
 def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low), high)
 
 
 @triton.jit
-def edge_count(tiles: Tiles) -> tl.tensor:
-    """How many tiles need a mask."""
-    return tiles.sinks + (tiles.stop - tiles.start) - (tiles.core_stop - tiles.core_start)
+def visit_count(tiles: Tiles) -> tl.tensor:
+    return tiles.sinks + tiles.stop - tiles.start
 
 
 @triton.jit
-def edge(tiles: Tiles, number: tl.tensor) -> tl.tensor:
-    """The tiles that need a mask, numbered through: the sinks, then either side of the core."""
-    tile = tiles.start + number - tiles.sinks
-    tile = tl.where(tile < tiles.core_start, tile, tile + tiles.core_stop - tiles.core_start)
-    return tl.where(number < tiles.sinks, number, tile)
+def visit(tiles: Tiles, number: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The tile that comes `number`th, and whether it is on an edge and so needs a mask."""
+    tile = tl.where(number < tiles.sinks, number, tiles.start + number - tiles.sinks)
+    return tile, (tile < tiles.core_start) | (tile >= tiles.core_stop)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attncheck.kernels.triton.addressing import Work, element
-from attncheck.kernels.triton.masking import Pairs
+from attncheck.kernels.triton.masking import Pairs, visibility
 from attncheck.kernels.triton.numbers import LOG2_E, tanh
 from attncheck.kernels.triton.variants import Variant
 
@@ -20,7 +20,7 @@ def score(
     scale: tl.tensor,
     pairs: Pairs,
     visible: tl.tensor,
-    masked: tl.constexpr,
+    on_edge: tl.tensor,
     variant: Variant,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores as this form holds them, -inf where hidden, and the soft cap's slope."""
@@ -37,8 +37,9 @@ def score(
             heads = work.sizes.heads_kv * work.sizes.group
             slopes = tl.load(call.alibi_slopes + pairs.head, pairs.head < heads, 0.0)
             scores -= slopes * tl.abs(pairs.query + work.shift - pairs.key).to(tl.float32)
-    if masked:
         scores = tl.where(visible, scores, float("-inf"))
+    elif on_edge:
+        scores = tl.where(visibility(work, pairs, variant), scores, float("-inf"))
     return scores, slope
 
 

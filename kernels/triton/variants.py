@@ -5,7 +5,7 @@ one of five forms: prefill or decode, each dense or paged, or general. The gener
 other feature behind a run-time switch.
 """
 
-from dataclasses import dataclass
+import functools
 from typing import NamedTuple
 
 MAX_LENGTH = 2**29  # positions are int32, and a window this wide is unbounded
@@ -42,19 +42,18 @@ PORTABLE: dict[str, dict[int, Shape]] = {
     "general": {64: (64, 32, 4, 1), 128: (64, 32, 4, 1), 256: (32, 32, 4, 1), 512: (16, 32, 4, 1)},
     "general dq": {64: (32, 32, 4, 1), 128: (32, 32, 4, 1), 256: (32, 16, 4, 1)},
     "general dkdv": {64: (32, 32, 4, 1), 128: (32, 32, 4, 1), 256: (16, 32, 4, 1)},
-    "fp32": {64: (32, 32, 8, 1), 128: (16, 16, 4, 1), 256: (16, 16, 8, 1)},
+    "fp32": {64: (16, 16, 4, 1), 128: (16, 16, 4, 1), 256: (16, 16, 8, 1)},
 }
-# The fastest of those that `benchmarks/triton_tune.py` tries.
+# For widths 64 and 128, the fastest of those that `benchmarks/triton_tune.py` tries on an H200.
 HOPPER: dict[str, dict[int, Shape]] = {
-    "prefill": {64: (128, 64, 8, 3), 128: (128, 128, 8, 3), 256: (128, 64, 8, 2)},
-    "decode": {64: (16, 128, 4, 3), 128: (16, 64, 4, 3)},
-    "dq": {64: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
-    "dkdv": {64: (64, 128, 8, 3), 128: (64, 128, 8, 3)},
+    "prefill": {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
+    "decode": {64: (16, 64, 2, 5), 128: (16, 64, 2, 3)},
+    "dq": {64: (64, 128, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
+    "dkdv": {64: (64, 64, 4, 3), 128: (64, 64, 4, 2)},
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Needs:
+class Needs(NamedTuple):
     """What a call asks of its variants."""
 
     architecture: str
@@ -73,6 +72,7 @@ class Needs:
         return next((each for each in (64, 128, 256) if widest <= each), MAX_VALUE_DIM)
 
 
+@functools.lru_cache(1024)
 def choose(needs: Needs, step: str) -> Variant:
     """The variant for `forward`, `dq` or `dkdv`."""
     wide = needs.width == MAX_VALUE_DIM
