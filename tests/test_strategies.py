@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import attncheck
 from attncheck import Case, InputError, strategies
 from attncheck.kernels import tiled
 from attncheck.properties.shrink import features_of
@@ -86,6 +87,14 @@ def test_smoke_keeps_to_model_values():
     cases = sample("smoke", 400)
     assert {case.values for case in cases} == set(fields.MODEL_VALUES)
     assert all(0 < case.softmax_scale <= 1 for case in cases)
+
+
+def test_a_long_list_of_dims_does_not_drown_the_usual_ones():
+    kernel = attncheck.kernel(lambda q, k, v: q, head_dims=list(range(8, 257)))
+    cases = itertools.islice(stream.drawn_cases(suite.load("smoke"), kernel, seed=0), 200)
+    dims = [case.head_dim for case in cases]
+    assert dims.count(64) + dims.count(128) > 25
+    assert sum(dim % 8 != 0 for dim in dims) > 25
 
 
 def test_cases_shrink_to_the_plainest():

@@ -50,7 +50,9 @@ class Picker:
         options = [each for each in self.choices.among(name, favoured) if where(each)]
         allowed = self.choices.allowed.get(name, ())
         if not isinstance(allowed, range):  # whatever was listed is wanted, favoured or not
-            return options + [each for each in allowed if each not in options and where(each)]
+            others = [each for each in allowed if each not in options and where(each)]
+            # However long the list is, favoured values keep about two draws in three.
+            return options * max(1, 2 * len(others) // max(len(options), 8)) + others
         spread = (*allowed[:: max(1, len(allowed) // 16)], *allowed[-1:])
         return options or [each for each in spread if where(each)]
 
