@@ -24,6 +24,8 @@ def blocks(language):
 
 @pytest.mark.parametrize("code", blocks("python"), ids=range(len(blocks("python"))))
 def test_python_examples_run(code):
+    if "triton" in code:
+        pytest.importorskip("triton")
     exec(code, {"__name__": "example"})
 
 

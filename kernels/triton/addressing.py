@@ -165,7 +165,7 @@ def stream(
 
 
 @triton.jit
-def fetch(source: Operand, tokens: Tokens, variant: Variant) -> tl.tensor:
+def fetch(source: tl.tensor_descriptor, tokens: Tokens, variant: Variant) -> tl.tensor:
     """`load`, for the tiles of a loop."""
     if variant.copy_engine:
         tile = source.load([tokens.head, tokens.first, 0])

@@ -13,6 +13,7 @@ from attncheck.kernels.triton import backward, forward
 from attncheck.kernels.triton.arguments import (
     Call,
     Matrix,
+    Operand,
     Sizes,
     matrix,
     operand,
@@ -31,6 +32,7 @@ _LEAST_KEYS_IN_A_SPLIT = 512
 # Triton's own lookup inspects every argument, which takes as long as a short kernel runs. Ours
 # are sealed and aligned, so nothing but this key can tell two compilations apart.
 _COMPILED: dict[tuple[Any, ...], Any] = {}
+_NO_OPERAND = Operand(None, None, None, None, None)
 
 
 class Plan(NamedTuple):
@@ -62,7 +64,7 @@ class Attention(torch.autograd.Function):
         ctx.mark_non_differentiable(lse)
         ctx.set_materialize_grads(False)
         # The plan must not keep Q, K and V alive once autograd has let go of them.
-        ctx.plan = plan._replace(call=plan.call._replace(**dict.fromkeys("qkv")))
+        ctx.plan = plan._replace(call=_with_operands(plan.call, _NO_OPERAND))
         return _trimmed(out, plan.needs.value_dim), lse
 
     @staticmethod
@@ -81,12 +83,15 @@ class Attention(torch.autograd.Function):
         if wants_dbias := ctx.needs_input_grad[3]:
             dscores = lse.new_zeros(plan.batch, q.shape[1], sizes.max_q, sizes.max_k)
         gradients = backward.Gradients(
-            *map(operand, (out, vectorised(dout))),
-            _per_query(lse),
-            statistics,
-            *map(operand, (dq, dk, dv)),
-            matrix(dscores),
-            float(wants_dbias),
+            out=operand(out),
+            dout=operand(vectorised(dout)),
+            lse=_per_query(lse),
+            statistics=statistics,
+            dq=operand(dq),
+            dk=operand(dk),
+            dv=operand(dv),
+            dscores=matrix(dscores),
+            wants_dscores=float(wants_dbias),
         )
         heads = plan.batch * sizes.heads_kv
         arguments = (call, _sealed(sizes._replace(splits=1)), gradients)
@@ -128,7 +133,7 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
     run(forward.attend, programs * splits, (plan.call, *results), variant)
     if splits > 1:
         # Merging reads neither Q, K nor V, nor has it a form, so one variant serves them all.
-        call = plan.call._replace(**dict.fromkeys("qkv", results[1]))
+        call = _with_operands(plan.call, operand(out))
         plain = Variant(rows=variant.rows, keys=0, warps=8, stages=1, dim=variant.dim)
         run(forward.merge_splits, programs, (call, *results), plain)
     return out, lse
@@ -167,6 +172,10 @@ def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
 @functools.lru_cache(1024)
 def _sealed(sizes: Sizes) -> Sizes:
     return Sizes(*(seal(int(each)) for each in sizes))
+
+
+def _with_operands(call: Call, stand_in: Operand) -> Call:
+    return call._replace(q=stand_in, k=stand_in, v=stand_in)
 
 
 def _per_query(tensor: Tensor) -> Matrix:
