@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 import triton_compile
 
 from attncheck import Case, Unsupported, strategies
-from attncheck.kernels import registry
+from attncheck.kernels import registry, tiled
 from attncheck.kernels.triton import attention, hardware
 from attncheck.suites import devices
 
@@ -152,6 +152,8 @@ def test_forward_only_features_refuse_a_backward_pass():
         (lambda x: {"bias": x[0, 0, :, :3]}, "does not broadcast"),
         (lambda x: {"mask": x[0, 0, :, :4]}, "mask must be bool"),
         (lambda x: {"sink_logits": x[0, 0, 0]}, r"must have shape \(2,\)"),
+        (lambda x: {"bias": x[0, 0, :, :4] > 0}, "pass a bool one as mask"),
+        (lambda x: {"kv_indices": x[0, 0, 0].int()}, "go together"),
         (lambda x: {"window": (-1, -1)}, "None is unbounded"),
         (lambda x: {"k_descale": x[0, 0, 0, 0]}, "descales are for FP8"),
         (lambda x: {"block_table": x[0, 0].int()}, "with seqlens_k"),
@@ -161,6 +163,46 @@ def test_bad_arguments_are_refused_before_any_launch(changes, message):
     x = randn(1, 2, 4, 16)
     with pytest.raises(ValueError, match=message):
         attention(**{"q": x, "k": x, "v": x} | changes(x))
+
+
+def int32(*numbers):
+    return torch.tensor(numbers, dtype=torch.int32, device=DEVICE)
+
+
+def test_a_mask_must_reach_the_last_paged_key():
+    q, pool = randn(1, 1, 1, 8), randn(2, 4, 1, 8)
+    paged = {"block_table": int32([0, 1]), "mask": int32(*[1] * 6).bool()}
+    assert attention(q, pool, pool, seqlens_k=int32(6), **paged)[0].isfinite().all()
+    with pytest.raises(ValueError, match="does not broadcast"):
+        attention(q, pool, pool, seqlens_k=int32(7), **paged)
+
+
+def test_seqlens_shorten_packed_sequences():
+    q, k = randn(2, 1, 8), randn(9, 1, 8, seed=1)
+    used = {"cu_seqlens_k": int32(0, 9), "seqlens_k": int32(4)}
+    short = attention(q, k[:4], k[:4], cu_seqlens_q=int32(0, 2), cu_seqlens_k=int32(0, 4))[0]
+    assert torch.equal(attention(q, k, k, cu_seqlens_q=int32(0, 2), **used)[0], short)
+
+
+@pytest.mark.parametrize("function", [attention, tiled.attention], ids=["triton", "tiled"])
+def test_a_mask_that_changes_before_backward_is_noticed(function):
+    q, mask = randn(1, 1, 4, 8).requires_grad_(), int32(1, 0, 1, 1).bool()
+    with torch.inference_mode():
+        function(q, q, q)
+    out = function(q, q, q, mask=mask)[0]
+    mask.fill_(True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_dout_that_is_broadcast_along_the_tokens():
+    q = randn(1, 2, 150, 64).requires_grad_()
+    out, dout = attention(q, q, q)[0], randn(1, 2, 1, 64, seed=1).expand_as(q)
+    broadcast, dense = (
+        torch.autograd.grad(out, q, each, retain_graph=True)[0]
+        for each in (dout, dout.contiguous())
+    )
+    assert torch.equal(broadcast, dense)
 
 
 def test_dims_past_the_limit_are_declined():

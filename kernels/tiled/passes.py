@@ -44,7 +44,9 @@ class OnlineSoftmax(torch.autograd.Function):
                 whole.merge(part)
             out[:, :, rows] = whole.values / whole.total.clamp_min(1)  # under 1 only when 0
             lse[:, :, rows] = whole.top + whole.total.log()
-        ctx.save_for_backward(q, k, v, bias, sink_logits, out, lse)
+        # The options' tensors are saved too, so that autograd notices if one is changed.
+        watched = (each for each in vars(options).values() if isinstance(each, Tensor))
+        ctx.save_for_backward(q, k, v, bias, sink_logits, out, lse, *watched)
         ctx.options = options
         ctx.mark_non_differentiable(lse)
         return out, lse
@@ -52,7 +54,7 @@ class OnlineSoftmax(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, _dlse: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, sink_logits, out, lse = ctx.saved_tensors
+        q, k, v, bias, sink_logits, out, lse, *_ = ctx.saved_tensors
         options: Options = ctx.options
         scores = Scores(q, k, bias, options)
         heads_kv, length_q = k.shape[1], q.shape[2]

@@ -48,6 +48,8 @@ def locate(call: Call, sizes: Sizes, number: tl.tensor) -> Work:
     start_k = tl.load(call.starts_k + batch, sizes.has_starts_k != 0, 0)
     length_q = tl.load(call.lengths_q + batch, sizes.has_lengths_q != 0, sizes.max_q)
     length_k = tl.load(call.lengths_k + batch, sizes.has_lengths_k != 0, sizes.max_k)
+    # Buffers are sized by the maxima, so a length that exceeds its own must not be followed.
+    length_q, length_k = tl.minimum(length_q, sizes.max_q), tl.minimum(length_k, sizes.max_k)
     shift = (length_k - length_q) * sizes.bottom_right
     return Work(
         call, sizes, batch, number % sizes.heads_kv, start_q, start_k, length_q, length_k, shift

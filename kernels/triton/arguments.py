@@ -6,6 +6,7 @@ multiple of 16, and the number of compiled variants does not depend on any size 
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -100,6 +101,22 @@ class Call(NamedTuple):
     scale: Any
     softcap: Any  # 0 without a cap
     dropout_scale: Any  # 1 / (1 - p)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By field, on the host."""
+        fields = self._asdict().items()
+        held = {name: each[0] if isinstance(each, tuple) else each for name, each in fields}
+        return {name: each for name, each in held.items() if isinstance(each, Tensor)}
+
+    def with_tensors(self, tensors: Mapping[str, Any]) -> "Call":
+        """The same strides and numbers, with other tensors in these fields."""
+        fields = self._asdict()
+        for name, tensor in tensors.items():
+            old = fields[name]
+            fields[name] = (
+                type(old)(tensor, *old[1:]) if isinstance(old, Operand | Matrix) else tensor
+            )
+        return Call(**fields)
 
 
 def vector_length(tensor: Tensor) -> int:

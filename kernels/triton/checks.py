@@ -45,9 +45,13 @@ class Optionals:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
+    def _require_here(self, name: str, tensor: object) -> None:
+        here = isinstance(tensor, Tensor) and tensor.device == self._device
+        require(here, f"{name} must be a tensor on {self._device}")
+
     def fitted(self, name: str, tensor: Tensor, shape: tuple[int | None, ...]) -> Tensor:
         """With as many axes as `shape`, to which it must broadcast. None is any size."""
-        require(tensor.device == self._device, f"{name} must be on {self._device}")
+        self._require_here(name, tensor)
         tensor = tensor[(None,) * (len(shape) - tensor.dim())]
         sizes = zip(tensor.shape, shape, strict=False)
         fits = tensor.dim() == len(shape) and all(
@@ -75,7 +79,7 @@ class Optionals:
     ) -> Tensor:
         if tensor is None:
             return _absent(self._device, dtype).pointer  # type: ignore[no-any-return]
-        require(tensor.device == self._device, f"{name} must be on {self._device}")
+        self._require_here(name, tensor)
         require(length is None or tensor.shape == (length,), f"{name} must have shape ({length},)")
         return aligned(tensor.to(dtype).contiguous())
 
@@ -85,4 +89,5 @@ class Optionals:
 
 @functools.cache
 def _absent(device: torch.device, dtype: torch.dtype) -> Matrix:
-    return matrix(torch.empty(0, dtype=dtype, device=device))
+    with torch.inference_mode(False):  # a later call may save it for backward
+        return matrix(torch.empty(0, dtype=dtype, device=device))

@@ -70,7 +70,7 @@ def attention(
     require(align in ("bottom_right", "top_left"), "align must be bottom_right or top_left")
     require(page_layout in ("nhd", "hnd"), "page_layout must be nhd or hnd")
     require(0 <= dropout_p < 1, "dropout_p must be at least 0 and under 1")
-    require(softcap is None or softcap > 0, "softcap must be above 0, or None")
+    require(softcap is None or 0 < softcap < torch.inf, "softcap must be finite and above 0")
     require(num_splits is None or num_splits > 0, "num_splits must be at least 1, or None")
     require(
         min(sink_tokens, *(n or 0 for n in window)) >= 0,
@@ -81,7 +81,7 @@ def attention(
 
     queries = storage.stored("q", q, cu_seqlens_q, seq_starts_q, seqlens_q, max_seqlen_q)
     page_size = 0
-    if block_table is None and kv_indptr is None:
+    if block_table is None and kv_indptr is None and kv_indices is None:
         keys = storage.stored("k", k, cu_seqlens_k, seq_starts_k, seqlens_k, max_seqlen_k)
     else:
         require(k.dim() == v.dim() == 4, "with paging, k and v must be 4-D pools")
@@ -90,24 +90,22 @@ def attention(
         page_size = k.shape[2]
         if block_table is not None:
             keys = storage.block_table(block_table, seqlens_k, page_size)
-        elif kv_indptr is not None:
-            keys = storage.csr(kv_indptr, kv_indices, kv_last_page_len, page_size, max_seqlen_k)
+        else:
+            keys = storage.csr(kv_indptr, kv_indices, kv_last_page_len, seqlens_k, page_size)
+        if any(each is not None for each in (max_seqlen_k, mask, bias)):
+            keys = storage.exactly_bounded(keys, max_seqlen_k)
     device = hardware.of(q.device)
     check_operands(q, k, v, device)
     require(queries.count == keys.count, "q and k must have the same number of sequences")
     batch, heads_q, heads_kv = queries.count, q.shape[1], k.shape[1]
-    require(
-        max(queries.longest * heads_q // heads_kv, keys.longest) < MAX_LENGTH,
-        "a sequence is too long",
-    )
 
-    # With paging only a bound on the length is known, and a mask need not reach that far.
-    scores = (batch, heads_q, queries.longest, None if page_size else keys.longest)
+    scores = (batch, heads_q, queries.longest, keys.longest)
     optional = Optionals(q.device)
     if mask is not None:
         require(mask.dtype == torch.bool, "mask must be bool; pass an additive one as bias")
         mask = optional.fitted("mask", mask, scores).view(torch.uint8)
     if bias is not None:
+        require(bias.is_floating_point(), "bias is added to the scores; pass a bool one as mask")
         bias = optional.fitted("bias", bias, scores).float()
     if topk_indices is not None:
         shape = (batch, heads_kv, queries.longest, None)
@@ -120,6 +118,7 @@ def attention(
 
     fp8, by_page = k.element_size() == 1, k_page_descale is not None or v_page_descale is not None
     require(bool(page_size) or not by_page, "page descales need paging")
+    require(q_descale is None or q.element_size() == 1, "q_descale is for an FP8 q")
     descales = optional.descales(
         fp8, (batch, heads_kv), q=q_descale, k=k_descale, v=v_descale
     ) | optional.descales(
@@ -187,7 +186,7 @@ def attention(
         v_page_descale=optional.matrix(descales.get("v_page"), torch.float32),
         scale=scale,
         softcap=float(softcap or 0),
-        dropout_scale=1 / (1 - dropout_p),
+        dropout_scale=1 / (1 - float(dropout_p)),
     )
     has_gaps = queries.lengths is not None or (keys.lengths is not None and not page_size)
     plan = Plan(call, sizes, needs, batch, device.processors, has_gaps)

@@ -13,7 +13,6 @@ from attncheck.kernels.triton import backward, forward
 from attncheck.kernels.triton.arguments import (
     Call,
     Matrix,
-    Operand,
     Sizes,
     matrix,
     operand,
@@ -21,7 +20,8 @@ from attncheck.kernels.triton.arguments import (
     vector_length,
     vectorised,
 )
-from attncheck.kernels.triton.variants import MAX_BACKWARD_DIM, Needs, Variant, choose
+from attncheck.kernels.triton.checks import require
+from attncheck.kernels.triton.variants import MAX_BACKWARD_DIM, MAX_LENGTH, Needs, Variant, choose
 from attncheck.reference.errors import Unsupported
 
 # Left to itself, a call is split until it has this many programs for each multiprocessor, as
@@ -32,7 +32,6 @@ _LEAST_KEYS_IN_A_SPLIT = 512
 # Triton's own lookup inspects every argument, which takes as long as a short kernel runs. Ours
 # are sealed and aligned, so nothing but this key can tell two compilations apart.
 _COMPILED: dict[tuple[Any, ...], Any] = {}
-_NO_OPERAND = Operand(None, None, None, None, None)
 
 
 class Plan(NamedTuple):
@@ -60,22 +59,28 @@ class Attention(torch.autograd.Function):
         plan: Plan,
     ) -> tuple[Tensor, Tensor]:
         out, lse = _forward(plan, q)
-        ctx.save_for_backward(q, k, v, bias, sink_logits, out, lse)
         ctx.mark_non_differentiable(lse)
         ctx.set_materialize_grads(False)
-        # The plan must not keep Q, K and V alive once autograd has let go of them.
-        ctx.plan = plan._replace(call=_with_operands(plan.call, _NO_OPERAND))
+        if any(ctx.needs_input_grad):
+            # Autograd holds every tensor, so that it can free them and notice if one is changed.
+            tensors = plan.call.tensors()
+            ctx.save_for_backward(bias, sink_logits, out, lse, *tensors.values())
+            ctx.plan = plan._replace(call=plan.call.with_tensors(dict.fromkeys(tensors)))
+            ctx.fields = tuple(tensors)
         return _trimmed(out, plan.needs.value_dim), lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor, _dlse: None) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, sink_logits, out, lse = ctx.saved_tensors
+    def backward(ctx: Any, dout: Tensor | None, _dlse: None) -> tuple[Tensor | None, ...]:
+        if dout is None:
+            return (None,) * 6
+        bias, sink_logits, out, lse, *saved = ctx.saved_tensors
         plan: Plan = ctx.plan
         needs, sizes = plan.needs, plan.sizes
         if needs.paged or needs.fp8 or sizes.topk or needs.width > MAX_BACKWARD_DIM:
             raise Unsupported("paging, FP8, top-k and dims over 256 are forward only")
-        call = plan.call._replace(q=operand(q), k=operand(k), v=operand(v))
+        call = plan.call.with_tensors(dict(zip(ctx.fields, saved, strict=True)))
+        q, k, v = call.q.pointer, call.k.pointer, call.v.pointer
         new = torch.zeros if plan.has_gaps else torch.empty
         dq, dk, dv = (new(each.shape, dtype=q.dtype, device=q.device) for each in (q, k, v))
         padded = sizes.max_q + -sizes.max_q % backward.STATISTICS_TILE.value
@@ -121,6 +126,9 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
     variant = choose(needs, "forward")
     if sizes.topk:
         sizes = sizes._replace(rows_per_token=sizes.group + -sizes.group % variant.rows)
+    require(
+        max(sizes.max_q * sizes.rows_per_token, sizes.max_k) < MAX_LENGTH, "a sequence is too long"
+    )
     programs = plan.batch * sizes.heads_kv * -(-sizes.max_q * sizes.rows_per_token // variant.rows)
     keys = sizes.topk or sizes.max_k
     wanted = _PROGRAMS_PER_PROCESSOR * plan.processors // max(programs, 1)
@@ -133,7 +141,7 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
     run(forward.attend, programs * splits, (plan.call, *results), variant)
     if splits > 1:
         # Merging reads neither Q, K nor V, nor has it a form, so one variant serves them all.
-        call = _with_operands(plan.call, operand(out))
+        call = plan.call.with_tensors(dict.fromkeys("qkv", out))
         plain = Variant(rows=variant.rows, keys=0, warps=8, stages=1, dim=variant.dim)
         run(forward.merge_splits, programs, (call, *results), plain)
     return out, lse
@@ -172,10 +180,6 @@ def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
 @functools.lru_cache(1024)
 def _sealed(sizes: Sizes) -> Sizes:
     return Sizes(*(seal(int(each)) for each in sizes))
-
-
-def _with_operands(call: Call, stand_in: Operand) -> Call:
-    return call._replace(q=stand_in, k=stand_in, v=stand_in)
 
 
 def _per_query(tensor: Tensor) -> Matrix:

@@ -1,9 +1,12 @@
 """The contract's varlen and paging keywords, reduced to a start and a length for each sequence."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from attncheck.kernels.triton.variants import MAX_LENGTH
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ def stored(
 ) -> Sequences:
     """Dense, padded, packed or strided. Without `longest`, the last two wait for the device."""
     if cumulative is not None:
-        starts, lengths = cumulative[:-1], cumulative.diff()
+        starts, lengths = cumulative[:-1], cumulative.diff() if lengths is None else lengths
     axes = 4 if starts is None else 3
     if tensor.dim() != axes:
         form = "(batch, heads, tokens, dim)" if starts is None else "(tokens, heads, dim)"
@@ -36,30 +39,41 @@ def stored(
         return Sequences(len(tensor), tensor.shape[2], lengths=lengths)
     if lengths is None or lengths.shape != starts.shape:
         raise ValueError(f"seq_starts_{side} needs seqlens_{side} of the same shape")
-    return Sequences(
-        len(starts), int(lengths.max()) if longest is None else longest, starts, lengths
-    )
+    return Sequences(len(starts), _longest(lengths, longest), starts, lengths)
 
 
 def block_table(table: Tensor, lengths: Tensor | None, page_size: int) -> Sequences:
     if table.dim() != 2 or lengths is None or lengths.shape != table.shape[:1]:
         raise ValueError("block_table must be (batch, pages), with seqlens_k of shape (batch,)")
     count, width = table.shape
-    starts = torch.arange(
-        0, count * max(width, 1), max(width, 1), dtype=torch.int32, device=table.device
-    )
+    step = max(width, 1)
+    starts = torch.arange(0, count * step, step, dtype=torch.int32, device=table.device)
     return Sequences(count, width * page_size, starts, lengths, table)
 
 
 def csr(
-    indptr: Tensor,
+    indptr: Tensor | None,
     indices: Tensor | None,
     last_page_len: Tensor | None,
+    lengths: Tensor | None,
     page_size: int,
-    longest: int | None,
 ) -> Sequences:
-    if indices is None or last_page_len is None or len(last_page_len) != len(indptr) - 1:
-        raise ValueError("kv_indptr needs kv_indices, and kv_last_page_len of shape (batch,)")
-    lengths = ((indptr.diff() - 1) * page_size + last_page_len).clamp_min(0)
-    bound = len(indices) * page_size if longest is None else longest
+    if indptr is None or indices is None:
+        raise ValueError("kv_indptr and kv_indices go together")
+    ends = last_page_len if lengths is None else lengths
+    if ends is None or ends.shape != (len(indptr) - 1,):
+        raise ValueError("kv_indptr needs kv_last_page_len or seqlens_k, of shape (batch,)")
+    if lengths is None:
+        lengths = ((indptr.diff() - 1) * page_size + ends).clamp_min(0)
+    bound = min(len(indices) * page_size, MAX_LENGTH - 1)
     return Sequences(len(lengths), bound, indptr[:-1], lengths, indices)
+
+
+def exactly_bounded(paged: Sequences, longest: int | None) -> Sequences:
+    """Pages bound the lengths only loosely. Without `longest`, this waits for the device."""
+    assert paged.lengths is not None
+    return dataclasses.replace(paged, longest=min(paged.longest, _longest(paged.lengths, longest)))
+
+
+def _longest(lengths: Tensor, given: int | None) -> int:
+    return max(lengths.tolist(), default=0) if given is None else int(given)
