@@ -112,6 +112,13 @@ def cudnn_masked_rows_attend_anyway():
 
 
 @fault
+def cudnn_rows_hidden_by_a_bias_give_nan_gradients():
+    q, k, v = qkv(1, 2, 8)
+    bias = torch.tensor([[[[-torch.inf, 0.5]]]]).to(q)
+    return compare(CUDNN, q, k, v, bias, gradients=("q", "k", "v"), is_causal=True)
+
+
+@fault
 def efficient_bias_broadcast_along_keys():
     q, k, v = qkv(8, 8)
     return compare(EFFICIENT, q, k, v, torch.randn(1, 1, 8, 1).to(q))

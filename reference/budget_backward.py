@@ -34,6 +34,9 @@ class BackwardBudget:
         self._terms: dict[str, Terms] = {}
         self._sums: dict[str, Tensor] = {}
 
+        if case.dropout_p:
+            self._k_copies = count_copies(attention.k).repeat_interleave(case.group, 1)[:, :, None]
+
         rows = torch.cat([attention.q, dout], -1)
         self._query_copies = count_copies(rows.flatten(0, 2)).view(*rows.shape[:3], 1)
         # In dV, rows of one group with equal dout and near-equal weights round alike.
@@ -82,11 +85,17 @@ class BackwardBudget:
         drift, noise = drift + lost, noise + lost.square()
 
         dproducts, from_delta = gradients.dproducts, delta_error * chain
+        # Delta's error is rounded along with dS, so it does not cancel over the keys exactly.
+        noise += roundings.weights.underflow(SCORE_REACH * from_delta, later_scale).square()
+        noise += (roundings.weight_unit * from_delta).square()
+        key_copies = self._key_copies
+        if isinstance(block.dropout, Tensor):  # dropped keys of equal K have one dS, whatever V is
+            key_copies = torch.where(block.dropout == 0, self._k_copies, key_copies)
         terms = roundings.terms(
             over_keys,
             dproducts,
             attention.k,
-            copies=self._key_copies,
+            copies=key_copies,
             noise=noise,
             drift=drift,
             prescale=self._prescale,

@@ -94,7 +94,9 @@ class Roundings:
             normal /= self.arithmetic.fp8_weight_scale
         # Every GPU's exp flushes fp32 subnormals, and bf16 has the same range.
         flushes = self.arithmetic.flush_subnormals or target.min_exponent == -126
-        return Rounding(unit, normal, normal if flushes else normal * unit, target.largest)
+        if flushes:  # a value just above the range may be computed just below it, and lost whole
+            return Rounding(unit, 2 * normal, 2 * normal, target.largest)
+        return Rounding(unit, normal, normal * unit, target.largest)
 
     def flushed(self, operand: Tensor) -> Tensor:
         """The magnitudes of the operand's subnormal elements."""

@@ -170,8 +170,21 @@ def test_heads_that_round_alike_add_their_errors():
     assert judge("tiled", f"{case} layout_do=broadcast_heads seed=289").status == "pass"
 
 
-def test_flushed_weights_are_no_fault_in_the_backward_pass():
-    case = "seq_q=1 seq_k=10 head_dim=80 scale=1.0 values=rising seed=131"
+def test_dropped_keys_that_round_alike_add_their_errors():
+    case = "batch=3 heads_q=2 seq_q=2387 seq_k=31 value_dim=72 causal=true align=top_left"
+    result = judge("tiled", f"{case} dropout_p=0.9 values=ties seed=204")
+    assert result.measurements["dq"].worst < 2.5
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "seq_q=1 seq_k=10 head_dim=80 scale=1.0 values=rising seed=131",
+        "batch=4 heads_q=8 seq_q=1 seq_k=1000 head_dim=32 scale=0.15 values=sharp seed=4",
+    ],
+    ids=["a weight", "a gradient just above the range"],
+)
+def test_flushed_numbers_are_no_fault_in_the_backward_pass(case):
     if not torch.set_flush_denormal(True):
         pytest.skip("this CPU cannot flush subnormals")
     try:

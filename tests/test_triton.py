@@ -56,6 +56,9 @@ INFERENCE = [
     "window_left=30 sink_tokens=4",
     f"{PAGED} seq_q=1 paging=csr fp8=e5m2 fp8_scale=page dtype=fp16",
     f"{PAGED} seq_q=20 paging=csr fp8=e4m3fn fp8_operands=qkv fp8_scale=page values=rising",
+    # Pages whose descales lie far apart, so that weights which carry them underflow FP8.
+    "heads_q=32 heads_kv=8 seq_q=65 causal=true window_left=2 paging=block_table page_size=2 "
+    "fp8=e4m3fn fp8_operands=qkv fp8_scale=page layout_k=broadcast_heads values=outliers seed=135",
     f"{GQA} batch=2 seq_q=40 fp8=e4m3fnuz fp8_operands=qkv fp8_scale=head values=peaked",
 ]
 

@@ -30,8 +30,9 @@ from attncheck.kernels.triton.scores import exp_below, kept, row_maxima, score
 from attncheck.kernels.triton.softmax import Softmax, empty, finish, merge, raise_top
 from attncheck.kernels.triton.variants import Variant
 
-# Weights lie in [0, 1]. Raising them before they are rounded uses more of FP8's range.
+# Weights lie in [0, 1]. Raising them before they are rounded uses more of a format's range.
 FP8_WEIGHT_SCALE = tl.constexpr(128.0)
+HALF_WEIGHT_SCALE = tl.constexpr(2.0**15)
 
 
 class Rows(NamedTuple):
@@ -162,16 +163,19 @@ def _times_fp8(
 ) -> tl.tensor:
     """`weights @ v` in real values. Each tile starts a new sum, since FP8 sums keep few bits."""
     dtype: tl.constexpr = work.call.q.pointer.dtype.element_ty
-    descale = rows.v_descale
     if variant.general:
-        # The weights carry each page's descale, relative to the largest so as not to underflow.
+        # The weights carry each page's descale, relative to the largest. That takes more range
+        # than FP8 has, so this product is in 16 bits.
         by_key = _page_descales(work, work.call.v_page_descale, keys)
         largest = tl.maximum(tl.max(tl.where(keys.valid, by_key, 0.0)), 2.0**-126)
-        weights *= tl.where(keys.valid, by_key / largest, 0.0)[None, :]
-        descale *= largest
-    if dtype.is_fp8():
-        weights, descale = weights * FP8_WEIGHT_SCALE, descale / FP8_WEIGHT_SCALE
-    return dot(narrow(weights, dtype), v) * descale
+        weights *= tl.where(keys.valid, by_key / largest * HALF_WEIGHT_SCALE, 0.0)[None, :]
+        half: tl.constexpr = tl.float16 if dtype.is_fp8() else dtype
+        values = dot(narrow(weights, half), narrow(v, half)) * (largest / HALF_WEIGHT_SCALE)
+    elif dtype.is_fp8():
+        values = dot(narrow(weights * FP8_WEIGHT_SCALE, dtype), v) * (1 / FP8_WEIGHT_SCALE)
+    else:
+        values = dot(narrow(weights, dtype), v)
+    return values * rows.v_descale
 
 
 @triton.jit
