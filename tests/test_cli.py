@@ -77,6 +77,21 @@ def test_a_terminal_sees_progress_before_torch_loads(tmp_path):
     assert seen.index(b"Loading torch") < seen.index(b"tested, 0 failed") < seen.index(b"PASSED")
 
 
+def test_numbers_in_the_kernels_file_do_not_change_the_cases(tmp_path):
+    drawn = []
+    for number, table in enumerate(([], list(range(100, 1000, 7)))):
+        source = (
+            f"from attncheck import Unsupported\nT = {table}\ndef f(q, k, v): raise Unsupported"
+        )
+        (tmp_path / f"k{number}.py").write_text(source)
+        options = ["--kernel", f"k{number}.py:f", "--cases", "100", "--out", str(number)]
+        fresh("run", *options, "--device", "cpu", cwd=tmp_path)
+        lines = (tmp_path / str(number) / "results.jsonl").read_text().splitlines()
+        drawn.append([json.loads(line)["case"] for line in lines])
+    assert len(drawn[0]) == 100
+    assert drawn[0] == drawn[1]
+
+
 def test_importing_the_command_does_not_import_torch():
     code = "import sys, attncheck, attncheck.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

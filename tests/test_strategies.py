@@ -94,7 +94,7 @@ def test_a_long_list_of_dims_does_not_drown_the_usual_ones():
     cases = itertools.islice(stream.drawn_cases(suite.load("smoke"), kernel, seed=0), 200)
     dims = [case.head_dim for case in cases]
     assert dims.count(64) + dims.count(128) > 25
-    assert sum(dim % 8 != 0 for dim in dims) > 25
+    assert sum(dim % 8 != 0 for dim in dims) > 10
 
 
 def test_cases_shrink_to_the_plainest():

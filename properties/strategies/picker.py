@@ -12,6 +12,9 @@ from attncheck.reference.errors import InputError
 T = TypeVar("T")
 
 DEFAULT_MAX_ELEMENTS = 2**18
+# Into a wider draw, Hypothesis mixes the numbers that it finds in the user's source files. Then
+# an edit to a kernel would change the cases of a seed.
+_BASE = 100
 
 
 class Picker:
@@ -30,7 +33,12 @@ class Picker:
         return options[self.below(len(options))]
 
     def below(self, count: int) -> int:
-        return self._draw(st.integers(0, count - 1))
+        if count <= _BASE:
+            return self._draw(st.integers(0, count - 1))
+        fraction, scale = 0, 1
+        while scale < 10 * count:  # enough digits for every result to be about as likely
+            fraction, scale = fraction * _BASE + self.below(_BASE), scale * _BASE
+        return fraction * count // scale
 
     def chance(self, percent: int) -> bool:
         return self.below(100) >= 100 - percent
