@@ -48,6 +48,7 @@ def run(
     """Fuzz kernels, and shrink what fails."""
     with status("Loading torch") as show:
         from attncheck import text
+        from attncheck.kernels.architecture import architecture
         from attncheck.run import Run
         from attncheck.suites import devices
 
@@ -55,7 +56,7 @@ def run(
         job.open_folder(out)
         assert job.folder is not None
         show(None)
-        where = f"{devices.name(job.device)}, {devices.architecture(job.device)}"
+        where = f"{devices.name(job.device)}, {architecture(job.device)}"
         say(f"Suite {job.suite.name} on {job.device} ({where}), seed {job.seed}")
 
         printed: list[object] = []

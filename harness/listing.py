@@ -5,6 +5,7 @@ import textwrap
 import torch
 
 from attncheck.kernels import registry
+from attncheck.kernels.architecture import architecture
 from attncheck.reference.errors import Unavailable
 from attncheck.suites import devices, suite
 from attncheck.text import table
@@ -19,8 +20,7 @@ def listing(given_device: str | None) -> str:
         ],
         "Suites": [(name, suite.load(name).description) for name in suite.shipped()],
         "Devices": [
-            (str(each), devices.name(each), devices.architecture(each))
-            for each in devices.available()
+            (str(each), devices.name(each), architecture(each)) for each in devices.available()
         ],
     }
     parts = (f"{title}\n{textwrap.indent(table(rows), '  ')}" for title, rows in sections.items())

@@ -10,11 +10,12 @@ import torch
 
 from attncheck import text
 from attncheck.kernels import registry
+from attncheck.kernels.architecture import architecture
 from attncheck.kernels.contract import Function
 from attncheck.properties import memory
 from attncheck.properties.result import STATUSES
 from attncheck.reference.case import Case
-from attncheck.reference.errors import InputError
+from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import Reader, integer
 from attncheck.suites import devices, stream
 from attncheck.suites.run_folder import RunFolder
@@ -67,7 +68,7 @@ class Run:
             "seed": self.seed,
             "device": str(self.device),
             "device_name": devices.name(self.device),
-            "architecture": devices.architecture(self.device),
+            "architecture": architecture(self.device),
             "versions": devices.versions(self.device),
             "kernels": {
                 tally.kernel.name: {
@@ -120,7 +121,5 @@ def _summary(tally: Tally) -> dict[str, Any]:
 
 
 def _read(name: str, value: object, reader: Reader) -> Any:
-    try:
+    with about(name):
         return reader(value)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None

@@ -11,7 +11,7 @@ from attncheck.kernels import keywords
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.choices import Choices, describe
-from attncheck.reference.errors import InputError, brief, unknown
+from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import (
     ALIGNMENTS,
     LAYOUT_FIELDS,
@@ -99,12 +99,10 @@ def kernel(
         return function
     declarations = {**_inherited(function), **declarations}
     name = str(declarations.get("name", getattr(function, "__name__", type(function).__name__)))
-    try:
+    with about(f"kernel {name}"):
         for key in sorted(declarations.keys() - {*_DEFAULTS, "name"}):
             raise unknown("declaration", key, [*_DEFAULTS, "name"])
         return _declare(function, name, declarations)
-    except InputError as error:
-        raise InputError(f"kernel {name}: {error}") from None
 
 
 _DEFAULTS: dict[str, Any] = {

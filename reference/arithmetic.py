@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from attncheck.reference.errors import InputError
+from attncheck.reference.errors import about
 from attncheck.reference.fields import Reader, choice, flag, integer, word
 from attncheck.reference.formats import format_name
 
@@ -49,10 +49,8 @@ class Arithmetic:
     def __post_init__(self) -> None:
         state = vars(self)
         for name, value in state.items():
-            try:
+            with about(f"Arithmetic {name}"):
                 state[name] = _READERS.get(name, _format)(value)
-            except InputError as error:
-                raise InputError(f"Arithmetic {name}: {error}") from None
 
     def departures(self) -> dict[str, object]:
         """The fields that differ from the defaults."""

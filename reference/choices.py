@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from attncheck.reference.case import Case
-from attncheck.reference.errors import InputError, brief, unknown
+from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import READERS, TRAITS, integer, read_value, word, write_value
 
 Allowed = Sequence[Any]  # a tuple of values, or a range
@@ -81,10 +81,8 @@ def _read(field: str, entry: Any) -> Allowed:
         if not {"min", "max"} <= bounds.keys():
             raise InputError(f"{field}: a range needs both min and max")
         low, high = (_whole(field, bounds[key]) for key in ("min", "max"))
-        try:
+        with about(f"{field}: step"):
             step = integer(1, 2**31)(bounds.get("step", 1))
-        except InputError as error:
-            raise InputError(f"{field}: step: {error}") from None
         entry = range(low, high + 1, step)
     if isinstance(entry, range):
         allowed: Allowed = entry if entry.step > 0 else entry[::-1]

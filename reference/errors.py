@@ -1,7 +1,8 @@
 """The errors that attncheck raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -14,6 +15,15 @@ class Unsupported(Exception):
 
 class Unavailable(Exception):
     """A kernel cannot be tested here: its device is missing, or the suite has no case for it."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Start the message of any `InputError` with what was being read."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from None
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> InputError:

@@ -34,16 +34,6 @@ def name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
 
 
-def architecture(device: torch.device) -> str:
-    """Such as `sm90`, `gfx942` or `cpu-avx2`."""
-    if device.type == "cpu":
-        return f"cpu-{torch.backends.cpu.get_cpu_capability().lower().replace(' ', '-')}"
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return str(properties.gcnArchName).partition(":")[0]
-    return f"sm{properties.major}{properties.minor}"
-
-
 def versions(device: torch.device) -> dict[str, str]:
     found: dict[str, Any] = {"python": platform.python_version(), "torch": torch.__version__}
     for package in ("attncheck", "hypothesis", "triton"):

@@ -10,7 +10,7 @@ from attncheck.properties.strategies.features import draw_case
 from attncheck.properties.strategies.public import Cases, drawn
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices, describe
-from attncheck.reference.errors import InputError, Unavailable
+from attncheck.reference.errors import InputError, Unavailable, about
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.suites.suite import Suite
 
@@ -39,10 +39,8 @@ def drawn_cases(suite: Suite, kernel: Kernel, seed: int) -> Iterator[Case]:
 
 def require_possible(suite: Suite) -> None:
     """Raise `InputError` if the suite's own constraints contradict each other."""
-    try:
+    with about(f"{suite.name}: draw"):
         _batch(drawn(draw_case, suite.draw, suite.max_elements), "0", size=10)
-    except InputError as error:
-        raise InputError(f"{suite.name}: draw: {error}") from None
 
 
 def _mismatch(suite: Suite, kernel: Kernel, both: Choices) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from attncheck.properties.strategies.picker import DEFAULT_MAX_ELEMENTS
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
-from attncheck.reference.errors import InputError, brief, unknown
+from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import Reader, integer, real, word
 
 SUITE_VERSION = 1
@@ -101,12 +101,10 @@ def _lowered(table: dict[str, Any]) -> dict[str, Any]:
 def _included(value: object) -> tuple[Case, ...]:
     cases = []
     for number, text in enumerate(value if isinstance(value, list) else [value], 1):
-        try:
+        with about(f"case {number}"):
             if not isinstance(text, str):
                 raise InputError(f"expected a case as text, got {brief(text)}")
             cases.append(Case.parse(text))
-        except InputError as error:
-            raise InputError(f"case {number}: {error}") from None
     return tuple(cases)
 
 
@@ -128,8 +126,6 @@ def _settings(table: dict[str, Any]) -> dict[str, Any]:
             if key in Case.__dataclass_fields__:
                 raise InputError(f"{key} is a case field, so it belongs under [draw]")
             raise unknown("key", key, [*_READERS, "version", "gpu"])
-        try:
+        with about(key):
             settings[key] = _READERS[key](value)
-        except InputError as error:
-            raise InputError(f"{key}: {error}") from None
     return settings

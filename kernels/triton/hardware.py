@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from attncheck.kernels.architecture import architecture
 from attncheck.reference.formats import FP8_FORMATS
 
 # Triton has e4m3fn from sm89 on. Each AMD generation has one kind of e4m3, or none.
@@ -34,7 +35,4 @@ def of(device: torch.device) -> Hardware:
     if device.type == "cpu":
         return Hardware("cpu", 1)
     properties = torch.cuda.get_device_properties(device)
-    name = f"sm{properties.major}{properties.minor}"
-    if torch.version.hip:
-        name = str(properties.gcnArchName).partition(":")[0]
-    return Hardware(name, properties.multi_processor_count)
+    return Hardware(architecture(device), properties.multi_processor_count)
