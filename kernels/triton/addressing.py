@@ -57,6 +57,18 @@ def locate(call: Call, sizes: Sizes, number: tl.tensor) -> Work:
 
 
 @triton.jit
+def locate_rows(
+    call: Call, sizes: Sizes, number: tl.tensor, variant: Variant
+) -> tuple[Work, tl.tensor, tl.tensor, tl.tensor]:
+    """The work for tile of rows `number`, its place there, and its first and last query."""
+    count = tl.cdiv(sizes.max_q * sizes.rows_per_token, variant.rows)
+    tile = count - 1 - number % count  # under a causal mask the last rows take longest, so go first
+    first = tile * variant.rows // sizes.rows_per_token
+    last = ((tile + 1) * variant.rows - 1) // sizes.rows_per_token
+    return locate(call, sizes, number // count), tile, first, last
+
+
+@triton.jit
 def queries_from(work: Work, first: tl.tensor, member: tl.tensor, variant: Variant) -> Tokens:
     """A tile of queries from one head of the KV head's group."""
     index = tl.arange(0, variant.rows) + first

@@ -17,6 +17,7 @@ from attncheck.kernels.triton.addressing import (
     keys_from,
     load,
     locate,
+    locate_rows,
     open_sizes,
     packed_queries,
     per_query,
@@ -81,10 +82,7 @@ class Columns(NamedTuple):
 def along_keys(call: Call, sealed: Sizes, gradients: Gradients, variant: Variant) -> None:
     """dQ, dBias and delta. One program for each tile of rows, KV head and sequence."""
     sizes = open_sizes(sealed)
-    count = tl.cdiv(sizes.max_q * sizes.group, variant.rows)
-    work = locate(call, sizes, tl.program_id(0) // count)
-    tile = count - 1 - tl.program_id(0) % count
-    first, last = tile * variant.rows // sizes.group, ((tile + 1) * variant.rows - 1) // sizes.group
+    work, tile, first, last = locate_rows(call, sizes, tl.program_id(0), variant)
     if first >= work.length_q:
         return
 

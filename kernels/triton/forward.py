@@ -12,7 +12,7 @@ from attncheck.kernels.triton.addressing import (
     fetch,
     keys_from,
     load,
-    locate,
+    locate_rows,
     open_sizes,
     packed_queries,
     stream,
@@ -53,11 +53,8 @@ def attend(
 ) -> None:
     """One program for each tile of rows, split, KV head and sequence."""
     sizes = open_sizes(sealed)
-    count = tl.cdiv(sizes.max_q * sizes.rows_per_token, variant.rows)
     part, split = tl.program_id(0) // sizes.splits, tl.program_id(0) % sizes.splits
-    work = locate(call, sizes, part // count)
-    tile = count - 1 - part % count  # under a causal mask the last rows take longest, so go first
-    first = tile * variant.rows // sizes.rows_per_token
+    work, tile, first, last = locate_rows(call, sizes, part, variant)
     if first >= work.length_q:
         return
 
@@ -73,7 +70,6 @@ def attend(
     v = stream(call.v, work, work.start_k, work.length_k, variant.keys, variant)
     rows = Rows(queries, q, q_tail, k, v, scale, v_descale)
 
-    last = ((tile + 1) * variant.rows - 1) // sizes.rows_per_token
     tiles = key_tiles(work, first, last, split, variant)
     softmax = empty(variant)
     for number in range(visit_count(tiles)):
@@ -95,10 +91,9 @@ def merge_splits(
 ) -> None:
     """One program for each tile of rows, KV head and sequence."""
     sizes = open_sizes(sealed)
-    count = tl.cdiv(sizes.max_q * sizes.rows_per_token, variant.rows)
     part = tl.program_id(0)
-    work = locate(call, sizes, part // count)
-    queries = packed_queries(work, count - 1 - part % count, variant)
+    work, tile, _, _ = locate_rows(call, sizes, part, variant)
+    queries = packed_queries(work, tile, variant)
     softmax = empty(variant)
     for split in range(sizes.splits):
         pointers = _partial(partials, part * sizes.splits + split, variant)
