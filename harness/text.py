@@ -11,10 +11,10 @@ from attncheck.kernels.contract import Kernel
 from attncheck.kernels.keywords import KEYWORDS
 from attncheck.properties import precision
 from attncheck.properties.causes import Cause
+from attncheck.properties.measurement import WORST_LIMIT
 from attncheck.properties.result import Result
-from attncheck.properties.verdict import WORST_LIMIT
-from attncheck.reference.expected import TENSORS
-from attncheck.reference.fields import LAYOUT_FIELDS
+from attncheck.reference.features import family
+from attncheck.reference.fields import TENSORS
 from attncheck.suites.search import Tally
 
 _KINDS = {
@@ -90,7 +90,7 @@ def summary(tallies: Sequence[Tally]) -> str:
 
 
 def _features(tally: Tally) -> str:
-    names = sorted({"layouts" if name in LAYOUT_FIELDS else name for name in tally.features})
+    names = sorted(set(map(family, tally.features)))
     return f"tested with {', '.join(names) or 'no optional feature'}"
 
 

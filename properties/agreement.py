@@ -13,12 +13,13 @@ from torch import Tensor
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import dropout, inputs, memory, precision
 from attncheck.properties.call import Call, Malformed
+from attncheck.properties.measurement import Measurement
 from attncheck.properties.result import Result, explain
-from attncheck.properties.verdict import Measurement, measure
+from attncheck.properties.verdict import heat_map, measure
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported
-from attncheck.reference.expected import Expected, expect
+from attncheck.reference.expected import Expectation, Expected, expect
 from attncheck.reference.fields import ALIGNMENTS
 from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
@@ -75,8 +76,14 @@ def _check(kernel: Kernel, problem: Problem, suspects: Sequence[Arithmetic]) -> 
 def _judge(
     kernel: Kernel, problem: Problem, got: dict[str, Tensor], suspects: Sequence[Arithmetic]
 ) -> Result:
-    measured, empty_rows = _measure(kernel, problem, got, kernel.arithmetic)
-    result = partial(Result, kernel=kernel.name, case=problem.case, measurements=measured)
+    measured, expectation = _measure(kernel, problem, got, kernel.arithmetic)
+    result = partial(
+        Result,
+        kernel=kernel.name,
+        case=problem.case,
+        measurements=measured,
+        empty_rows=bool(expectation.empty_rows.any()),
+    )
     failing = [name for name, each in measured.items() if not each.passed]
     if not failing:
         if problem.keep is not None and (fault := dropout.rate_fault(problem)):
@@ -90,6 +97,10 @@ def _judge(
         return all(each.passed for each in again.values())
 
     name, first = failing[0], measured[failing[0]]
+    picture = heat_map(name, got[name], expectation.tensors[name], first.index)
+    in_empty_row = name in ("out", "lse", "dq") and bool(expectation.empty_rows[first.index[:3]])
+    del expectation  # each looser arithmetic makes another
+    failure = partial(result, status="fail", tensor=name, heat_map=picture)
     lines = [explain(name, first)]
     if failing[1:]:
         lines.append(f"Also failing: {', '.join(failing[1:])}.")
@@ -100,18 +111,14 @@ def _judge(
             lines.append(
                 f'The results fit the other alignment: @attncheck.kernel(align="{other}").'
             )
-            message = "\n".join(lines)
-            return result(status="fail", kind=kind, tensor=name, message=message, misaligned=True)
-    in_empty_row = name in ("out", "lse", "dq") and bool(empty_rows[first.index[:3]])
+            return failure(kind=kind, message="\n".join(lines), misaligned=True)
     if in_empty_row and name != "lse":
         lines.append(_EMPTY_ROW)
     fitting: tuple[Arithmetic, ...] = ()
     if not in_empty_row and all(math.isfinite(measured[each].worst) for each in failing):
         fitting = precision.fitting(kernel.arithmetic, problem.case, fits, suspects)
-    return result(
-        status="fail",
+    return failure(
         kind="imprecise" if fitting else kind,
-        tensor=name,
         message="\n".join(lines),
         fits=fitting,
         in_empty_row=in_empty_row,
@@ -120,7 +127,7 @@ def _judge(
 
 def _measure(
     kernel: Kernel, problem: Problem, got: dict[str, Tensor], arithmetic: Arithmetic
-) -> tuple[dict[str, Measurement], Tensor]:
+) -> tuple[dict[str, Measurement], Expectation]:
     expectation = expect(problem, arithmetic)
     tensors, empty = dict(expectation.tensors), expectation.empty_rows
     if kernel.empty_lse is not None and problem.sink_logits is None:
@@ -135,7 +142,7 @@ def _measure(
         for name, expected in tensors.items()
         if name in got
     }
-    return measured, empty
+    return measured, Expectation(tensors, empty)
 
 
 def _has_empty_rows(problem: Problem) -> bool:

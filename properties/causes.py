@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.precision import common
 from attncheck.properties.result import Result
-from attncheck.properties.shrink import FEATURES, changed, features_of, shrink, without
+from attncheck.properties.shrink import changed, shrink, without
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
+from attncheck.reference.features import FEATURES, features_of
 
 Symptom = tuple[str | None, str | None]  # what went wrong, and where
 
@@ -82,11 +83,7 @@ class Causes:
         return result if result.kind == "wrong" else failure
 
     def _is_faint_echo(self, cause: Cause) -> bool:
-        """Where a wrong result is only slightly wrong, it looks like a lack of accuracy."""
-        wrong = [each.example for each in self.found if each.example.kind == "wrong"]
-        return bool(cause.fits) and any(
-            features_of(each.case) <= features_of(cause.example.case) for each in wrong
-        )
+        return bool(cause.fits) and any(_echoes(each, cause.example) for each in self.found)
 
     def _reproduce(self, case: Case, failure: Result) -> Result | None:
         result = self._check(case, failure.fits)
@@ -96,9 +93,7 @@ class Causes:
     def _explains(self, cause: Cause, failure: Result) -> bool:
         """Whether the failure stays when it has only the features that the cause needs."""
         if failure.kind == "imprecise":
-            needs = features_of(cause.example.case)
-            echo = cause.example.kind == "wrong" and needs <= features_of(failure.case)
-            return echo or bool(cause.fits)
+            return _echoes(cause, failure) or bool(cause.fits)
         if symptom(failure)[0] not in ("wrong", "nan") and symptom(failure) == symptom(
             cause.example
         ):
@@ -113,6 +108,12 @@ class Causes:
             if case == failure.case or self._reproduce(case, failure):
                 return True
         return False
+
+
+def _echoes(cause: Cause, imprecise: Result) -> bool:
+    """Where a wrong result is only slightly wrong, it looks like a lack of accuracy."""
+    example = cause.example
+    return example.kind == "wrong" and features_of(example.case) <= features_of(imprecise.case)
 
 
 def _related(cause: Cause, example: Result, minimal: bool) -> bool:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from attncheck.properties.verdict import WORST_LIMIT, Measurement
+from attncheck.properties.measurement import AXES, WORST_LIMIT, HeatMap, Measurement
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 
@@ -26,6 +26,10 @@ class Result:
     unchecked: dict[str, str] = field(default_factory=dict)
     #: For an imprecise result: the looser arithmetics that it fits, the tightest first.
     fits: tuple[Arithmetic, ...] = ()
+    #: Where the first tensor at fault is wrong.
+    heat_map: HeatMap | None = None
+    #: Some query of the case sees no key.
+    empty_rows: bool = False
     #: The worst element is in a row that sees no key.
     in_empty_row: bool = False
     #: The results would be right under the other alignment.
@@ -36,19 +40,9 @@ class Result:
         return self.status == "fail"
 
 
-_AXES = {
-    "lse": ("batch", "head", "row"),
-    "dk": ("batch", "KV head", "key", "dim"),
-    "dv": ("batch", "KV head", "key", "dim"),
-    "dbias": ("batch", "head", "row", "key"),
-    "dsink": ("head",),
-}
-
-
 def explain(name: str, measured: Measurement) -> str:
     """Where a failing tensor is worst, what it holds there, and what was allowed."""
-    axes = _AXES.get(name, ("batch", "head", "row", "dim"))
-    place = ", ".join(f"{axis} {n}" for axis, n in zip(axes, measured.index, strict=False))
+    place = ", ".join(f"{axis} {n}" for axis, n in zip(AXES[name], measured.index, strict=False))
     element = (
         f"{place}: got {measured.got:.7g}, expected {measured.expected:.7g}, "
         f"allowed ±{measured.allowed:.2g}"

@@ -12,25 +12,15 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.result import Result
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.errors import InputError
-from attncheck.reference.fields import LAYOUT_FIELDS
+from attncheck.reference.features import FEATURES, features_of
 
 Changes = dict[str, Any]
 
-# What a failure may need, each of which can be switched off.
-FEATURES = (
-    *("dropout_p", "fp8", "paging", "varlen", "num_splits", "mask", "bias", "alibi", "softcap"),
-    *("sink_logits", "sink_tokens", "window_left", "window_right", "causal", "scale"),
-    *("shared_kv", *LAYOUT_FIELDS, "gqa", "unequal_dims"),
-)
 # Fields whose default is the easiest to think about, though it is no feature to be without.
 _PLAINER = (
     *("values", "mask_dims", "bias_dims", "bias_dtype", "page_layout", "page_size"),
     *("fp8_scale", "fp8_operands", "dtype", "seed"),
 )
-
-
-def features_of(case: Case) -> frozenset[str]:
-    return frozenset(name for name in FEATURES if getattr(case, name) != DEFAULTS.get(name, False))
 
 
 def without(case: Case, feature: str) -> Changes:

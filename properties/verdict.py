@@ -1,62 +1,39 @@
-"""The pass rule: one result against its expected value, in sigmas. It has no other home."""
+"""Measuring one result against its expected value."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from attncheck.properties.measurement import (
+    AXES,
+    HEAT_CELLS,
+    HEAT_LEVELS,
+    MEAN_LIMIT,
+    RMS_LIMIT,
+    WORST_LIMIT,
+    HeatMap,
+    Measurement,
+)
 from attncheck.reference.case import Case
 from attncheck.reference.expected import Expected
 
-# One sigma is the largest error of a rounding, and at least 1.7 times its RMS error. So 5 sigma
-# is over 8 standard deviations. `docs/verdict.md` has the margins measured on sound kernels.
-WORST_LIMIT = 5.0
-# Over many independent errors the RMS stays under 0.58 and the mean near 0. With few, either can
-# be as large as the worst, so both limits start at WORST_LIMIT and fall as 1/sqrt(count).
-RMS_LIMIT = 1.0
-MEAN_LIMIT = 0.5
 
-
-@dataclass(frozen=True, kw_only=True)
-class Measurement:
-    """The errors of one tensor. All are in sigmas but `max_abs_error`."""
-
-    worst: float  # infinite for a NaN or an infinity that should not be there
-    rms: float
-    mean: float  # signed, and taken along the expected value's sign or not, whichever is larger
-    rms_limit: float
-    mean_limit: float
-    max_abs_error: float
-    #: An all-zero answer would have failed, so passing means something.
-    informative: bool
-    # The worst element:
-    index: tuple[int, ...]
-    got: float
-    expected: float
-    allowed: float
-
-    @property
-    def load(self) -> float:
-        """The largest share of a limit that is used. Over 1 fails."""
-        shares = self.rms / self.rms_limit, abs(self.mean) / self.mean_limit
-        return max(self.worst / WORST_LIMIT, *shares)
-
-    @property
-    def passed(self) -> bool:
-        return self.load <= 1
+def errors(got: Tensor, expected: Expected) -> tuple[Tensor, Tensor, Tensor]:
+    """Each element's error as a plain number and in sigmas, and whether it is checked at all."""
+    value, sigma = expected.value, expected.sigma
+    # A result that may lie beyond its format may be infinite, or NaN after a sum of infinities.
+    beyond = value.abs() + WORST_LIMIT * sigma > torch.finfo(got.dtype).max
+    got = got.double()
+    checked = sigma.isfinite() & (got.isfinite() | ~(value.isfinite() & beyond))
+    error = torch.where(checked & (got != value), got - value, 0)
+    z = torch.where(error == 0, 0, error / sigma).nan_to_num(math.inf, math.inf, math.inf)
+    return error, z, checked
 
 
 def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measurement:
-    value, sigma = expected.value, expected.sigma
-    largest = torch.finfo(got.dtype).max
-    got = got.double()
-    # A result that may lie beyond its format may be infinite, or NaN after a sum of infinities.
-    may_overflow = value.isfinite() & (value.abs() + WORST_LIMIT * sigma > largest)
-    checked = sigma.isfinite() & (got.isfinite() | ~may_overflow)
-    error = torch.where(checked & (got != value), got - value, 0)
-    z = torch.where(error == 0, 0, error / sigma).nan_to_num(math.inf, math.inf, math.inf)
-
+    error, z, checked = errors(got, expected)
+    got, value, sigma = got.double(), expected.value, expected.sigma
     # Elements that are exactly 0 by construction, and are so, say nothing about accuracy.
     live = checked & value.isfinite() & ((value != 0) | (got != 0))
     count = live.sum().clamp_min(1)
@@ -70,13 +47,16 @@ def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measureme
             finite_z.sum() / count,
             (finite_z * value.sign()).sum() / count,
             error.abs().nan_to_num(math.inf, math.inf).amax(),
+            (error.nan_to_num(0, 0, 0).square().sum() / count).sqrt(),
+            torch.where(live, value, 0).abs().amax(),
             zero_z.amax(),
             live.any(-1).sum(),
             place,
             *(each.flatten()[place] for each in (got, value, sigma)),
         ]
     ).tolist()
-    worst, rms, mean, outward, max_abs_error, zero_worst, rows, flat_index, *element = numbers
+    worst, rms, mean, outward, max_abs_error, rms_abs_error, max_abs_value, *rest = numbers
+    zero_worst, rows, flat_index, *element = rest
 
     slack = _independent_errors(name, int(rows), value.shape[-1], case) ** -0.5
     # LSE's sigma already adds its errors as if all had one sign, so its mean may use all of it.
@@ -85,14 +65,38 @@ def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measureme
         worst=worst,
         rms=rms,
         mean=max(mean, outward, key=abs),
+        bias=outward,
         rms_limit=RMS_LIMIT + (WORST_LIMIT - RMS_LIMIT) * slack,
         mean_limit=least_mean_limit + (WORST_LIMIT - least_mean_limit) * slack,
         max_abs_error=max_abs_error,
+        rms_abs_error=rms_abs_error,
+        max_abs_value=max_abs_value,
         informative=zero_worst > WORST_LIMIT,
         index=_unravel(int(flat_index), value.shape),
         got=element[0],
         expected=element[1],
         allowed=WORST_LIMIT * element[2],
+    )
+
+
+def heat_map(name: str, got: Tensor, expected: Expected, worst: tuple[int, ...]) -> HeatMap:
+    """Of the head that holds the worst element, or of all heads if each has one column."""
+    z = errors(got, expected)[1].abs()
+    axes, place = AXES[name], worst[:2]
+    if name == "lse":
+        z, axes, place = z[worst[0], :, :, 0], axes[1:], worst[:1]
+    elif name == "dsink":
+        z, axes, place = z.reshape(1, -1), ("", *axes), ()
+    else:
+        z, axes = z[place], axes[2:]
+    levels = torch.bucketize(z.contiguous(), z.new_tensor(HEAT_LEVELS)) + z.isinf()
+    size = [min(each, HEAT_CELLS) for each in z.shape]
+    cells = torch.nn.functional.adaptive_max_pool2d(levels.float()[None], size)[0].int().tolist()
+    return HeatMap(
+        place=", ".join(f"{axis} {n}" for axis, n in zip(AXES[name], place, strict=False)),
+        axes=(axes[0], axes[1]),
+        shape=(z.shape[0], z.shape[1]),
+        cells=tuple("".join(map(str, row)) for row in cells),
     )
 
 

@@ -9,10 +9,9 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention import Attention, Results
 from attncheck.reference.budget_backward import BackwardBudget
 from attncheck.reference.budget_forward import ForwardBudget
+from attncheck.reference.fields import TENSORS
 from attncheck.reference.problem import Problem
 from attncheck.reference.roundings import Roundings
-
-TENSORS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsink")
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ Reader = Callable[[Any], Any]
 MAX_AXIS = 2**24
 MAX_HEAD_DIM = 1024
 
+TENSORS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsink")
 ALIGNMENTS = ("bottom_right", "top_left")
 MASKS = ("none", "random", "document", "block", "topk")
 BIASES = ("none", "normal", "large", "fill", "lowest", "neg_inf")

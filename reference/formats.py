@@ -1,10 +1,12 @@
-"""Floating-point formats, described as data."""
+"""Floating-point formats, described as data. Reading a case needs these, and not torch."""
 
 from dataclasses import dataclass
-
-import torch
+from typing import TYPE_CHECKING
 
 from attncheck.reference.errors import unknown
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -12,10 +14,17 @@ class Format:
     """A binary floating-point format with subnormals."""
 
     name: str
-    dtype: torch.dtype
+    torch_name: str
     fraction_bits: int
     min_exponent: int
     largest: float
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self.torch_name)
+        return dtype
 
     @property
     def unit(self) -> float:
@@ -30,12 +39,12 @@ class Format:
 FORMATS = {
     each.name: each
     for each in (
-        Format("fp32", torch.float32, 23, -126, (2 - 2.0**-23) * 2.0**127),
-        Format("fp16", torch.float16, 10, -14, 65504.0),
-        Format("bf16", torch.bfloat16, 7, -126, (2 - 2.0**-7) * 2.0**127),
-        Format("e4m3fn", torch.float8_e4m3fn, 3, -6, 448.0),
-        Format("e4m3fnuz", torch.float8_e4m3fnuz, 3, -7, 240.0),
-        Format("e5m2", torch.float8_e5m2, 2, -14, 57344.0),
+        Format("fp32", "float32", 23, -126, (2 - 2.0**-23) * 2.0**127),
+        Format("fp16", "float16", 10, -14, 65504.0),
+        Format("bf16", "bfloat16", 7, -126, (2 - 2.0**-7) * 2.0**127),
+        Format("e4m3fn", "float8_e4m3fn", 3, -6, 448.0),
+        Format("e4m3fnuz", "float8_e4m3fnuz", 3, -7, 240.0),
+        Format("e5m2", "float8_e5m2", 2, -14, 57344.0),
     )
 }
 DTYPES = ("bf16", "fp16", "fp32")
@@ -43,7 +52,7 @@ FP8_FORMATS = ("e4m3fn", "e4m3fnuz", "e5m2")
 
 _SPELLINGS = {
     **{name: name for name in FORMATS},
-    **{str(each.dtype).removeprefix("torch."): name for name, each in FORMATS.items()},
+    **{each.torch_name: name for name, each in FORMATS.items()},
     "float": "fp32",
     "half": "fp16",
     "e4m3": "e4m3fn",

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from attncheck.properties.measurement import Measurement
 from attncheck.properties.result import Result
 from attncheck.reference.errors import InputError
 
@@ -42,10 +43,9 @@ class RunFolder:
             "fits": [each.departures() for each in result.fits],
             "unchecked": result.unchecked,
             "shrunk": shrunk,
-            "measurements": {
-                name: {key: _strict(value) for key, value in dataclasses.asdict(each).items()}
-                for name, each in result.measurements.items()
-            },
+            "empty_rows": result.empty_rows,
+            "heat_map": result.heat_map and dataclasses.asdict(result.heat_map),
+            "measurements": {name: _stored(each) for name, each in result.measurements.items()},
         }
         record |= {key: value for key, value in optional.items() if value}
         with (self.path / "results.jsonl").open("a", encoding="utf-8") as file:
@@ -91,6 +91,14 @@ def _stamp(moment: datetime) -> str:
     return moment.isoformat(timespec="seconds")
 
 
-def _strict(value: object) -> object:
+def _stored(measured: Measurement) -> dict[str, object]:
+    """Reading is quicker with fewer digits, and without the worst element of a passing tensor."""
+    left_out = ("index", "got", "expected", "allowed") if measured.passed else ()
+    return {key: _number(value) for key, value in vars(measured).items() if key not in left_out}
+
+
+def _number(value: object) -> object:
     """JSON has no NaN or infinity, so they are written as the strings that `float` reads."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.7g}") if math.isfinite(value) else str(value)

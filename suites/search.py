@@ -13,10 +13,10 @@ from attncheck.kernels.registry import require_device
 from attncheck.properties.agreement import check_case
 from attncheck.properties.causes import Cause, Causes
 from attncheck.properties.result import Result
-from attncheck.properties.shrink import features_of
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unavailable
+from attncheck.reference.features import features_of
 from attncheck.suites import devices
 from attncheck.suites.run_folder import RunFolder
 from attncheck.suites.stream import drawn_cases

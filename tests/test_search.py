@@ -9,7 +9,8 @@ from judging import judge, scaled_gradient
 import attncheck
 from attncheck import CheckFailed, Unsupported
 from attncheck.kernels import faults, tiled
-from attncheck.properties.shrink import features_of, shrink
+from attncheck.properties.shrink import shrink
+from attncheck.reference.features import features_of
 from attncheck.suites import devices, search, stream, suite
 
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import attncheck
 from attncheck import Case, InputError, strategies
 from attncheck.kernels import tiled
-from attncheck.properties.shrink import features_of
 from attncheck.reference import fields
 from attncheck.reference.choices import Choices
+from attncheck.reference.features import features_of
 from attncheck.suites import stream, suite
 
 PLAIN = Case(batch=2, heads_q=2, seq_q=5, seq_k=9, head_dim=8)
