@@ -79,6 +79,14 @@ def efficient_head_stride_0_with_one_query():
 
 
 @fault
+def efficient_head_stride_0_misreads_the_bias():
+    q, k, v = qkv(65, 64, heads=2)
+    # It reads 64 heads further on. They exist here, so that the read stays inside the tensor.
+    bias = (4 * torch.randn(1, 80, 65, 64)).to(q)[:, :2]
+    return compare(EFFICIENT, q, k[:, :1].expand_as(k), v[:, :1].expand_as(v), bias)
+
+
+@fault
 def flash_scale_of_0_or_less():
     return compare(FLASH, *qkv(8, 8), is_causal=True, scale=-0.125)
 

@@ -2,15 +2,20 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from attncheck import text
+from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.folders import Adiffs
+from attncheck.adiffs.ruling import rule
 from attncheck.kernels import registry
-from attncheck.kernels.contract import Function
+from attncheck.kernels.contract import Function, Kernel
+from attncheck.known import KnownHere
 from attncheck.properties import agreement
-from attncheck.properties.result import STATUSES
+from attncheck.properties.result import STATUSES, Result
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, Unavailable
 from attncheck.run import Report, Run
@@ -33,6 +38,7 @@ def check(
     time: float | None = None,
     cases: int | None = None,
     seed: int = 0,
+    adiffs: str | Path | None = None,
     out: str | Path | None = None,
 ) -> Report:
     """Fuzz a kernel as `attncheck run` does, and raise `CheckFailed` unless it passes.
@@ -43,7 +49,9 @@ def check(
     if registry.LOADING.get():
         return _SKIPPED
     try:
-        run = Run.plan([kernel], suite, device=device, time=time, cases=cases, seed=seed)
+        run = Run.plan(
+            [kernel], suite, device=device, time=time, cases=cases, seed=seed, adiffs=adiffs
+        )
     except Unavailable as error:
         raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
     if out is not None:
@@ -52,7 +60,7 @@ def check(
     report = run.report()
     if not report.passed:
         raise CheckFailed(report)
-    for caveat in text.caveats(run.tallies[0]):
+    for caveat in (*run.known(), *text.caveats(run.tallies[0])):
         warnings.warn(caveat, stacklevel=2)
     return report
 
@@ -82,11 +90,18 @@ def check_case(
         counts={status: int(status == result.status) for status in STATUSES},
         failures=[result.case] if result.failed else [],
         passed=result.status == "pass",
-        text=text.verdict(found, result),
+        text=text.verdict(found, result, _entries_covering(found, result, chosen)),
     )
     if result.failed:
         raise CheckFailed(report)
     return report
+
+
+def _entries_covering(kernel: Kernel, result: Result, device: torch.device) -> Sequence[Entry]:
+    """For information only: one case gets its plain verdict, so that it can be bisected."""
+    if not result.failed:
+        return ()
+    return rule(result, KnownHere(Adiffs(), device).entries(kernel)).entries
 
 
 def _without_results(message: str) -> Report:

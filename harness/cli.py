@@ -8,22 +8,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from attncheck import release_commands
+from attncheck.options import (
+    BAD_INPUT,
+    FAILED,
+    INTERRUPTED,
+    NOT_TESTED,
+    PASSED,
+    PLAIN,
+    AdiffsFolder,
+)
 from attncheck.reference.errors import InputError, Unavailable
 from attncheck.terminal import say, status
 
 if TYPE_CHECKING:
     from attncheck.suites.search import Tally
 
-# The exit codes suit `git bisect run`.
-PASSED, FAILED, BAD_INPUT, NOT_TESTED, INTERRUPTED = 0, 1, 2, 125, 130
-
-app = typer.Typer(
-    help="Fuzz attention kernels against a float64 reference.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = typer.Typer(help="Fuzz attention kernels against a float64 reference.", **PLAIN)
 
 _KERNEL = "A registered name, file.py:function or module:function."
 Device = Annotated[
@@ -33,7 +34,9 @@ Device = Annotated[
 
 @app.command()
 def run(
-    suite: Annotated[str, typer.Argument(help="A suite's name, or a TOML file.")] = "smoke",
+    suite: Annotated[
+        str | None, typer.Argument(help="A suite's name, or a TOML file. Default: smoke.")
+    ] = None,
     kernel: Annotated[
         list[str] | None, typer.Option(help=f"{_KERNEL} Repeatable. Default: ours and sdpa-math.")
     ] = None,
@@ -41,6 +44,10 @@ def run(
     time: Annotated[float | None, typer.Option(help="Seconds for the whole search.")] = None,
     cases: Annotated[int | None, typer.Option(help="Cases to draw for each kernel.")] = None,
     seed: Annotated[int, typer.Option(help="Another seed draws other cases.")] = 0,
+    like: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Repeat that run's cases, for the gate.")
+    ] = None,
+    adiffs: AdiffsFolder = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder. Default: a new one in attncheck-runs/.")
     ] = None,
@@ -52,7 +59,16 @@ def run(
         from attncheck.run import Run
         from attncheck.suites import devices
 
-        job = Run.plan(kernel or [], suite, device=device, time=time, cases=cases, seed=seed)
+        job = Run.plan(
+            kernel or [],
+            suite,
+            device=device,
+            time=time,
+            cases=cases,
+            seed=seed,
+            like=like,
+            adiffs=adiffs,
+        )
         job.open_folder(out)
         assert job.folder is not None
         show(None)
@@ -78,11 +94,11 @@ def run(
         except KeyboardInterrupt:
             for tally in job.tallies:
                 print_causes(tally, final=True)
-    say(f"\n{text.summary(job.tallies)}\nResults: {job.folder.path}")
+    say(f"\n{job.summary()}\nResults: {job.folder.path}")
     if not all(tally.done for tally in job.tallies):
         raise typer.Exit(INTERRUPTED)
     report = job.report()
-    raise typer.Exit(PASSED if report.passed else FAILED if report.counts["fail"] else NOT_TESTED)
+    raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
 
 
 @app.command()
@@ -111,6 +127,11 @@ def list_all(device: Device = None) -> None:
 
         page = listing(device)
     say(page)
+
+
+app.command()(release_commands.report)
+app.command()(release_commands.gate)
+app.add_typer(release_commands.adiffs_app, name="adiffs")
 
 
 def main() -> None:

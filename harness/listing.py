@@ -7,8 +7,8 @@ import torch
 from attncheck.kernels import registry
 from attncheck.kernels.architecture import architecture
 from attncheck.reference.errors import Unavailable
+from attncheck.reference.wording import table
 from attncheck.suites import devices, suite
-from attncheck.text import table
 
 
 def listing(given_device: str | None) -> str:

@@ -1,6 +1,5 @@
 """The terminal: a status line while it is watched, and text that is printed as it is."""
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +8,12 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from attncheck.reference.wording import printable
+
 _COLOURS = {
-    r"^(FAIL(ED)?|error)\b": "bold red",
+    r"^(FAIL(ED)?|BLOCK(S|ED)|NOT RECORDED|error)\b": "bold red",
     r"^PASS(ED)?\b": "bold green",
-    r"^(NOT TESTED|UNFINISHED|DECLINED|UNINFORMATIVE)\b": "bold yellow",
+    r"^(NOT TESTED|UNFINISHED|KNOWN|EXPERIMENTAL|DECLINED|UNINFORMATIVE)\b": "bold yellow",
 }
 
 
@@ -21,7 +21,7 @@ def say(message: str, *, error: bool = False) -> None:
     """Print without markup or wrapping, so that a command can be copied and a name is a name."""
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "utf-8"
-    message = _printable(message).encode(encoding, "backslashreplace").decode(encoding)
+    message = printable(message).encode(encoding, "backslashreplace").decode(encoding)
     styled = Text(message)
     for pattern, style in _COLOURS.items():
         styled.highlight_regex(f"(?m){pattern}", style)
@@ -48,12 +48,8 @@ def status(first: str) -> Iterator[Callable[[str | None], None]]:
         if line is None:
             progress.stop()
         else:
-            progress.update(task, description=_printable(line))
+            progress.update(task, description=printable(line))
             progress.start()
 
     with progress:
         yield show
-
-
-def _printable(message: str) -> str:
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", message)

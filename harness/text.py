@@ -1,30 +1,22 @@
 """Failures, verdicts and summaries as plain text."""
 
 import difflib
-import shlex
-import textwrap
 from collections.abc import Sequence
 
 import torch
 
+from attncheck.adiffs.entry import Entry
 from attncheck.kernels.contract import Kernel
 from attncheck.kernels.keywords import KEYWORDS
 from attncheck.properties import precision
 from attncheck.properties.causes import Cause
 from attncheck.properties.measurement import WORST_LIMIT
-from attncheck.properties.result import Result
+from attncheck.properties.result import KINDS, Result, replay_command
+from attncheck.reference.case import Case
 from attncheck.reference.features import family
 from attncheck.reference.fields import TENSORS
+from attncheck.reference.wording import count, paragraph, table
 from attncheck.suites.search import Tally
-
-_KINDS = {
-    "wrong": "wrong result",
-    "imprecise": "less accurate than declared",
-    "nan": "NaN or infinity",
-    "shape": "malformed result",
-    "dtype": "malformed result",
-    "error": "the kernel raised an error",
-}
 
 
 def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
@@ -35,14 +27,16 @@ def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
     lines.append(
         f"{'Smallest case' if cause.minimal else 'Case (not fully shrunk)'}: {example.case}"
     )
-    if kernel.address:
-        words = ["attncheck", "replay", str(example.case), "--kernel", kernel.address]
-        lines.append(f"Replay: {shlex.join([*words, '--device', str(device)])}")
-    else:
-        call = f"attncheck.check_case(kernel, {str(example.case)!r}, device={str(device)!r})"
-        lines.append(f"Replay: {call}")
-    headline = f"FAIL {kernel.name}: {_KINDS[str(example.kind)]}"
-    return _paragraph(headline, lines)
+    lines.append(f"Replay: {replay_command(example.case, kernel.address, str(device))}")
+    headline = f"FAIL {kernel.name}: {KINDS[str(example.kind)]}"
+    return paragraph(headline, lines)
+
+
+def known(kernel: Kernel, entry: Entry, cases: Sequence[Case]) -> str:
+    headline = f"KNOWN {kernel.name}: {entry.label} {entry.name}, in {count(len(cases), 'case')}"
+    smallest = min(cases, key=lambda case: case.scores)
+    lines = [f"{entry.reason} {entry.link}".strip(), entry.effect(), *filter(None, [entry.source])]
+    return paragraph(headline, [*lines, f"Case: {smallest}"])
 
 
 def progress(tally: Tally) -> str:
@@ -50,13 +44,14 @@ def progress(tally: Tally) -> str:
     return f"{line}, shrinking" if tally.shrinking else line
 
 
-def verdict(kernel: Kernel, result: Result) -> str:
+def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
     """One case in full."""
     headline = f"{result.status.upper()} {kernel.name}"
     if result.kind:
-        headline += f": {_KINDS[result.kind]}"
+        headline += f": {KINDS[result.kind]}"
     lines = [f"Case: {result.case}", *filter(None, [result.message])]
     lines += [f"Not checked: {name}; {reason}." for name, reason in result.unchecked.items()]
+    lines += [f"Known as {x.label} {x.name}: {x.reason} {x.source}".strip() for x in entries]
     if result.fits:
         lines.append(precision.advice(kernel.arithmetic, result.fits))
     if result.measurements:
@@ -73,20 +68,21 @@ def verdict(kernel: Kernel, result: Result) -> str:
             for name, each in result.measurements.items()
         ]
         lines += ["", "Errors in sigmas, and the largest as a plain number:", table(rows)]
-    return _paragraph(headline, lines)
+    return paragraph(headline, lines)
 
 
-def summary(tallies: Sequence[Tally]) -> str:
-    rows = [("kernel", "tested", "failed", "declined", "uninformative", "checked")]
+def summary(tallies: Sequence[Tally], unaccepted: int) -> str:
+    rows: list[tuple[str, ...]] = [
+        ("kernel", "tested", "failed", "known", "declined", "uninformative", "checked")
+    ]
     notes = []
     for tally in tallies:
-        counts = tally.counts
-        numbers = tally.tested, counts["fail"], counts["declined"], counts["uninformative"]
+        others = (tally.counts[x] for x in ("fail", "known", "declined", "uninformative"))
+        numbers = (f"{number:,}" for number in (tally.tested, *others))
         checked = " ".join(name for name in TENSORS if tally.tensors[name])
-        first, second, third, fourth = (f"{number:,}" for number in numbers)
-        rows.append((tally.kernel.name, first, second, third, fourth, checked or "nothing"))
+        rows.append((tally.kernel.name, *numbers, checked or "nothing"))
         notes += [f"{tally.kernel.name}: {_features(tally)}"] * bool(tally.tested) + caveats(tally)
-    return "\n".join([table(rows), *notes, _conclusion(tallies)])
+    return "\n".join([table(rows), *notes, _conclusion(tallies, unaccepted)])
 
 
 def _features(tally: Tally) -> str:
@@ -97,15 +93,17 @@ def _features(tally: Tally) -> str:
 def caveats(tally: Tally) -> list[str]:
     """What a reader should know before trusting a pass."""
     notes = [tally.note] if tally.note else []
+    if tally.tested and not tally.sound and not tally.counts["fail"]:
+        notes.append("every case hit a known defect, so nothing was shown to work")
     if oom := tally.counts["oom"]:
-        notes.append(f"{_count(oom, 'case')} did not fit in memory")
+        notes.append(f"{count(oom, 'case')} did not fit in memory")
     if tally.reasons and tally.reasons.total() >= tally.tested:
         notes.append(
             f"most cases were not run, chiefly because: {tally.reasons.most_common()[0][0]}"
         )
-    for (name, reason), count in tally.unchecked.most_common():
+    for (name, reason), cases in tally.unchecked.most_common():
         if name != "lse" or tally.tensors["lse"]:  # having no LSE at all is ordinary
-            notes.append(f"{name} not checked in {_count(count, 'case')}: {reason}")
+            notes.append(f"{name} not checked in {count(cases, 'case')}: {reason}")
     for name in tally.kernel.unused_parameters:
         nearest = difflib.get_close_matches(name, KEYWORDS, n=1)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
@@ -113,28 +111,18 @@ def caveats(tally: Tally) -> list[str]:
     return [f"{tally.kernel.name}: {note}" for note in notes]
 
 
-def _conclusion(tallies: Sequence[Tally]) -> str:
+def _conclusion(tallies: Sequence[Tally], unaccepted: int) -> str:
     tested = sum(tally.tested for tally in tallies)
     if failed := sum(tally.counts["fail"] for tally in tallies):
         causes = sum(len(tally.causes) for tally in tallies)
-        return f"FAILED: {failed:,} of {_count(tested, 'case')}, from {_count(causes, 'cause')}."
+        return f"FAILED: {failed:,} of {count(tested, 'case')}, from {count(causes, 'cause')}."
+    if unaccepted:
+        return f"FAILED: {count(unaccepted, 'known defect')} not accepted."
     if not all(tally.done for tally in tallies):
-        return f"UNFINISHED: no failure in {_count(tested, 'case')}."
+        return f"UNFINISHED: no failure in {count(tested, 'case')}."
     if untested := [tally.kernel.name for tally in tallies if not tally.counts_as_tested]:
         return f"NOT TESTED: {', '.join(untested)}."
     load = max(tally.load for tally in tallies)
-    return f"PASSED: {_count(tested, 'case')}; the closest used {load:.0%} of its limit."
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join(lines)
-
-
-def _paragraph(headline: str, lines: Sequence[str]) -> str:
-    return headline + "\n" + textwrap.indent("\n".join(lines), "  ")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    known = sum(tally.counts["known"] for tally in tallies)
+    cases = count(tested - known, "case") + (f", beside {known:,} known failures" if known else "")
+    return f"PASSED: {cases}; the closest used {load:.0%} of its limit."

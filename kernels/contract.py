@@ -51,6 +51,7 @@ class Kernel:
     arithmetic: Arithmetic
     devices: tuple[str, ...]
     cases_per_shape: int
+    versions: Mapping[str, str]
     declarations: Mapping[str, Any]  # as they were given
     #: The `--kernel` value that finds it in a fresh process, where that is known.
     address: str | None = None
@@ -89,7 +90,7 @@ def kernel(
 
     `docs/kernels.md` describes each declaration: name, dtypes, head_dims, value_dims, layout,
     align, gqa, unequal_lengths, strides, accepts, gradients, lse_base, empty_rows, empty_lse,
-    arithmetic, devices and cases_per_shape.
+    arithmetic, devices, cases_per_shape and versions.
     """
     if function is None:
         return lambda function: kernel(function, **declarations)
@@ -122,6 +123,7 @@ _DEFAULTS: dict[str, Any] = {
     "arithmetic": Arithmetic(),
     "devices": ("cpu", "cuda"),
     "cases_per_shape": 1,
+    "versions": {},
 }
 
 
@@ -186,6 +188,7 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
         arithmetic=read("arithmetic", _arithmetic),
         devices=read("devices", each_of("cpu", "cuda")),
         cases_per_shape=read("cases_per_shape", integer(1, 1000)),
+        versions=read("versions", lambda given: {word(k): str(v) for k, v in dict(given).items()}),
         declarations=declarations,
     )
 

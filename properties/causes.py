@@ -5,7 +5,6 @@ other needs. That is a guess from outside the kernel: two faults may look like o
 two. Every failure is stored either way.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -31,7 +30,7 @@ class Cause:
 
 def symptom(failure: Result) -> Symptom:
     if failure.kind == "error":
-        return ("error", re.sub(r"\d+|'[^']*'", "", failure.message.partition("\n")[0])[:80])
+        return ("error", failure.gist)
     if failure.kind == "imprecise":
         return ("imprecise", None)
     if failure.misaligned:

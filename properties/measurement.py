@@ -65,4 +65,4 @@ class HeatMap:
     place: str  # which matrix
     axes: tuple[str, str]  # down, and across
     shape: tuple[int, int]  # in elements
-    cells: tuple[str, ...]  # a digit for each cell, row by row
+    cells: str  # a digit for each cell, with a space between rows

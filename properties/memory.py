@@ -18,7 +18,7 @@ def needed_bytes(case: Case, device: torch.device) -> int:
     backward = case.has_gradients
     heads, dims = case.batch * case.heads_q, case.head_dim + case.value_dim
     block = max(BLOCK_SCORES[device.type], MIN_BLOCK_ROWS * heads * case.max_k)
-    scores = heads * case.max_q * case.max_k
+    scores = case.scores
     elements = min(block, scores) * (45 if backward else 25)
     elements += heads * case.max_q * dims * 8
     elements += case.batch * case.heads_kv * case.max_k * dims * (18 if backward else 5)

@@ -78,18 +78,19 @@ def common(
     return tuple(dict.fromkeys(each for each in unions if len(steps(each)) == fewest))
 
 
+def described(declared: Arithmetic, looser: Arithmetic) -> str:
+    """The shortcuts that the looser arithmetic takes."""
+    taken = (
+        text
+        for (key, value), text in _SHORTCUTS.items()
+        if getattr(looser, key) == value != getattr(declared, key)
+    )
+    return " with ".join(taken)
+
+
 def advice(declared: Arithmetic, fits: Sequence[Arithmetic]) -> str:
     """What the errors match, and how to declare it."""
-
-    def described(looser: Arithmetic) -> str:
-        taken = (
-            text
-            for (key, value), text in _SHORTCUTS.items()
-            if getattr(looser, key) == value != getattr(declared, key)
-        )
-        return " with ".join(taken)
-
-    lines = [f"The errors match {', or '.join(map(described, fits))}."]
+    lines = [f"The errors match {', or '.join(described(declared, each) for each in fits)}."]
     lines.append("A small fault, such as a scale that is slightly off, can look the same.")
     which = "that is how" if len(fits) == 1 else "one of these is how"
     lines.append(f"If {which} the kernel is meant to compute, declare it:")

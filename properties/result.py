@@ -1,20 +1,32 @@
 """The result of one case on one kernel, and the sentences that explain a measurement."""
 
 import math
+import re
+import shlex
 from dataclasses import dataclass, field
 
 from attncheck.properties.measurement import AXES, WORST_LIMIT, HeatMap, Measurement
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 
-STATUSES = ("pass", "fail", "declined", "uninformative", "oom")
+STATUSES = ("pass", "fail", "known", "declined", "uninformative", "oom")
+TESTED = ("pass", "fail", "known")
+KINDS = {
+    "wrong": "wrong result",
+    "imprecise": "less accurate than declared",
+    "nan": "NaN or infinity",
+    "shape": "malformed result",
+    "dtype": "malformed result",
+    "error": "the kernel raised an error",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
     kernel: str
     case: Case
-    #: pass, fail, declined (by the kernel), uninformative (zeros would pass), or oom.
+    #: pass, fail, known (a failure that adiffs entries cover), declined (by the kernel),
+    #: uninformative (zeros would pass), or oom.
     status: str
     #: For a failure: wrong, imprecise, nan, shape, dtype or error.
     kind: str | None = None
@@ -34,10 +46,24 @@ class Result:
     in_empty_row: bool = False
     #: The results would be right under the other alignment.
     misaligned: bool = False
+    #: The names of the adiffs entries that cover a known failure.
+    known: tuple[str, ...] = ()
 
     @property
     def failed(self) -> bool:
         return self.status == "fail"
+
+    @property
+    def gist(self) -> str:
+        """The first line of the message, without the numbers and names that vary with the case."""
+        return re.sub(r"\d+|'[^']*'", "", self.message.partition("\n")[0])[:80]
+
+
+def replay_command(case: Case | str, address: str | None, device: str) -> str:
+    """What runs the case again in a fresh process. `address` is the kernel's `--kernel` value."""
+    if address is None:
+        return f"attncheck.check_case(kernel, {str(case)!r}, device={device!r})"
+    return shlex.join(["attncheck", "replay", str(case), "--kernel", address, "--device", device])
 
 
 def explain(name: str, measured: Measurement) -> str:

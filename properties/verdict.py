@@ -96,7 +96,7 @@ def heat_map(name: str, got: Tensor, expected: Expected, worst: tuple[int, ...])
         place=", ".join(f"{axis} {n}" for axis, n in zip(AXES[name], place, strict=False)),
         axes=(axes[0], axes[1]),
         shape=(z.shape[0], z.shape[1]),
-        cells=tuple("".join(map(str, row)) for row in cells),
+        cells=" ".join("".join(map(str, row)) for row in cells),
     )
 
 

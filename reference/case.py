@@ -1,6 +1,7 @@
 """The case: one attention problem, as frozen data with a short text form."""
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any, cast
@@ -13,7 +14,7 @@ from attncheck.reference.fields import LAYOUT_FIELDS, READERS, read_value, word,
 CASE_VERSION = 1
 
 _FOLLOWS = cast(int, None)  # stands for "as another field says" until __post_init__ has run
-_ALWAYS_WRITTEN = ("dtype", "batch", "heads_q", "heads_kv", "seq_q", "seq_k", "head_dim", "seed")
+_ALWAYS_WRITTEN = {"dtype", "batch", "heads_q", "heads_kv", "seq_q", "seq_k", "head_dim", "seed"}
 
 # Fields that only qualify another field, and mean nothing while that one is `none`.
 _QUALIFIES = {
@@ -160,6 +161,20 @@ class Case:
             raise InputError(f"case version {brief(version)} needs a newer attncheck")
         return cls(**given)
 
+    @classmethod
+    def stored(cls, text: str) -> "Case":
+        """`parse`, ten times as fast, for text that `str` wrote. It trusts the combination."""
+        try:
+            given = dict(map(_read_item, text.split()))
+        except (InputError, KeyError):
+            return cls.parse(text)
+        if not given.keys() >= _ALWAYS_WRITTEN:
+            return cls.parse(text)
+        case = object.__new__(cls)
+        vars(case).update(DEFAULTS, value_dim=given["head_dim"])
+        vars(case).update(given)
+        return case
+
     def written(self) -> dict[str, Any]:
         """The fields of the text form: the sizes, the seed, and all that is not at its default."""
         defaults = DEFAULTS | {"value_dim": self.head_dim}
@@ -207,6 +222,11 @@ class Case:
     @property
     def max_k(self) -> int:
         return max(self.seq_k) if isinstance(self.seq_k, tuple) else self.seq_k
+
+    @property
+    def scores(self) -> int:
+        """How many there are, padding included."""
+        return self.batch * self.heads_q * self.max_q * self.max_k
 
     @property
     def group(self) -> int:
@@ -257,6 +277,12 @@ class Case:
 
 
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Case)}
+
+
+@functools.lru_cache(2**16)
+def _read_item(item: str) -> tuple[str, Any]:
+    name, _, value = item.partition("=")
+    return name, READERS[name](value)
 
 
 def _uses(state: dict[str, Any], field: str) -> bool:

@@ -4,6 +4,7 @@ import platform
 import re
 from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,7 +42,19 @@ def versions(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         found |= {"cuda": torch.version.cuda, "rocm": torch.version.hip}
         found["miopen" if torch.version.hip else "cudnn"] = torch.backends.cudnn.version()
+        found["driver"] = _driver()
     return {package: str(version) for package, version in found.items() if version}
+
+
+def _driver() -> str | None:
+    file = Path(
+        "/sys/module/amdgpu/version" if torch.version.hip else "/proc/driver/nvidia/version"
+    )
+    try:
+        match = re.search(r"\d+\.\d+(\.\d+)*", file.read_text())
+    except OSError:
+        return None
+    return match[0] if match else None
 
 
 def is_poisoned(device: torch.device) -> bool:

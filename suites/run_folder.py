@@ -11,6 +11,7 @@ from typing import Any
 from attncheck.properties.measurement import Measurement
 from attncheck.properties.result import Result
 from attncheck.reference.errors import InputError
+from attncheck.suites.files import write_whole
 
 RUN_VERSION = 1
 DEFAULT_PARENT = Path("attncheck-runs")
@@ -42,6 +43,7 @@ class RunFolder:
             "message": result.message,
             "fits": [each.departures() for each in result.fits],
             "unchecked": result.unchecked,
+            "known": result.known,
             "shrunk": shrunk,
             "empty_rows": result.empty_rows,
             "heat_map": result.heat_map and dataclasses.asdict(result.heat_map),
@@ -56,9 +58,7 @@ class RunFolder:
         self._write_header()
 
     def _write_header(self) -> None:
-        draft = self.path / "run.json.tmp"
-        draft.write_text(json.dumps(self._header, indent=2) + "\n", encoding="utf-8")
-        draft.replace(self.path / "run.json")
+        write_whole(self.path / "run.json", json.dumps(self._header, indent=2) + "\n")
 
 
 def _claim(path: Path) -> Path:

@@ -1,0 +1,1 @@
+"""The per-architecture lists of AOTriton, read and written."""

@@ -1,0 +1,102 @@
+"""`adiffs export`: AOTriton's format, for the cases that it can express.
+
+A number there is a tolerance, so only an accuracy gap gets numbers. A defect becomes `NAN`, which
+marks the test as an expected failure.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from attncheck.adiffs.aotriton import severity
+from attncheck.adiffs.aotriton.importing import suite_path
+from attncheck.adiffs.aotriton.lines import TENSORS, Line, identifier
+from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.folders import Adiffs, architecture_name, parse
+from attncheck.adiffs.predicate import facts_of
+from attncheck.adiffs.results import Results, counted, read_results
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError, about
+from attncheck.reference.wording import count
+from attncheck.suites import files
+from attncheck.suites.stored_run import open_runs
+from attncheck.suites.suite import load
+
+
+def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
+    """The list, and a sentence on what it leaves out. A source is a run or an adiffs file."""
+    lines: list[Line] = []
+    subjects = set()
+    for path in (each for each in sources if each.suffix.lower() == ".toml"):
+        subjects.add(name := architecture_name(path.stem))
+        lines += _of_file(path, name, release)
+    runs = open_runs(each for each in sources if each.suffix.lower() != ".toml")
+    for results in read_results(runs, Adiffs()):
+        subjects.add(f"{results.kernel} on {results.architecture}")
+        lines += _of_results(results)
+    if len(subjects) > 1:
+        raise InputError(
+            f"a list is for one kernel and GPU, and these are {', '.join(sorted(subjects))}"
+        )
+    by_test: dict[str, Line] = {}
+    left_out = 0
+    for line in lines:
+        if test := identifier(line.case):
+            by_test[test] = _worse(by_test.get(test, line), line)
+        else:
+            left_out += 1
+    note = (
+        f"{count(len(by_test), 'line')}; {count(left_out, 'case')} cannot be written as a test id."
+    )
+    return "".join(f"{line}\n" for line in by_test.values()), note
+
+
+def _of_results(results: Results) -> Iterator[Line]:
+    errors = {name: results.number(name, "max_abs_error") for name in TENSORS}
+    for failure in counted(results.failures):
+        case, row = failure.result.case, failure.row
+        if failure.result.kind != "imprecise":
+            yield Line(case, "NAN")
+        else:
+            measured = {name: float(x[row]) for name, x in errors.items() if x[row] >= 0}
+            yield _numeric(case, measured)
+    for text in itertools.compress(results.cases, results.status == "oom"):
+        yield Line(Case.stored(text), "OOM")
+
+
+def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Line]:
+    """An entry stands for its example, and for its cases in the suite that `import` wrote."""
+    text = files.read_text(path, "adiffs file")
+    with about(str(path)):
+        entries: Sequence[Entry] = parse(text, architecture).entries
+    if release:
+        scoped = [x for x in entries if "aotriton" in x.versions.wanted]
+        entries = [x for x in entries if x not in scoped or x.versions.hold({"aotriton": release})]
+    elif len({each.versions.wanted.get("aotriton") for each in entries} - {None}) > 1:
+        raise InputError(f"{path} is about several releases of AOTriton; choose one with --release")
+    suite = suite_path(path.parent, architecture)
+    cases = [Case.parse(each.example) for each in entries if each.example]
+    for case in dict.fromkeys([*cases, *(load(suite).include if suite.exists() else ())]):
+        facts = facts_of(case, False)
+        near = [x for x in entries if x.when.holds(facts) or x.example == str(case)]
+        if any(not entry.is_gap for entry in near):
+            yield Line(case, "NAN")
+        elif near:
+            known = {
+                name: max(entry.error.get(name, {}).get("absolute", 0) for entry in near)
+                for name in TENSORS
+            }
+            # A gap that is given only in sigmas has no number in this format.
+            yield _numeric(case, known) if any(known.values()) else Line(case, "NAN")
+
+
+def _numeric(case: Case, errors: Mapping[str, float]) -> Line:
+    """A line sets all five limits, so the other tensors get what a sound kernel needs."""
+    names = TENSORS if case.bias != "none" else TENSORS[:-1]
+    return Line(case, {x: errors.get(x) or severity.sound_error(case, x) for x in names})
+
+
+def _worse(one: Line, other: Line) -> Line:
+    if isinstance(one.value, dict) and isinstance(other.value, dict):
+        return Line(one.case, {x: max(error, other.value[x]) for x, error in one.value.items()})
+    return max(one, other, key=lambda line: (line.value == "NAN", line.value != "OOM"))

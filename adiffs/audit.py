@@ -1,0 +1,108 @@
+"""`adiffs check`: which entries no longer say what runs show."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.folders import Adiffs
+from attncheck.adiffs.results import Results, Rows, counted
+from attncheck.adiffs.ruling import figures_of
+from attncheck.properties.measurement import MEAN_LIMIT, RMS_LIMIT, WORST_LIMIT
+from attncheck.reference.wording import count
+
+# A figure is too loose when it is this many times what the runs need.
+_LOOSE = 2.0
+_BUDGET = {"worst": WORST_LIMIT, "rms": RMS_LIMIT, "mean": MEAN_LIMIT, "absolute": 0.0}
+# A predicate is too wide when this share of its cases pass, or more, and they are this many.
+_IDLE_SHARE, _IDLE_CASES = 0.95, 100
+
+
+@dataclass(frozen=True)
+class Remark:
+    kind: str  # fixed, unmatched, loose or overlapping
+    architecture: str
+    entry: Entry
+    text: str
+
+    def __str__(self) -> str:
+        shipped = ", shipped with attncheck" if self.entry.shipped else ""
+        return f"{self.kind.upper()} {self.entry.name} ({self.architecture}{shipped}): {self.text}"
+
+
+def audit(adiffs: Adiffs, all_results: Sequence[Results]) -> Iterator[Remark]:
+    """Of the shipped entries, only those for the runs' kernels and toolchains are looked at."""
+    for architecture in dict.fromkeys(each.architecture for each in all_results):
+        here = [each for each in all_results if each.architecture == architecture]
+        for entry in adiffs.of(architecture).entries:
+            for kind, text in _remarks(entry, here):
+                yield Remark(kind, architecture, entry, text)
+        for results in here:
+            for entry, text in _overlaps(results):
+                yield Remark("overlapping", architecture, entry, text)
+
+
+def exercised(entry: Entry, results: Results) -> Rows:
+    """The cases that could have shown the entry's problem."""
+    rows = results.under(entry)
+    if tensors := [name for name in entry.tensors if name != "dropout"]:
+        rows &= np.any([np.isfinite(results.number(name, "rms")) for name in tensors], 0)
+    return rows
+
+
+def is_fixed(entry: Entry, results: Results) -> bool:
+    """Some of its cases pass, and none fails in a way that it may be the cause of."""
+    rows = exercised(entry, results) & (results.status == "pass")
+    under = results.under(entry)
+    suspect = any(under[each.row] and each.ruling.left for each in counted(results.failures))
+    return bool(rows.any()) and not suspect and not results.covered_by(entry)
+
+
+def _remarks(entry: Entry, here: Sequence[Results]) -> Iterator[tuple[str, str]]:
+    applying = [each for each in here if any(x.name == entry.name for x in each.entries)]
+    if not applying:
+        if not entry.shipped:
+            named = any(entry.names(each.kernel) for each in here)
+            wanted = entry.versions if named else f"the kernel {' or '.join(entry.kernel)}"
+            yield "unmatched", f"no run has {wanted}"
+        return
+    cases = sum(int(exercised(entry, each).sum()) for each in applying)
+    failures = [failure for each in applying for failure in each.covered_by(entry)]
+    if not cases and not failures:
+        yield "unmatched", f"no case that was tested could show it ({entry.when})"
+    elif not failures and all(is_fixed(entry, x) for x in applying if exercised(entry, x).any()):
+        text = f"it is stale: none of its {count(cases, 'case')} shows it"
+        if not entry.example or any(entry.example in each.cases for each in applying):
+            yield "fixed", f"{text}, so delete it"
+        else:
+            yield "fixed", f"{text}. Replay its example before you delete it: {entry.example}"
+    elif failures and not any(entry in x.ruling.outgrown for r in applying for x in r.failures):
+        if cases >= _IDLE_CASES and len(failures) <= (1 - _IDLE_SHARE) * cases:
+            yield "loose", f"only {len(failures):,} of its {cases:,} cases fail; narrow `when`"
+        for name in (each for each in entry.tensors if each != "dropout"):
+            found = [figures_of(m) for x in failures if (m := x.result.measurements.get(name))]
+            if not found and set(entry.symptoms) <= {"wrong", "nan"}:
+                yield "loose", f"{name} never fails"
+            for key, figure in entry.error[name].items() if found and entry.is_gap else ():
+                largest = max(each[key] for each in found)
+                if figure > _LOOSE * max(largest, _BUDGET[key]):
+                    yield "loose", f"{name}'s {key} is {figure:g}, and the runs reach {largest:.3g}"
+
+
+def _overlaps(results: Results) -> Iterator[tuple[Entry, str]]:
+    """Entries of one kind that cover the same tensor of the same case."""
+    under = {entry.name: results.under(entry) for entry in results.entries}
+    for first, second in itertools.combinations(results.entries, 2):
+        if first.kind != second.kind or (first.shipped and second.shipped):
+            continue
+        tensors = {*first.tensors} & {*second.tensors} or not (first.tensors or second.tensors)
+        symptoms = first.is_gap or {*first.symptoms} & {*second.symptoms}
+        messages = first.message in second.message or second.message in first.message
+        shared = int((under[first.name] & under[second.name]).sum())
+        # One problem may take several predicates, as long as each adds some case.
+        needed = shared < min(under[first.name].sum(), under[second.name].sum())
+        one_problem = first.reason == second.reason and needed
+        if tensors and symptoms and messages and shared and not one_problem:
+            yield first, f"{second.name} covers {shared:,} of its cases too"

@@ -1,0 +1,193 @@
+"""One known problem. `docs/adiffs.md` gives the format."""
+
+import fnmatch
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from attncheck.adiffs.predicate import Predicate
+from attncheck.adiffs.versions import Versions
+from attncheck.properties.result import KINDS
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError, about, brief, unknown
+from attncheck.reference.fields import TENSORS, Reader, choice, flag, real
+from attncheck.suites import files
+from attncheck.suites.stored_run import short_name
+
+SYMPTOMS = tuple(kind for kind in KINDS if kind != "imprecise")
+FIGURES = ("worst", "rms", "mean", "absolute")
+
+Errors = Mapping[str, Mapping[str, float]]  # by tensor, then by figure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """An accuracy gap, which raises limits, or a defect, which never does."""
+
+    name: str
+    kind: str
+    kernel: tuple[str, ...]
+    versions: Versions = field(default_factory=lambda: Versions({}))
+    when: Predicate = field(default_factory=lambda: Predicate({}))
+    symptoms: tuple[str, ...] = ()
+    message: str = ""  # part of the error that the kernel raises
+    tensors: tuple[str, ...] = ()
+    error: Errors = field(default_factory=dict)
+    accepted: bool = False
+    reason: str
+    link: str = ""
+    source: str = ""
+    example: str = ""
+    shipped: bool = False
+
+    @property
+    def is_gap(self) -> bool:
+        return self.kind == "gap"
+
+    @property
+    def blocks(self) -> bool:
+        return not self.is_gap and not self.accepted
+
+    @property
+    def label(self) -> str:
+        return "accuracy gap" if self.is_gap else "defect" if self.accepted else "unaccepted defect"
+
+    def names(self, kernel: str) -> bool:
+        spellings = {kernel.lower(), short_name(kernel).lower()}
+        return any(
+            pattern.lower() == each or fnmatch.fnmatchcase(each, pattern.lower())
+            for pattern in self.kernel
+            for each in spellings
+        )
+
+    def applies(self, kernel: str, versions: Mapping[str, str]) -> bool:
+        return self.names(kernel) and self.versions.hold(versions)
+
+    def effect(self) -> str:
+        """What a user of the kernel would see."""
+        if self.is_gap:
+            return "; ".join(f"{name} {_size(each)}" for name, each in self.error.items())
+        text = ", or ".join(dict.fromkeys(KINDS[each] for each in self.symptoms))
+        text += f", in {', '.join(self.tensors)}" if self.tensors else ""
+        return f"{text} ({self.message})" if self.message else text
+
+    def written(self) -> dict[str, Any]:
+        """As it stands in a file."""
+        table = {
+            "name": self.name,
+            "kind": self.kind,
+            "kernel": self.kernel[0] if len(self.kernel) == 1 else list(self.kernel),
+            "versions": self.versions.written(),
+            "when": self.when.written(),
+            "symptoms": list(self.symptoms),
+            "message": self.message,
+            "tensors": list(self.tensors),
+            "error": {name: dict(figures) for name, figures in self.error.items()},
+            "accepted": None if self.is_gap else self.accepted,
+            "reason": self.reason,
+            "link": self.link,
+            "source": self.source,
+            "example": self.example,
+        }
+        return {key: value for key, value in table.items() if value or value is False}
+
+
+def read_entry(given: object, default_name: str, *, shipped: bool) -> Entry:
+    values: dict[str, Any] = {"name": default_name}
+    for key, value in files.table(given).items():
+        if key not in _READERS:
+            if key in Case.__dataclass_fields__:
+                raise InputError(f"{key} is a case field, so write it as when.{key}")
+            raise unknown("key", key, _READERS)
+        with about(key):
+            values[key] = _READERS[key](value)
+    for key in ("name", "kind", "kernel", "reason"):
+        if not values.get(key):
+            raise InputError(f"it needs a {key}")
+    errors, tensors = values.get("error", {}), values.get("tensors", ())
+    if values["kind"] == "gap":
+        for key in sorted(values.keys() & {"symptoms", "message", "accepted"}):
+            raise InputError(f"{key} is for defects; a gap only raises limits")
+        if not errors or (tensors and {*tensors} != errors.keys()):
+            raise InputError(
+                "a gap needs each tensor's measured error, as error.dq = { worst = 8 }"
+            )
+        values["tensors"] = tuple(errors)
+    elif not values.get("symptoms"):
+        raise InputError(f"a defect needs its symptoms, from {', '.join(SYMPTOMS)}")
+    elif not tensors and {"wrong", "nan"} & {*values["symptoms"]}:
+        raise InputError("a defect with wrong or NaN results needs its tensors")
+    return Entry(**values, shipped=shipped)
+
+
+def rounded_up(figure: float) -> float:
+    """To three digits."""
+    if not figure:
+        return 0.0
+    nearest = float(f"{figure:.3g}")
+    step = 10.0 ** (math.floor(math.log10(figure)) - 2)
+    return nearest if nearest >= figure else float(f"{nearest + step:.3g}")
+
+
+def _size(figures: Mapping[str, float]) -> str:
+    names = {
+        "worst": "{:g} sigma",
+        "rms": "RMS {:g}",
+        "mean": "mean {:g}",
+        "absolute": "{:g} absolute",
+    }
+    return "up to " + ", ".join(
+        names[key].format(figures[key]) for key in FIGURES if key in figures
+    )
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"expected text in quotes, got {brief(value)}")
+    return value.strip()
+
+
+def read_link(value: object) -> str:
+    link = _text(value)
+    if link and not re.fullmatch(r"https?://\S+", link, re.IGNORECASE):
+        raise InputError(f"expected an http or https address, got {brief(value)}")
+    return link
+
+
+def _each(reader: Reader) -> Reader:
+    return lambda value: tuple(dict.fromkeys(map(reader, files.listed(value))))
+
+
+def _errors(value: object) -> Errors:
+    errors: dict[str, dict[str, float]] = {}
+    size = real(lambda figure: figure >= 0, "a number of 0 or more")
+    for name, figures in files.table(value).items():
+        if name not in TENSORS:
+            raise unknown("tensor", name, TENSORS)
+        with about(name):
+            if not files.table(figures):
+                raise InputError(f"give some of {', '.join(FIGURES)}")
+            for key in figures.keys() - FIGURES:
+                raise unknown("key", key, FIGURES)
+            errors[name] = {key: size(figure) for key, figure in figures.items()}
+    return errors
+
+
+_READERS: dict[str, Reader] = {
+    "name": _text,
+    "kind": choice("gap", "defect"),
+    "kernel": _each(_text),
+    "versions": Versions.read,
+    "when": Predicate.read,
+    "symptoms": _each(choice(*SYMPTOMS)),
+    "message": _text,
+    "tensors": _each(choice(*TENSORS, "dropout")),
+    "error": _errors,
+    "accepted": flag,
+    "reason": _text,
+    "link": read_link,
+    "source": _text,
+    "example": lambda value: str(Case.parse(_text(value))),
+}

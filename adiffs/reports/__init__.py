@@ -1,0 +1,1 @@
+"""Accuracy reports: one summary, in four formats."""

@@ -1,0 +1,72 @@
+"""The geometry of the page's charts, and its heat maps as images."""
+
+import base64
+import math
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+
+from attncheck.adiffs.reports.statistics import Data
+
+# One for each digit of a heat map: blues within the limit, reds beyond it, and black for NaN.
+HEAT_COLOURS = (
+    *("f4f7fb", "d5e3f3", "a9c6e8", "6f9fd4"),
+    *("fdc374", "f98e45", "e5502c", "b3171b", "6d0a2a", "111111"),
+)
+_LEFT, _RIGHT, _TOP, _BOTTOM = 38, 350, 10, 150
+
+
+def heat_map_image(cells: str) -> str:
+    """A data URI of a PNG with a pixel for each cell."""
+    rows = [bytes(map(int, row)) for row in cells.split()]
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    image = b"\x89PNG\r\n\x1a\n" + b"".join(
+        (
+            chunk(b"IHDR", struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0)),
+            chunk(b"PLTE", bytes.fromhex("".join(HEAT_COLOURS))),
+            chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows))),
+            chunk(b"IEND", b""),
+        )
+    )
+    return f"data:image/png;base64,{base64.b64encode(image).decode()}"
+
+
+def chart(series: Mapping[str, Sequence[Data]], figure: str) -> Data | None:
+    """Lines of one figure against size. Sizes are on a log scale, and the figure starts at 0."""
+    points = [point for each in series.values() for point in each]
+    if not points:
+        return None
+    powers = [point["size"].bit_length() - 1 for point in points]
+    low, high = min(powers), max(powers)
+    largest = max(point[figure] for point in points) or 1.0
+    decade = 10.0 ** math.floor(math.log10(largest / 4))
+    step = next(decade * each for each in (1, 2, 5, 10) if decade * each * 4 >= largest)
+    steps = math.ceil(largest / step)
+
+    def x(power: int) -> float:
+        share = (power - low) / (high - low) if high > low else 0.5
+        return round(_LEFT + 8 + share * (_RIGHT - _LEFT - 16), 1)
+
+    def y(value: float) -> float:
+        return round(_BOTTOM - value / (step * steps) * (_BOTTOM - _TOP), 1)
+
+    return {
+        "box": {"left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM},
+        "x_ticks": [
+            (x(power), f"{2**power}" if power < 10 else f"{2 ** (power - 10)}k")
+            for power in range(low, high + 1, (high - low) // 9 + 1)
+        ],
+        "y_ticks": [(y(step * n), f"{step * n:g}") for n in range(steps + 1)],
+        "lines": {
+            name: " ".join(
+                f"{x(p['size'].bit_length() - 1)},{y(p[figure])}" for p in (each[0], *each)
+            )
+            for name, each in series.items()
+            if each
+        },
+    }

@@ -1,0 +1,131 @@
+"""The figures that a report gives for one kernel on one architecture, as plain data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from attncheck.adiffs.drift import Drift, Pairs
+from attncheck.adiffs.results import Numbers, Results, Rows
+from attncheck.properties.result import STATUSES
+from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
+
+Data = dict[str, Any]
+
+_LEAST_IN_A_POINT = 3
+
+
+def cell(results: Results, rows: Rows) -> Data:
+    """How some of the cases went. `load` is the largest share of a limit that a pass used."""
+    loads = results.load[rows & (results.status == "pass")]
+    return {
+        "tested": int((rows & results.tested).sum()),
+        "failed": int((rows & (results.status == "fail")).sum()),
+        "known": int((rows & (results.status == "known")).sum()),
+        "load": float(loads.max()) if loads.size else None,
+    }
+
+
+def features(results: Results) -> Data:
+    everything = {"all": np.ones(len(results.cases), bool)}
+    parts = everything | results.dtypes | results.features
+    return {name: cell(results, rows) for name, rows in parts.items()}
+
+
+def errors(results: Results) -> list[Data]:
+    """By dtype and tensor, over the cases whose errors are roundings."""
+    found = []
+    for tensor in results.tensors:
+        usable = results.accurate & results.checked(tensor)
+        absolute, size = (results.number(tensor, x) for x in ("max_abs_error", "max_abs_value"))
+        for dtype, of_dtype in results.dtypes.items():
+            if (rows := usable & of_dtype).any():
+                found.append(
+                    {
+                        "dtype": dtype,
+                        "tensor": tensor,
+                        "cases": int(rows.sum()),
+                        "absolute": _spread(absolute[rows]),
+                        "relative": _spread(absolute[rows] / size[rows]),
+                        "worst": _spread(results.number(tensor, "worst")[rows]),
+                        "rms": _spread(results.number(tensor, "rms")[rows]),
+                        "bias": float(np.median(results.number(tensor, "bias")[rows])),
+                    }
+                )
+    return sorted(found, key=lambda each: each["dtype"])
+
+
+def trend(results: Results, fact: str) -> dict[str, list[Data]]:
+    """Each tensor's error against a size, which is rounded up to a power of 2."""
+    codes, values = results.column(fact)
+    powers = np.array([1 << (value - 1).bit_length() for value in values], int)[codes]
+    found = {}
+    for tensor in results.tensors:
+        usable = results.accurate & results.checked(tensor)
+        rms, worst = (results.number(tensor, name) for name in ("rms", "worst"))
+        found[tensor] = [
+            {
+                "size": int(power),
+                "cases": int(rows.sum()),
+                "rms": float(np.median(rms[rows])),
+                "worst": float(worst[rows].max()),
+            }
+            for power in np.unique(powers)
+            if (rows := usable & (powers == power)).sum() >= _LEAST_IN_A_POINT
+        ]
+    return found
+
+
+def against_baseline(
+    all_pairs: Sequence[Pairs], drifts: Sequence[tuple[Pairs, Drift]]
+) -> list[Data]:
+    found = []
+    for pairs in all_pairs:
+        for dtype, of_dtype in pairs.comparison.candidate.dtypes.items():
+            if (rows := of_dtype[pairs.rows]).any():
+                low, high = np.exp(np.quantile(pairs.log_ratio[rows], [0.1, 0.9])).tolist()
+                drifted = (
+                    x for of, x in drifts if of is pairs and pairs.groups[x.where][rows].any()
+                )
+                found.append(
+                    {
+                        "dtype": dtype,
+                        "tensor": pairs.tensor,
+                        "pairs": int(rows.sum()),
+                        "baseline": float(np.median(pairs.before[rows])),
+                        "candidate": float(np.median(pairs.after[rows])),
+                        "ratio": {"low": low, "median": pairs.ratio(rows), "high": high},
+                        "drift": [each.where for each in drifted],
+                    }
+                )
+    return sorted(found, key=lambda each: each["dtype"])
+
+
+def coverage(results: Results) -> Data:
+    def seen(fact: str) -> list[Any]:
+        codes, values = results.column(fact)
+        return sorted(values[code] for code in np.unique(codes[results.tested]))
+
+    recipes = seen("values")
+    sizes = {fact: seen(fact) for fact in ("batch", "heads_q", "seq_q", "seq_k", "head_dim")}
+    return {
+        "statuses": {status: int((results.status == status).sum()) for status in STATUSES},
+        "tensors": {name: int(results.checked(name).sum()) for name in results.tensors},
+        "sizes": {fact: [each[0], each[-1]] for fact, each in sizes.items() if each},
+        "features_not_tested": [
+            name for name, rows in results.features.items() if not (rows & results.tested).any()
+        ],
+        "values_not_tested": [x for x in (*MODEL_VALUES, *EXTREME_VALUES) if x not in recipes],
+        "not_tested": [
+            {"status": status, "reason": reason, "cases": cases}
+            for (status, reason), cases in results.reasons.most_common(8)
+        ],
+        "not_checked": [
+            {"result": name, "reason": reason, "cases": cases}
+            for (name, reason), cases in results.unchecked.most_common(8)
+        ],
+    }
+
+
+def _spread(numbers: Numbers) -> Data:
+    return {"median": float(np.median(numbers)), "largest": float(numbers.max())}

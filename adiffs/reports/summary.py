@@ -1,0 +1,139 @@
+"""All that a report says, as plain data. The JSON report is this, and the others show it."""
+
+import dataclasses
+from typing import Any
+
+from attncheck.adiffs import audit
+from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.gate import Gate, subject
+from attncheck.adiffs.reports import statistics
+from attncheck.adiffs.reports.statistics import Data
+from attncheck.adiffs.results import Failure, Results, counted
+from attncheck.properties.result import KINDS
+from attncheck.suites.stored_run import StoredRun
+
+REPORT_VERSION = 1
+_OUTCOMES = ("new", "grown", "unaccepted", "known")
+
+
+def summarise(gate: Gate, most_failures: int | None = None) -> Data:
+    """With `most_failures`, the groups of failures share that many examples."""
+    groups = [group for results in gate.results for group in _failure_groups(results)]
+    shares = _shares([len(failures) for _, failures in groups], most_failures)
+    return {
+        "version": REPORT_VERSION,
+        "passed": gate.passed,
+        "conclusion": gate.conclusion(),
+        "caveats": gate.caveats(),
+        "findings": [{"title": x.title, **dataclasses.asdict(x)} for x in gate.findings],
+        "architectures": architectures(gate),
+        "kernels": [_kernel(gate, results) for results in gate.results],
+        "failures": [
+            group
+            | {"examples": [*map(_failure, failures[:share])], "omitted": len(failures) - share}
+            for (group, failures), share in sorted(
+                zip(groups, shares, strict=True), key=lambda x: _OUTCOMES.index(x[0][0]["outcome"])
+            )
+        ],
+        "known": known_problems(gate),
+        "runs": [_run(run, "candidate") for run in gate.runs]
+        + [_run(run, "baseline") for run in gate.baseline_runs],
+    }
+
+
+def architectures(gate: Gate) -> list[Data]:
+    return [
+        {"name": name, "tier": gate.tier(name), "verdict": gate.verdict_on(name)}
+        for name in gate.architectures
+    ]
+
+
+def known_problems(gate: Gate) -> list[Data]:
+    """The entries for the runs' kernels and toolchains, with what the runs showed of each."""
+    return [_entry(gate, results, entry) for results in gate.results for entry in results.entries]
+
+
+def _entry(gate: Gate, results: Results, entry: Entry) -> Data:
+    failing = len([*counted(results.covered_by(entry))])
+    cases = int(audit.exercised(entry, results).sum())
+    if any(entry in failure.ruling.outgrown for failure in results.failures):
+        state = "grew"
+    else:
+        state = "seen" if failing else "not seen" if cases else "not tested"
+    return {
+        "architecture": results.architecture,
+        "tier": gate.tier(results.architecture),
+        "kernel": results.kernel,
+        "name": entry.name,
+        "kind": entry.label,
+        "versions": str(entry.versions),
+        "when": str(entry.when),
+        "effect": entry.effect(),
+        "error": entry.error,
+        "reason": entry.reason,
+        "link": entry.link,
+        "source": entry.source or "The entry does not say where its figures came from.",
+        "state": state,
+        "fixed": audit.is_fixed(entry, results) and entry.example in results.cases,
+        "cases": max(cases, failing),
+        "failing": failing,
+    }
+
+
+def _kernel(gate: Gate, results: Results) -> Data:
+    pairs = [each for each in gate.pairs if each.comparison.candidate is results]
+    comparisons = [each for each in gate.comparisons if each.candidate is results]
+    return {
+        "architecture": results.architecture,
+        "kernel": results.kernel,
+        "toolchain": results.toolchain(),
+        "features": statistics.features(results),
+        "errors": statistics.errors(results),
+        "trends": {
+            fact: statistics.trend(results, fact) for fact in ("seq_k", "seq_q", "head_dim")
+        },
+        "baseline": statistics.against_baseline(pairs, gate.drifts),
+        "changes": [change for each in comparisons for change in each.changes()],
+        "coverage": statistics.coverage(results),
+    }
+
+
+def _failure_groups(results: Results) -> list[tuple[Data, list[Failure]]]:
+    groups: dict[tuple[str, str], list[Failure]] = {}
+    for failure in sorted(results.failures, key=lambda each: each.size):
+        groups.setdefault((failure.ruling.outcome, subject(failure)), []).append(failure)
+    where = {"architecture": results.architecture, "kernel": results.kernel}
+    return [
+        (where | {"outcome": outcome, "subject": text, "cases": cases}, failures)
+        for (outcome, text), failures in groups.items()
+        if (cases := len([*counted(failures)]))
+    ]
+
+
+def _shares(sizes: list[int], total: int | None) -> list[int]:
+    """As even as they can be."""
+    if total is None:
+        return sizes
+    shares = [0] * len(sizes)
+    for done, place in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        shares[place] = min(sizes[place], -(-total // (len(sizes) - done)))
+        total -= shares[place]
+    return shares
+
+
+def _failure(failure: Failure) -> Data:
+    result = failure.result
+    return {
+        "case": str(result.case),
+        "shrunk": failure.row is None,
+        "kind": KINDS[str(result.kind)],
+        "tensor": result.tensor,
+        "message": result.message,
+        "replay": failure.replay,
+        "heat_map": result.heat_map and vars(result.heat_map),
+    }
+
+
+def _run(run: StoredRun, role: str) -> dict[str, Any]:
+    keys = ("architecture", "device_name", "suite", "seed", "started", "finished")
+    return {"role": role, "path": str(run.path), **{key: run.header.get(key) for key in keys}}

@@ -1,0 +1,241 @@
+"""The results of one kernel on one architecture, as columns, judged under some adiffs."""
+
+import itertools
+import math
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.folders import Adiffs, Known
+from attncheck.adiffs.predicate import FACTS, Facts, Predicate, facts_of
+from attncheck.adiffs.ruling import Ruling, rule
+from attncheck.properties.measurement import WORST_LIMIT
+from attncheck.properties.result import TESTED, Result, replay_command
+from attncheck.reference.case import Case
+from attncheck.reference.features import OFF, family
+from attncheck.reference.fields import TENSORS
+from attncheck.reference.formats import DTYPES
+from attncheck.suites.stored_run import Record, StoredRun, failure_of
+
+Rows = NDArray[np.bool_]  # a selection of results
+Numbers = NDArray[np.float64]
+
+_NUMBERS = (
+    *("worst", "rms", "mean", "bias", "rms_limit", "mean_limit"),
+    *("max_abs_error", "rms_abs_error", "max_abs_value", "informative"),
+)
+_numbers_of = itemgetter(*_NUMBERS)
+
+
+@dataclass(frozen=True)
+class Failure:
+    result: Result
+    ruling: Ruling
+    run: StoredRun
+    row: int | None  # None for the shrunk form of another failure
+
+    @property
+    def replay(self) -> str:
+        address = self.run.address(self.result.kernel)
+        return replay_command(self.result.case, address, self.run.header["device"])
+
+    @property
+    def size(self) -> tuple[bool, int]:
+        """Orders failures from the easiest to read."""
+        return self.row is not None, self.result.case.scores
+
+
+class Results:
+    def __init__(self, architecture: str, kernel: str, known: Known) -> None:
+        self.architecture, self.kernel, self.known = architecture, kernel, known
+        self.runs: list[StoredRun] = []
+        self.cases: list[str] = []
+        self.failures: list[Failure] = []
+        self.reasons: Counter[tuple[str, str]] = Counter()  # by status, why cases did not run
+        self.unchecked: Counter[tuple[str, str]] = Counter()  # by result and reason
+        self._facts: list[Facts] = []
+        self._statuses: list[str] = []
+        self._run_numbers: list[int] = []
+        self._entries: list[Entry] = []  # those that apply to the run being read
+        self._measured = {name: (array("q"), array("d")) for name in TENSORS}
+        self._columns: dict[str, tuple[NDArray[np.intp], list[Any]]] = {}
+
+    def start(self, run: StoredRun) -> None:
+        self.runs.append(run)
+        versions = run.versions(self.kernel)
+        self._entries = [x for x in self.known.entries if x.applies(self.kernel, versions)]
+
+    def add(self, record: Record) -> None:
+        case, status = Case.stored(record["case"]), record["status"]
+        row = None if record.get("shrunk") else len(self.cases)
+        if status in ("fail", "known"):
+            result = failure_of(record, case)
+            ruling = rule(result, self._entries)
+            self.failures.append(Failure(result, ruling, self.runs[-1], row))
+            status = "known" if ruling.covered else "fail"
+        if row is None:
+            return
+        self.cases.append(record["case"])
+        self._statuses.append(status)
+        self._run_numbers.append(len(self.runs) - 1)
+        self._facts.append(facts_of(case, bool(record.get("empty_rows"))))
+        if status not in TESTED:
+            self.reasons[status, str(record.get("message", ""))] += 1
+        elif "unchecked" in record:
+            self.unchecked.update(record["unchecked"].items())
+        for name, stored in record.get("measurements", {}).items():
+            rows, numbers = self._measured[name]
+            rows.append(row)
+            numbers.extend(map(float, _numbers_of(stored)))
+
+    @cached_property
+    def status(self) -> NDArray[np.str_]:
+        return np.array(self._statuses, dtype=str)
+
+    @cached_property
+    def tested(self) -> Rows:
+        return np.isin(self.status, TESTED)
+
+    @cached_property
+    def accurate(self) -> Rows:
+        """The results whose errors are roundings: those that passed, or were only imprecise."""
+        rows: Rows = self.status == "pass"
+        for failure in self.failures:
+            if failure.row is not None and failure.result.kind == "imprecise":
+                rows[failure.row] = all(entry.is_gap for entry in failure.ruling.entries)
+        return rows
+
+    @property
+    def is_experimental(self) -> bool:
+        return all(self.known.is_experimental(run.versions(self.kernel)) for run in self.runs)
+
+    def number(self, tensor: str, name: str) -> Numbers:
+        """One figure of a tensor's measurement, with NaN where it has none."""
+        rows, numbers = self._measured[tensor]
+        column = np.full(len(self.cases), math.nan)
+        if rows:
+            column[np.frombuffer(rows, np.int64)] = np.frombuffer(numbers)[
+                _NUMBERS.index(name) :: len(_NUMBERS)
+            ]
+        return column
+
+    def checked(self, tensor: str) -> Rows:
+        """Where the tensor's check could have told a right answer from zeros."""
+        rows: Rows = self.tested & (self.number(tensor, "informative") == 1)
+        return rows
+
+    @cached_property
+    def tensors(self) -> list[str]:
+        return [name for name in TENSORS if self.checked(name).any()]
+
+    @cached_property
+    def load(self) -> Numbers:
+        """The largest share of a limit that each case used."""
+        load = np.zeros(len(self.cases))
+        for name in TENSORS:
+            load = np.fmax(load, self.number(name, "worst") / WORST_LIMIT)
+            for figure in ("rms", "mean"):
+                share = self.number(name, figure) / self.number(name, f"{figure}_limit")
+                load = np.fmax(load, abs(share))
+        return load
+
+    def facts(self, rows: Rows) -> list[Facts]:
+        return list(itertools.compress(self._facts, rows))
+
+    def column(self, fact: str) -> tuple[NDArray[np.intp], list[Any]]:
+        """Each result's place among the fact's distinct values, and those values."""
+        if fact not in self._columns:
+            given = list(map(itemgetter(FACTS.index(fact)), self._facts))
+            places = {value: place for place, value in enumerate(dict.fromkeys(given))}
+            codes = np.fromiter(map(places.__getitem__, given), np.intp, len(given))
+            self._columns[fact] = codes, list(places)
+        return self._columns[fact]
+
+    def where(self, fact: str, test: Callable[[Any], bool]) -> Rows:
+        codes, values = self.column(fact)
+        return np.array([test(value) for value in values], bool)[codes]
+
+    def matching(self, predicate: Predicate) -> Rows:
+        rows = np.ones(len(self.cases), bool)
+        for fact, condition in predicate.conditions.items():
+            rows &= self.where(fact, condition.holds)
+        return rows
+
+    def under(self, entry: Entry) -> Rows:
+        """The tested cases that an entry is about."""
+        runs = [entry.applies(self.kernel, run.versions(self.kernel)) for run in self.runs]
+        return np.array(runs, bool)[self._run_numbers] & self.tested & self.matching(entry.when)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """Those for this kernel and some run's toolchain."""
+        toolchains = [run.versions(self.kernel) for run in self.runs]
+        entries = self.known.entries
+        return [x for x in entries if any(x.applies(self.kernel, each) for each in toolchains)]
+
+    def covered_by(self, entry: Entry) -> list[Failure]:
+        return self._by_entry.get(entry.name, [])
+
+    @cached_property
+    def _by_entry(self) -> dict[str, list[Failure]]:
+        found: dict[str, list[Failure]] = {}
+        for failure in self.failures:
+            for entry in failure.ruling.entries:
+                found.setdefault(entry.name, []).append(failure)
+        return found
+
+    @cached_property
+    def dtypes(self) -> dict[str, Rows]:
+        return {name: self.where("dtype", name.__eq__) for name in DTYPES}
+
+    @cached_property
+    def features(self) -> dict[str, Rows]:
+        found: dict[str, Rows] = {}
+        for name, off in OFF.items():
+            rows = ~self.where(name, {off}.__contains__)
+            found[family(name)] = found.get(family(name), rows) | rows
+        return dict(sorted(found.items()))
+
+    def toolchain(self) -> dict[str, str]:
+        """Each library's version, or versions if the runs differ, and the device."""
+        found: dict[str, list[str]] = {}
+        for run in self.runs:
+            device = {"device": run.header.get("device_name", "")}
+            for name, version in (device | run.versions(self.kernel)).items():
+                found.setdefault(name, []).append(str(version))
+        return {name: " and ".join(sorted({*each})) for name, each in found.items()}
+
+
+def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[Results]:
+    """Runs of one architecture merge. A kernel with no result at all is among them, empty."""
+    found: dict[tuple[str, str], Results] = {}
+
+    def results_of(run: StoredRun, kernel: str) -> Results:
+        if (key := (run.architecture, kernel)) not in found:
+            found[key] = Results(*key, adiffs.of(run.architecture))
+        if found[key].runs[-1:] != [run]:
+            found[key].start(run)
+        return found[key]
+
+    for run in runs:
+        for kernel in run.header["kernels"]:
+            results_of(run, kernel)
+        for line, record in run.records():
+            try:
+                results_of(run, record["kernel"]).add(record)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise run.damaged(line, error) from None
+    return sorted(found.values(), key=lambda each: each.architecture)
+
+
+def counted(failures: Iterable[Failure]) -> Iterator[Failure]:
+    """Shrunk forms illustrate failures, and are not further ones."""
+    return (failure for failure in failures if failure.row is not None)

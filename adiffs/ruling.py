@@ -1,0 +1,99 @@
+"""Whether entries cover a failure. Runs, the gate and the reports all ask here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.predicate import facts_of
+from attncheck.properties.measurement import WORST_LIMIT, Measurement
+from attncheck.properties.result import Result
+
+# A gap's figures are the largest of a sample, so another sample may be somewhat larger.
+GAP_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class Ruling:
+    #: known, unaccepted (known, by a defect that is not accepted), grown (past a gap), or new.
+    outcome: str
+    #: The entries that cover some part of the failure.
+    entries: tuple[Entry, ...] = ()
+    #: What they leave: the symptom of each tensor, or under None that of the whole call.
+    left: tuple[tuple[str | None, str], ...] = ()
+    #: The gaps that would cover what is left, if it were smaller.
+    outgrown: tuple[Entry, ...] = ()
+
+    @property
+    def covered(self) -> bool:
+        return not self.left
+
+
+def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
+    """`entries` are those for the failure's kernel and toolchain. Each tensor needs its own."""
+    facts = facts_of(failure.case, failure.empty_rows)
+    near = sorted((x for x in entries if x.when.holds(facts)), key=lambda entry: entry.blocks)
+    symptoms = _symptoms(failure)
+    defects = {
+        tensor: next((x for x in near if _is_defect(x, tensor, symptom, failure)), None)
+        for tensor, symptom in symptoms.items()
+    }
+    # A wrong answer is never a tolerance. But one wrong tensor makes the whole case wrong, so
+    # beside a known defect the others are judged by their size alone.
+    tolerable = failure.kind == "imprecise" or any(defects.values())
+    used, left, outgrown = [], [], []
+    for tensor, symptom in symptoms.items():
+        gaps = [x for x in near if x.is_gap and tensor in x.tensors and symptom != "nan"]
+        measured, gap = failure.measurements.get(str(tensor)), None
+        if measured and tolerable:
+            gap = next((x for x in gaps if is_within(measured, x.error[str(tensor)])), None)
+        if entry := gap or defects[tensor]:
+            used.append(entry)
+        else:
+            left.append((tensor, symptom))
+            outgrown.append(gaps[0] if gaps and measured else None)
+    covering = _distinct(used)
+    if not left:
+        return Ruling("unaccepted" if any(x.blocks for x in covering) else "known", covering)
+    grown = _distinct([each for each in outgrown if each])
+    return Ruling("grown" if all(outgrown) else "new", covering, tuple(left), grown)
+
+
+def figures_of(measured: Measurement) -> dict[str, float]:
+    return {
+        "worst": measured.worst,
+        "rms": measured.rms,
+        "mean": abs(measured.mean),
+        "absolute": measured.max_abs_error,
+    }
+
+
+def is_within(measured: Measurement, gap: Mapping[str, float]) -> bool:
+    found = figures_of(measured)
+    if found["absolute"] <= GAP_MARGIN * gap.get("absolute", -1):
+        return True
+    limits = {"worst": WORST_LIMIT, "rms": measured.rms_limit, "mean": measured.mean_limit}
+    return all(found[key] <= max(x, GAP_MARGIN * gap.get(key, 0)) for key, x in limits.items())
+
+
+def _symptoms(failure: Result) -> dict[str | None, str]:
+    finite = "imprecise" if failure.kind == "imprecise" else "wrong"
+    by_tensor: dict[str | None, str] = {
+        name: finite if math.isfinite(measured.got) else "nan"
+        for name, measured in failure.measurements.items()
+        if not measured.passed
+    }
+    return by_tensor or {failure.tensor: str(failure.kind)}
+
+
+def _is_defect(entry: Entry, tensor: str | None, symptom: str, failure: Result) -> bool:
+    # Where a wrong result is only slightly wrong, it looks like a lack of accuracy.
+    if {"imprecise": "wrong"}.get(symptom, symptom) not in entry.symptoms:
+        return False
+    if symptom in ("imprecise", "wrong", "nan"):
+        return tensor in entry.tensors
+    return entry.message.lower() in failure.message.lower()
+
+
+def _distinct(entries: Sequence[Entry]) -> tuple[Entry, ...]:
+    return tuple({entry.name: entry for entry in entries}.values())

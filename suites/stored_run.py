@@ -1,0 +1,168 @@
+"""Reading a run folder. It needs neither torch nor the device that the run used."""
+
+import functools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from attncheck.properties.measurement import HeatMap, Measurement
+from attncheck.properties.result import KINDS, STATUSES, Result
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError, brief, unknown
+from attncheck.suites import files
+from attncheck.suites.run_folder import RUN_VERSION
+
+Record = dict[str, Any]  # one line of results.jsonl
+
+_HEADER = {"architecture": str, "device": str, "versions": dict, "kernels": dict}
+
+
+@dataclass(eq=False)
+class StoredRun:
+    path: Path
+    header: dict[str, Any]
+    _counted: int = field(default=0, init=False)  # results that `records` has read
+
+    @classmethod
+    def open(cls, path: Path) -> "StoredRun":
+        file = path / "run.json"
+        try:
+            header = json.loads(files.read_text(file, "run's header"))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+        if not isinstance(header, dict) or "version" not in header:
+            raise InputError(f"{file} was not written by attncheck")
+        if header["version"] != RUN_VERSION:
+            version = brief(header["version"])
+            raise InputError(f"{path}: run folder version {version} needs a newer attncheck")
+        for key, kind in _HEADER.items():
+            if not isinstance(header.get(key), kind):
+                raise InputError(f"{file} is damaged: it has no {key}")
+        return cls(path, header)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.header["architecture"])
+
+    def versions(self, kernel: str) -> dict[str, str]:
+        """The toolchain, with the libraries that the kernel declared."""
+        return {**self.header["versions"], **self.about(kernel).get("versions", {})}
+
+    def about(self, kernel: str) -> dict[str, Any]:
+        return dict(self.header["kernels"].get(kernel, {}))
+
+    def address(self, kernel: str) -> str | None:
+        """The `--kernel` value, as it was typed, so that it serves in another checkout."""
+        return kernel if ":" in kernel else self.about(kernel).get("address")
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """Each result, with its line number. A last line that was cut off is left out."""
+        file, self._counted = self.path / "results.jsonl", 0
+        try:
+            with file.open(encoding="utf-8-sig", errors="replace") as lines:
+                for number, line in enumerate(lines, 1):
+                    try:
+                        record = json.loads(line)
+                        _require_result(record)
+                    except (ValueError, RecursionError) as error:
+                        if line.isspace() or not line.endswith("\n"):
+                            continue
+                        raise self.damaged(number, error) from None
+                    self._counted += not record.get("shrunk")
+                    yield number, record
+        except OSError as error:
+            raise InputError(f"cannot read {file}: {error.strerror}") from None
+
+    def damaged(self, line: int, error: Exception) -> InputError:
+        why = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        return InputError(f"{self.path / 'results.jsonl'}: line {line} is damaged: {why}")
+
+    def unfinished(self) -> str | None:
+        """Why the run is not whole, or None if it is. Ask after reading `records`."""
+        if not self.header.get("finished"):
+            return f"it stopped after {self._counted:,} results, or is still going"
+        summaries = self.header.get("summary", {})
+        written = sum(each.get(status, 0) for each in summaries.values() for status in STATUSES)
+        if self._counted < written:
+            return f"results.jsonl has {self._counted:,} of its {written:,} results"
+        for kernel, summary in summaries.items():
+            if summary.get("cut_short"):
+                return f"{kernel}: {summary['note']}"
+        return None
+
+
+def open_runs(paths: Iterable[Path]) -> list[StoredRun]:
+    """Each path is a run folder, a file in one, or a folder of them."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"there is no run folder {path}")
+        if path.name in ("run.json", "results.jsonl"):
+            path = path.parent
+        names = ("run.json", "results.jsonl")
+        folders = [path] if any((path / name).exists() for name in names) else []
+        if not folders and path.is_dir():
+            folders = sorted({file.parent for name in names for file in path.glob(f"*/{name}")})
+        if not folders:
+            raise InputError(f"{path} is not a run folder: it has no run.json")
+        found |= {folder.resolve(): folder for folder in folders}
+    return [StoredRun.open(folder) for folder in found.values()]
+
+
+def short_name(kernel: str) -> str:
+    """A kernel's name without its folder, which differs from one checkout to the next."""
+    file, colon, function = kernel.rpartition(":")
+    return f"{PureWindowsPath(file).name}:{function}" if colon and file.endswith(".py") else kernel
+
+
+def namesake(kernel: str, among: Iterable[str]) -> str | None:
+    """The name that this kernel has in another run."""
+    names = list(among)
+    alike = [name for name in names if short_name(name) == short_name(kernel)]
+    return kernel if kernel in names else alike[0] if len(alike) == 1 else None
+
+
+def failure_of(record: Record, case: Case) -> Result:
+    """A stored failure as it was before any entry was applied, with its failing tensors alone."""
+    if record["kind"] not in KINDS:
+        raise unknown("kind", record["kind"], KINDS)
+    failing = {
+        name: Measurement(**{key: _number(value) for key, value in stored.items()})
+        for name, stored in record.get("measurements", {}).items()
+        if "index" in stored
+    }
+    picture = record.get("heat_map")
+    return Result(
+        kernel=record["kernel"],
+        case=case,
+        status="fail",
+        kind=record["kind"],
+        tensor=record.get("tensor"),
+        message=str(record.get("message", "")),
+        measurements=failing,
+        fits=tuple(_arithmetic(tuple(each.items())) for each in record.get("fits", ())),
+        heat_map=HeatMap(**picture) if picture else None,
+        empty_rows=bool(record.get("empty_rows")),
+    )
+
+
+@functools.cache
+def _arithmetic(departures: tuple[tuple[str, Any], ...]) -> Arithmetic:
+    return Arithmetic(**dict(departures))
+
+
+def _number(value: Any) -> Any:
+    return float(value) if isinstance(value, str) else value
+
+
+def _require_result(record: Any) -> None:
+    if not isinstance(record, dict):
+        raise ValueError("it is not a JSON object")
+    for key in ("kernel", "case", "status"):
+        if not isinstance(record.get(key), str):
+            raise ValueError(f"it has no {key}")
+    if record["status"] not in STATUSES:
+        raise unknown("status", record["status"], STATUSES)
