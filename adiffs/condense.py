@@ -7,8 +7,10 @@ description, in bits: the entries, their conditions, and which cases within them
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ _MOST_PASSING = 20_000  # a sample of this many serves for more
 _ENTRY_BITS, _FIELD_BITS, _VALUE_BITS = 8.0, 5.0, 3.0
 _PASSING_BITS = 0.5  # the further cost of each passing case that is let in
 _MODULI = (8, 16, 32, 64, 128, 256)
+_shape_of = itemgetter(*(n for n, fact in enumerate(FACTS) if fact not in ("values", "seed")))
 _TILED = ("seq_q", "seq_k", "head_dim", "value_dim")
 
 
@@ -42,24 +45,26 @@ class _Cluster:
     failing: Indices
     tests: tuple[_Test, ...]
     passing: Indices  # those that the tests let in
-
-    @property
-    def bits(self) -> float:
-        tests = sum(test.bits for test in self.tests)
-        return _ENTRY_BITS + tests + _mixed_bits(len(self.failing), len(self.passing))
+    bits: float
 
 
 def condense(failing: list[Facts], passing: list[Facts]) -> list[tuple[Predicate, list[int]]]:
     """Each predicate, with the failures that it is for. The largest comes first."""
     sample = _Sample(failing, passing[:: len(passing) // _MOST_PASSING + 1])
-    clusters = sorted(sample.merged(sample.split()), key=lambda each: -len(each.failing))
-    return [(_predicate(sample.tightened(x).tests), x.failing.tolist()) for x in clusters]
+    clusters = sample.needed([*map(sample.tightened, sample.merged(sample.split()))])
+    return [(_predicate(each.tests), each.failing.tolist()) for each in clusters]
 
 
 class _Sample:
     def __init__(self, failing: list[Facts], passing: list[Facts]) -> None:
         self._failing = np.arange(len(failing))
         self._passing = np.arange(len(failing), len(failing) + len(passing))
+        # Cases that differ only in their values, and end alike, are one piece of evidence.
+        shapes = [
+            (x, _shape_of(facts)) for x, rows in enumerate((failing, passing)) for facts in rows
+        ]
+        copies = Counter(shapes)
+        self._weights = np.array([1 / copies[shape] for shape in shapes])
         self._codes: dict[str, Indices] = {}
         self._values: dict[str, list[Any]] = {}
         self._descriptions: dict[bytes, _Cluster] = {}
@@ -98,7 +103,7 @@ class _Sample:
         rows, joined = np.union1d(clusters[first].failing, clusters[second].failing), []
         for other in (x for n, x in enumerate(clusters) if n not in (first, second)):
             shared = self._through(other.tests, rows)
-            joined.append(dataclasses.replace(other, failing=np.union1d(other.failing, shared)))
+            joined.append(self._adopting(other, shared))
             rows = np.setdiff1d(rows, shared)
         return [*joined, self._described(rows)] if rows.size else joined
 
@@ -112,6 +117,22 @@ class _Sample:
                 break
             cluster = min(options, key=lambda each: each.bits)
         return self._pruned(cluster, lambda looser, now: len(looser.passing) == len(now.passing))
+
+    def needed(self, clusters: list[_Cluster]) -> list[_Cluster]:
+        """Without any whose failures the others cover."""
+        for number, cluster in enumerate(clusters):
+            others = clusters[:number] + clusters[number + 1 :]
+            shares = [self._through(each.tests, cluster.failing) for each in others]
+            if shares and np.isin(cluster.failing, np.concatenate(shares)).all():
+                return self.needed([*map(self._adopting, others, shares)])
+        return sorted(clusters, key=lambda each: -len(each.failing))
+
+    def _adopting(self, cluster: _Cluster, failing: Indices) -> _Cluster:
+        return self._cluster(np.union1d(cluster.failing, failing), cluster.tests, cluster.passing)
+
+    def _cluster(self, failing: Indices, tests: tuple[_Test, ...], passing: Indices) -> _Cluster:
+        mixed = _mixed_bits(self._weights[failing].sum(), self._weights[passing].sum())
+        return _Cluster(failing, tests, passing, _ENTRY_BITS + sum(x.bits for x in tests) + mixed)
 
     def _densest(self, failing: Indices) -> Indices:
         """Narrow by whichever test gains the most, though it drops failures. This is FOIL."""
@@ -149,7 +170,7 @@ class _Sample:
         """The shortest description that keeps all of these failures."""
         if known := self._descriptions.get(failing.tobytes()):
             return known
-        cluster = _Cluster(failing, (), self._passing)
+        cluster = self._cluster(failing, (), self._passing)
         while len(cluster.tests) < _MOST_CONDITIONS:
             best = min(self._narrower(cluster), key=lambda each: each.bits, default=cluster)
             if best.bits >= cluster.bits:
@@ -162,7 +183,7 @@ class _Sample:
         """Drop the tests that later ones made needless."""
         for test in sorted(cluster.tests, key=lambda each: -each.bits):
             rest = tuple(each for each in cluster.tests if each != test)
-            looser = _Cluster(cluster.failing, rest, self._through(rest, self._passing))
+            looser = self._cluster(cluster.failing, rest, self._through(rest, self._passing))
             if will_do(looser, cluster):
                 cluster = looser
         return cluster
@@ -179,7 +200,7 @@ class _Sample:
                 clashes = clashes or (test.condition.modulo and any(x.modulo for x in earlier))
                 if not clashes and good @ self._mask(test) < len(cluster.passing):
                     passing = self._through((test,), cluster.passing)
-                    yield _Cluster(cluster.failing, (*cluster.tests, test), passing)
+                    yield self._cluster(cluster.failing, (*cluster.tests, test), passing)
 
     def _counts(self, fact: str, rows: Indices) -> Indices:
         return np.bincount(self._codes[fact][rows], minlength=len(self._values[fact]))
@@ -255,7 +276,7 @@ def _bits(clusters: list[_Cluster]) -> float:
     return sum(each.bits for each in clusters)
 
 
-def _mixed_bits(failing: int, passing: int) -> float:
+def _mixed_bits(failing: float, passing: float) -> float:
     ways = math.lgamma(failing + passing + 1) - math.lgamma(failing + 1) - math.lgamma(passing + 1)
     return ways / math.log(2) + _PASSING_BITS * passing
 
