@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from attncheck.adiffs.results import Results
+from attncheck.adiffs.results import Results, Rows, counted
 from attncheck.reference.wording import count
 from attncheck.suites.stored_run import namesake
 
@@ -22,6 +23,23 @@ class Comparison:
         self.before = np.array([before[case] for case in shared], np.intp)
         self.after = np.array([after[case] for case in shared], np.intp)
         self._distinct = np.array(list(before.values()), np.intp)
+
+    @cached_property
+    def recorded(self) -> dict[str, Rows]:
+        """The candidate's cases that each entry accounts for, if the baseline lacked its problem.
+
+        A regression that was recorded also shows in like cases that still pass. So if it is
+        common among the cases with its features, it accounts for them all.
+        """
+        new, found = self.candidate, {}
+        for entry in new.entries:
+            rows = [failure.row for failure in counted(new.covered_by(entry))]
+            if rows and not self.baseline.covered_by(entry):
+                kinds = [*new.dtypes.values(), *new.features.values()]
+                kinds += [~new.features["causal"], ~new.dtypes["fp32"]]
+                alike = np.all([new.tested, *(each for each in kinds if each[rows].all())], 0)
+                found[entry.name] = new.under(entry) | (alike & (10 * len(rows) >= alike.sum()))
+        return found
 
     def losses(self) -> Iterator[str]:
         """What the baseline tested and the candidate did not."""

@@ -238,7 +238,7 @@ def _separating(fact: str, inside: list[Any], outside: list[Any]) -> Iterator[_T
                 yield _residue(fact, modulo, inside[0] % modulo)
             if 0 not in remainders:
                 partial = Condition(excluded=Condition(modulo=modulo))
-                yield _Test(fact, partial, _FIELD_BITS + 2 * _VALUE_BITS)
+                yield _Test(fact, partial, _FIELD_BITS + 2 * _VALUE_BITS + 2)
 
 
 def _roundest(passes: float, fails: float) -> float:

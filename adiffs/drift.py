@@ -56,6 +56,8 @@ class Pairs:
         after = new.number(tensor, "rms_abs_error")[comparison.after]
         usable = (old.accurate & old.checked(tensor))[comparison.before]
         usable &= new.accurate[comparison.after] & (before + after > 0)
+        for rows in comparison.recorded.values():
+            usable &= ~rows[comparison.after]
         self.before, self.after, self.rows = before[usable], after[usable], comparison.after[usable]
         with np.errstate(divide="ignore"):
             ratio = np.clip(self.after / self.before, 1 / _WIDEST_RATIO, _WIDEST_RATIO)

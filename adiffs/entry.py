@@ -71,6 +71,8 @@ class Entry:
             return "; ".join(f"{name} {_size(each)}" for name, each in self.error.items())
         text = ", or ".join(dict.fromkeys(KINDS[each] for each in self.symptoms))
         text += f", in {', '.join(self.tensors)}" if self.tensors else ""
+        if sizes := [each["absolute"] for each in self.error.values() if "absolute" in each]:
+            text += f", off by up to {max(sizes):g}"
         return f"{text} ({self.message})" if self.message else text
 
     def written(self) -> dict[str, Any]:

@@ -112,12 +112,21 @@ class Gate:
         notes = []
         if {x.path.resolve() for x in self.runs} & {x.path.resolve() for x in self.baseline_runs}:
             notes.append("A run is its own baseline, so it cannot show drift.")
+        for comparison in self.comparisons:
+            for name, rows in comparison.recorded.items():
+                cases = count(int(rows.sum()), "case")
+                notes.append(f"{name} is new since the baseline, so its {cases} may drift.")
+        few, none = [], []
         for each in self.results:
-            paired = [x for x in self.pairs if x.comparison.candidate is each]
-            if (most := max((len(x.rows) for x in paired), default=0)) < drift.ENOUGH_PAIRS:
-                pairs = f"only {count(most, 'pair')} with" if most else "no case in common with"
-                where = f"{each.kernel} on {each.architecture}"
-                notes.append(f"{where} has {pairs} the baseline, so drift may go unseen.")
+            paired = [len(x.rows) for x in self.pairs if x.comparison.candidate is each]
+            if not paired:
+                none.append(f"{each.kernel} on {each.architecture}")
+            elif max(paired) < drift.ENOUGH_PAIRS:
+                few.append(f"{each.kernel} on {each.architecture} ({max(paired)})")
+        if none:
+            notes.append(f"No baseline case to find drift with: {', '.join(none)}.")
+        if few:
+            notes.append(f"So few pairs that drift may go unseen: {', '.join(few)}.")
         return notes
 
     def __str__(self) -> str:

@@ -114,7 +114,7 @@ class _Recorder:
             symptoms=symptoms,
             tensors=tensors,
             message="" if tensors else _common_start(x.result.message for x in failures),
-            error=_largest(failures, ("worst", "absolute")),
+            error=_largest(failures, ("absolute",)),
             accepted=True,
         )
         self._offer("defect", entry, failures, self._options.accept_defects)

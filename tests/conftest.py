@@ -1,9 +1,12 @@
 import os
+import shlex
+import sys
 
 import hypothesis
 import pytest
 import torch
 
+from attncheck import cli
 from attncheck.suites import devices
 
 hypothesis.settings.register_profile(
@@ -23,3 +26,18 @@ torch.set_num_threads(1)  # xdist supplies the parallelism
 @pytest.fixture(params=devices.available(), ids=str)
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hypothesis.configuration.set_hypothesis_home_dir", lambda path: None)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["attncheck", *shlex.split(line)])
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        return caught.value.code, *capsys.readouterr()
+
+    return run

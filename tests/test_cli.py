@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from attncheck import cli
-
 BROKEN = """
 import attncheck
 from attncheck.kernels import tiled
@@ -30,21 +28,10 @@ assert attncheck.check(attention).passed
 """
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs the command in this process, in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hypothesis.configuration.set_hypothesis_home_dir", lambda path: None)
+@pytest.fixture(autouse=True)
+def _kernel_files(tmp_path):
     (tmp_path / "it's mine.py").write_text(BROKEN)
     (tmp_path / "bad.py").write_text("import no_such_library")
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["attncheck", *shlex.split(line)])
-        with pytest.raises(SystemExit) as caught:
-            cli.main()
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 def fresh(*words, **options):

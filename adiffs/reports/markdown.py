@@ -44,7 +44,7 @@ def report(summary: Data) -> str:
 
 
 def release_notes(known: Sequence[Data], architectures: Sequence[Data], passed: bool) -> str:
-    """An entry whose own example passed is left out."""
+    """An entry that the runs show to be fixed is left out."""
     blocks = ["## Known problems"]
     if not passed:
         blocks.append("**The gate blocks this release, so this list may be incomplete.**")

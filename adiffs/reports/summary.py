@@ -13,6 +13,7 @@ from attncheck.properties.result import KINDS
 from attncheck.suites.stored_run import StoredRun
 
 REPORT_VERSION = 1
+_SURE = 10  # passing cases that show an entry to be fixed, without its example
 _OUTCOMES = ("new", "grown", "unaccepted", "known")
 
 
@@ -74,7 +75,8 @@ def _entry(gate: Gate, results: Results, entry: Entry) -> Data:
         "link": entry.link,
         "source": entry.source or "The entry does not say where its figures came from.",
         "state": state,
-        "fixed": audit.is_fixed(entry, results) and entry.example in results.cases,
+        "fixed": audit.is_fixed(entry, results)
+        and (cases >= _SURE or entry.example in results.cases),
         "cases": max(cases, failing),
         "failing": failing,
     }
