@@ -10,10 +10,11 @@ from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import READERS, TRAITS, flag, integer, real, write_value
 from attncheck.suites import files
 
+_COUNTS = ("group", "queries_per_kv_head")
 # What a predicate can test. Of several lengths it tests the longest.
-FACTS = (*READERS, *TRAITS, "group", "empty_rows")
+FACTS = (*READERS, *TRAITS, *_COUNTS, "empty_rows")
 NUMERIC = (
-    *("batch", "heads_q", "heads_kv", "group", "seq_q", "seq_k", "head_dim", "value_dim"),
+    *("batch", "heads_q", "heads_kv", *_COUNTS, "seq_q", "seq_k", "head_dim", "value_dim"),
     *("scale", "window_left", "window_right", "sink_tokens", "softcap", "topk", "dropout_p"),
     *("page_size", "num_splits", "seed"),
 )
@@ -107,7 +108,7 @@ class Predicate:
 
 def _read(name: str, entry: object) -> Condition:
     if not isinstance(entry, dict):
-        reader = READERS.get(name, integer(1, 2**24) if name == "group" else flag)
+        reader = READERS.get(name, integer(1, 2**48) if name in _COUNTS else flag)
         values = tuple(dict.fromkeys(map(reader, files.listed(entry))))
         if not values or any(isinstance(each, tuple) for each in values):
             raise InputError(f"expected a value or a list of values, got {brief(entry)}")

@@ -234,6 +234,11 @@ class Case:
         return self.heads_q // self.heads_kv
 
     @property
+    def queries_per_kv_head(self) -> int:
+        """How many terms an element of dK or dV adds up."""
+        return self.max_q * self.group
+
+    @property
     def softmax_scale(self) -> float:
         return float(self.head_dim**-0.5) if self.scale is None else self.scale
 
