@@ -45,7 +45,7 @@ def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
     for tensor, symptom in symptoms.items():
         gaps = [x for x in near if x.is_gap and tensor in x.tensors and symptom != "nan"]
         measured, gap = failure.measurements.get(str(tensor)), None
-        if measured and tolerable:
+        if measured and tolerable and (symptom == "imprecise" or not defects[tensor]):
             gap = next((x for x in gaps if is_within(measured, x.error[str(tensor)])), None)
         if entry := gap or defects[tensor]:
             used.append(entry)
