@@ -33,7 +33,7 @@ class Remark:
 
 
 def audit(adiffs: Adiffs, all_results: Sequence[Results]) -> Iterator[Remark]:
-    """Of the shipped entries, only those for the runs' kernels and toolchains are looked at."""
+    """A user cannot mend a shipped entry, so it is named only if it is fixed."""
     for architecture in dict.fromkeys(each.architecture for each in all_results):
         here = [each for each in all_results if each.architecture == architecture]
         for entry in adiffs.of(architecture).entries:
@@ -60,6 +60,12 @@ def is_fixed(entry: Entry, results: Results) -> bool:
     return bool(rows.any()) and not suspect and not results.covered_by(entry)
 
 
+def example_passed(entry: Entry, results: Results) -> bool:
+    """Other cases may pass by luck, since few of an entry's cases need show its problem."""
+    passing = itertools.compress(results.cases, results.under(entry) & (results.status == "pass"))
+    return not {*entry.examples}.isdisjoint(passing)
+
+
 def _remarks(entry: Entry, here: Sequence[Results]) -> Iterator[tuple[str, str]]:
     applying = [each for each in here if any(x.name == entry.name for x in each.entries)]
     if not applying:
@@ -71,14 +77,18 @@ def _remarks(entry: Entry, here: Sequence[Results]) -> Iterator[tuple[str, str]]
     cases = sum(int(exercised(entry, each).sum()) for each in applying)
     failures = [failure for each in applying for failure in each.covered_by(entry)]
     if not cases and not failures:
-        yield "unmatched", f"no case that was tested could show it ({entry.when})"
+        if not entry.shipped:
+            yield "unmatched", f"no case that was tested could show it ({entry.when})"
     elif not failures and all(is_fixed(entry, x) for x in applying if exercised(entry, x).any()):
-        text = f"it is stale: none of its {count(cases, 'case')} shows it"
-        if not entry.example or any(entry.example in each.cases for each in applying):
-            yield "fixed", f"{text}, so delete it"
+        text = f"none of its {count(cases, 'case')} shows it"
+        if any(example_passed(entry, each) for each in applying):
+            yield "fixed", f"it is stale: its example passes, and {text}. Delete it"
         else:
-            yield "fixed", f"{text}. Replay its example before you delete it: {entry.example}"
-    elif failures and not any(entry in x.ruling.outgrown for r in applying for x in r.failures):
+            check = (
+                f" Replay this before you delete it: {entry.examples[0]}" if entry.examples else ""
+            )
+            yield "fixed", f"it seems stale: {text}.{check}"
+    elif failures and not entry.shipped and not any(x.outgrew(entry) for x in applying):
         if cases >= _IDLE_CASES and len(failures) <= (1 - _IDLE_SHARE) * cases:
             yield "loose", f"only {len(failures):,} of its {cases:,} cases fail; narrow `when`"
         for name in (each for each in entry.tensors if each != "dropout"):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from attncheck.adiffs.results import Results, Rows, counted
+from attncheck.adiffs.results import Results, Rows
 from attncheck.reference.wording import count
 from attncheck.suites.stored_run import namesake
 
@@ -33,7 +33,7 @@ class Comparison:
         """
         new, found = self.candidate, {}
         for entry in new.entries:
-            rows = [failure.row for failure in counted(new.covered_by(entry))]
+            rows = [each.row for each in new.covered_by(entry) if each.row is not None]
             if rows and not self.baseline.covered_by(entry):
                 kinds = [*new.dtypes.values(), *new.features.values()]
                 kinds += [~new.features["causal"], ~new.dtypes["fp32"]]

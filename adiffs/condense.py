@@ -146,7 +146,7 @@ class _Sample:
                     kept, admitted = bad @ self._mask(test), good @ self._mask(test)
                     score = kept and kept * (math.log2(kept / (kept + admitted)) - purity)
                     if score - test.bits > gain:
-                        best, gain = test, score - test.bits
+                        best, gain = test, float(score - test.bits)
             if best is None:
                 break
             failing, passing = self._through((best,), failing), self._through((best,), passing)
@@ -196,8 +196,11 @@ class _Sample:
             outside = [values[place] for place in np.flatnonzero((bad == 0) & (good > 0))]
             earlier = [each.condition for each in cluster.tests if each.fact == fact]
             for test in _separating(fact, inside, outside) if outside else ():
-                clashes = test.condition.excluded and any(each.excluded for each in earlier)
-                clashes = clashes or (test.condition.modulo and any(x.modulo for x in earlier))
+                clashes = any(
+                    (each.excluded and test.condition.excluded)
+                    or (each.modulo and test.condition.modulo)
+                    for each in earlier
+                )
                 if not clashes and good @ self._mask(test) < len(cluster.passing):
                     passing = self._through((test,), cluster.passing)
                     yield self._cluster(cluster.failing, (*cluster.tests, test), passing)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ ALPHA = 0.002
 LEAST_GROWTH = 1.10
 LEAST_GROWTH_IN_FP32 = 2.0
 LEAST_PAIRS = 10  # with fewer, no signed-rank test can reach ALPHA
-ENOUGH_PAIRS = 50  # with fewer, growth of 25% is often missed
+ENOUGH_PAIRS = 100  # with fewer, growth of 25% is often missed
 _FP32_TENSORS = ("lse", "dsink")
 _WIDEST_RATIO = 1000.0  # stands for growth from no error at all
 _SIZES = {
@@ -63,7 +64,8 @@ class Pairs:
             ratio = np.clip(self.after / self.before, 1 / _WIDEST_RATIO, _WIDEST_RATIO)
         self.log_ratio: Numbers = np.log(ratio)
         fp32 = new.dtypes["fp32"][self.rows] | (tensor in _FP32_TENSORS)
-        self.excess = self.log_ratio - np.log(np.where(fp32, LEAST_GROWTH_IN_FP32, LEAST_GROWTH))
+        self.least = np.where(fp32, LEAST_GROWTH_IN_FP32, LEAST_GROWTH)
+        self.excess = self.log_ratio - np.log(self.least)
 
     @cached_property
     def groups(self) -> dict[str, Rows]:
@@ -117,4 +119,5 @@ def _z(excess: Numbers) -> float:
         return 0.0  # the statistic is below 0
     from scipy import stats
 
-    return float(stats.wilcoxon(excess, alternative="greater", method="approx").zstatistic)
+    result: Any = stats.wilcoxon(excess, alternative="greater", method="approx")
+    return float(result.zstatistic)

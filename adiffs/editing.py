@@ -96,6 +96,8 @@ def _update(table: MutableMapping[str, Any], changes: Mapping[str, Any]) -> None
 def _lines(key: str, value: Any) -> list[str]:
     if key in ("when", "error"):  # a line for each part, so that a diff shows which changed
         return [f"{key}.{name} = {_inline(part)}" for name, part in value.items()]
+    if key == "examples" and len(value) > 1:
+        return [f"{key} = [", *(f"    {_inline(each)}," for each in value), "]"]
     return [f"{key} = {_inline(value)}"]
 
 

@@ -18,6 +18,7 @@ from attncheck.suites.stored_run import short_name
 
 SYMPTOMS = tuple(kind for kind in KINDS if kind != "imprecise")
 FIGURES = ("worst", "rms", "mean", "absolute")
+_IN_VALUES = {"wrong": "wrong values", "nan": "NaN"}
 
 Errors = Mapping[str, Mapping[str, float]]  # by tensor, then by figure
 
@@ -39,7 +40,7 @@ class Entry:
     reason: str
     link: str = ""
     source: str = ""
-    example: str = ""
+    examples: tuple[str, ...] = ()
     shipped: bool = False
 
     @property
@@ -69,11 +70,13 @@ class Entry:
         """What a user of the kernel would see."""
         if self.is_gap:
             return "; ".join(f"{name} {_size(each)}" for name, each in self.error.items())
-        text = ", or ".join(dict.fromkeys(KINDS[each] for each in self.symptoms))
-        text += f", in {', '.join(self.tensors)}" if self.tensors else ""
+        values = " or ".join(x for key, x in _IN_VALUES.items() if key in self.symptoms)
+        parts = [f"{values} in {', '.join(self.tensors)}"] if values else []
         if sizes := [each["absolute"] for each in self.error.values() if "absolute" in each]:
-            text += f", off by up to {max(sizes):g}"
-        return f"{text} ({self.message})" if self.message else text
+            parts = [f"{each}, off by up to {max(sizes):g}" for each in parts]
+        others = dict.fromkeys(KINDS[each] for each in self.symptoms if each not in _IN_VALUES)
+        parts += [f"{each} ({self.message})" if self.message else each for each in others]
+        return "; or ".join(parts)
 
     def written(self) -> dict[str, Any]:
         """As it stands in a file."""
@@ -91,7 +94,7 @@ class Entry:
             "reason": self.reason,
             "link": self.link,
             "source": self.source,
-            "example": self.example,
+            "examples": list(self.examples),
         }
         return {key: value for key, value in table.items() if value or value is False}
 
@@ -191,5 +194,5 @@ _READERS: dict[str, Reader] = {
     "reason": _text,
     "link": read_link,
     "source": _text,
-    "example": lambda value: str(Case.parse(_text(value))),
+    "examples": _each(lambda value: str(Case.parse(_text(value)))),
 }

@@ -13,6 +13,8 @@ from attncheck.properties.result import KINDS
 from attncheck.reference.wording import count, paragraph, table
 from attncheck.suites.stored_run import open_runs
 
+_ACCEPTING_DRIFT = "If this is intended, make this run the baseline."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -182,7 +184,7 @@ class Gate:
         for comparison in self.comparisons:
             if found := [each for pairs, each in self.drifts if pairs.comparison is comparison]:
                 tensors = ", ".join(dict.fromkeys(each.tensor for each in found))
-                details = [*map(str, found), _changes(comparison)]
+                details = [*map(str, found), _changes(comparison), _ACCEPTING_DRIFT]
                 yield _finding(
                     comparison.candidate,
                     "drift",
@@ -239,7 +241,7 @@ def subject(failure: Failure) -> str:
         return entries[0].name
     tensor, symptom = ruling.left[0]
     if tensor is None:
-        return f"{KINDS[symptom]} ({' '.join(result.gist.split())})"
+        return f"{KINDS[symptom]} ({result.gist})"
     return f"{KINDS[symptom]} in {'the gradients' if tensor in ('dq', 'dk', 'dv') else tensor}"
 
 

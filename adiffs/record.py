@@ -15,7 +15,7 @@ from attncheck.adiffs.editing import Draft
 from attncheck.adiffs.entry import SYMPTOMS, Entry, Errors, read_link, rounded_up
 from attncheck.adiffs.folders import Adiffs
 from attncheck.adiffs.predicate import Predicate, facts_of
-from attncheck.adiffs.results import Failure, Results, counted, read_results
+from attncheck.adiffs.results import Failure, Results, counted, examples, read_results
 from attncheck.adiffs.ruling import figures_of, rule
 from attncheck.adiffs.versions import Versions
 from attncheck.properties import precision
@@ -182,7 +182,8 @@ class _Recorder:
             reason=self._options.reason or "none given",
             link=self._options.link,
             source=f"Measured in {self._source(failures)}",
-            example=str(min(failures, key=lambda failure: failure.size).result.case),
+            # A run `--like` this one repeats the second, and so can show a fix.
+            examples=tuple(str(each.result.case) for each in examples(failures)[:2]),
         )
 
     def _pinned(self, failures: list[Failure]) -> Versions:

@@ -1,12 +1,14 @@
 """The results of one kernel on one architecture, as columns, judged under some adiffs."""
 
+import gc
 import itertools
 import math
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -33,6 +35,11 @@ _NUMBERS = (
     *("max_abs_error", "rms_abs_error", "max_abs_value", "informative"),
 )
 _numbers_of = itemgetter(*_NUMBERS)
+
+
+@lru_cache(2**17)  # a baseline has the same cases
+def _facts_of(case: str, empty_rows: bool) -> Facts:
+    return facts_of(Case.stored(case), empty_rows)
 
 
 @dataclass(frozen=True)
@@ -74,19 +81,19 @@ class Results:
         self._entries = [x for x in self.known.entries if x.applies(self.kernel, versions)]
 
     def add(self, record: Record) -> None:
-        case, status = Case.stored(record["case"]), record["status"]
+        case, status = record["case"], record["status"]
         row = None if record.get("shrunk") else len(self.cases)
         if status in ("fail", "known"):
-            result = failure_of(record, case)
+            result = failure_of(record, Case.stored(case))
             ruling = rule(result, self._entries)
             self.failures.append(Failure(result, ruling, self.runs[-1], row))
             status = "known" if ruling.covered else "fail"
         if row is None:
             return
-        self.cases.append(record["case"])
+        self.cases.append(case)
         self._statuses.append(status)
         self._run_numbers.append(len(self.runs) - 1)
-        self._facts.append(facts_of(case, bool(record.get("empty_rows"))))
+        self._facts.append(_facts_of(case, "empty_rows" in record))
         if status not in TESTED:
             self.reasons[status, str(record.get("message", ""))] += 1
         elif "unchecked" in record:
@@ -172,7 +179,8 @@ class Results:
     def under(self, entry: Entry) -> Rows:
         """The tested cases that an entry is about."""
         runs = [entry.applies(self.kernel, run.versions(self.kernel)) for run in self.runs]
-        return np.array(runs, bool)[self._run_numbers] & self.tested & self.matching(entry.when)
+        applies: Rows = np.array(runs, bool)[self._run_numbers]
+        return applies & self.tested & self.matching(entry.when)
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -180,6 +188,9 @@ class Results:
         toolchains = [run.versions(self.kernel) for run in self.runs]
         entries = self.known.entries
         return [x for x in entries if any(x.applies(self.kernel, each) for each in toolchains)]
+
+    def outgrew(self, entry: Entry) -> bool:
+        return any(entry in failure.ruling.outgrown for failure in self.failures)
 
     def covered_by(self, entry: Entry) -> list[Failure]:
         return self._by_entry.get(entry.name, [])
@@ -214,6 +225,19 @@ class Results:
         return {name: " and ".join(sorted({*each})) for name, each in found.items()}
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycle, so looking for cycles only slows it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[Results]:
     """Runs of one architecture merge. A kernel with no result at all is among them, empty."""
     found: dict[tuple[str, str], Results] = {}
@@ -239,3 +263,12 @@ def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[Results]:
 def counted(failures: Iterable[Failure]) -> Iterator[Failure]:
     """Shrunk forms illustrate failures, and are not further ones."""
     return (failure for failure in failures if failure.row is not None)
+
+
+def examples(failures: Iterable[Failure]) -> list[Failure]:
+    """The smallest, then the smallest that was not shrunk, then the rest. No case comes twice."""
+    ordered = sorted(failures, key=lambda failure: failure.size)
+    distinct: dict[tuple[Any, ...], Failure] = {}
+    for failure in (*ordered[:1], *itertools.islice(counted(ordered), 1), *ordered):
+        distinct.setdefault((*vars(failure.result.case).values(),), failure)
+    return list(distinct.values())

@@ -34,6 +34,8 @@ def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
     facts = facts_of(failure.case, failure.empty_rows)
     near = sorted((x for x in entries if x.when.holds(facts)), key=lambda entry: entry.blocks)
     symptoms = _symptoms(failure)
+    if not near:
+        return Ruling("new", left=tuple(symptoms.items()))
     defects = {
         tensor: next((x for x in near if _is_defect(x, tensor, symptom, failure)), None)
         for tensor, symptom in symptoms.items()

@@ -124,5 +124,7 @@ def _conclusion(tallies: Sequence[Tally], unaccepted: int) -> str:
         return f"NOT TESTED: {', '.join(untested)}."
     load = max(tally.load for tally in tallies)
     known = sum(tally.counts["known"] for tally in tallies)
-    cases = count(tested - known, "case") + (f", beside {known:,} known failures" if known else "")
+    cases = count(tested - known, "case") + (
+        f", beside {count(known, 'known failure')}" if known else ""
+    )
     return f"PASSED: {cases}; the closest used {load:.0%} of its limit."

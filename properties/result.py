@@ -56,7 +56,7 @@ class Result:
     @property
     def gist(self) -> str:
         """The first line of the message, without the numbers and names that vary with the case."""
-        return re.sub(r"\d+|'[^']*'", "", self.message.partition("\n")[0])[:80]
+        return re.sub(r"\d+|'[^']*'", "_", self.message.partition("\n")[0])[:80]
 
 
 def replay_command(case: Case | str, address: str | None, device: str) -> str:

@@ -171,8 +171,7 @@ class Case:
         if not given.keys() >= _ALWAYS_WRITTEN:
             return cls.parse(text)
         case = object.__new__(cls)
-        vars(case).update(DEFAULTS, value_dim=given["head_dim"])
-        vars(case).update(given)
+        object.__setattr__(case, "__dict__", {**DEFAULTS, "value_dim": given["head_dim"], **given})
         return case
 
     def written(self) -> dict[str, Any]:

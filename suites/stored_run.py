@@ -130,7 +130,7 @@ def failure_of(record: Record, case: Case) -> Result:
     if record["kind"] not in KINDS:
         raise unknown("kind", record["kind"], KINDS)
     failing = {
-        name: Measurement(**{key: _number(value) for key, value in stored.items()})
+        name: _measurement(stored)
         for name, stored in record.get("measurements", {}).items()
         if "index" in stored
     }
@@ -154,8 +154,10 @@ def _arithmetic(departures: tuple[tuple[str, Any], ...]) -> Arithmetic:
     return Arithmetic(**dict(departures))
 
 
-def _number(value: Any) -> Any:
-    return float(value) if isinstance(value, str) else value
+def _measurement(stored: dict[str, Any]) -> Measurement:
+    if str in map(type, stored.values()):  # "nan" or "inf"
+        stored = {key: float(x) if isinstance(x, str) else x for key, x in stored.items()}
+    return Measurement(**stored)
 
 
 def _require_result(record: Any) -> None:

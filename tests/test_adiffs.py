@@ -184,5 +184,5 @@ def test_shipped_entries_are_scoped_and_say_whose_figures_they_are(tmp_path):
         for entry in known.entries:
             assert entry.versions.wanted
             assert ("not measured here" in entry.source) == name.startswith("gfx")
-            case = Case.parse(entry.example)
+            case = Case.parse(entry.examples[0])
             assert any(entry.when.holds(facts_of(case, empty)) for empty in (False, True))

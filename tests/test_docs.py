@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from attncheck import Arithmetic, cli, strategies
+from attncheck.adiffs import entry, folders, predicate
 from attncheck.kernels import contract, keywords, registry
 from attncheck.reference import fields
 
@@ -52,12 +53,18 @@ def test_the_example_files_are_the_ones_shown():
         ("cases.md", [*fields.READERS, *fields.TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
         ("cases.md", [*fields.MODEL_VALUES, *strategies.__all__]),
         ("kernels.md", [*keywords.KEYWORDS, *contract._DEFAULTS, *registry.REGISTERED]),
+        ("adiffs.md", [*entry._READERS, *entry.SYMPTOMS, *entry.FIGURES, *predicate.FACTS[-3:]]),
         ("verdict.md", [field.name for field in dataclasses.fields(Arithmetic)]),
     ],
 )
 def test_every_name_is_documented(page, names):
     text = PAGES[page].read_text()
     assert [name for name in names if not re.search(f"`{name}[`(]", text)] == []
+
+
+def test_the_adiffs_example_reads():
+    (text,) = (each for each in blocks("toml") if "[[entry]]" in each)
+    assert [each.kind for each in folders.parse(text, "sm90").entries] == ["gap", "defect"]
 
 
 def test_links_lead_somewhere():

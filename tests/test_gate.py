@@ -146,7 +146,7 @@ def test_drift_says_what_grew_where_and_what_changed(base, tmp_path):
     run = grown(tmp_path / "run", lambda case: 1.5 if case.dropout_p else 1, torch="2.12.0")
     (finding,) = Gate([run], [base], Adiffs()).findings
     assert finding.kind == "drift"
-    first, changed = finding.details
+    first, changed, _ = finding.details
     assert first.startswith(("dq: RMS error +4", "dq: RMS error +5"))
     assert "all cases with dropout_p" in first
     assert changed == "Changed: torch 2.11.0+cu130 to 2.12.0."

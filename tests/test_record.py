@@ -169,3 +169,12 @@ def test_check(text, remark, command, tmp_path):
     code, out, _ = command("adiffs check run --strict")
     assert (code, (remark or "0 remarks") in out) == (int(bool(remark)), True)
     assert command("adiffs check")[0] == 0
+
+
+def test_an_entry_leaves_the_release_notes_only_when_its_example_passes(command, tmp_path):
+    store(tmp_path / "run", map(passing, CASES))
+    seen = next(case for case in CASES if case.causal)
+    for example, stays in ((seen.replace(seed=9999), True), (seen, False)):
+        adiffs_file(tmp_path / "adiffs", f"{DEFECT}examples = '{example}'")
+        assert ("seems stale" in command("gate run --notes notes.md")[1]) == stays
+        assert ("nobody trains" in (tmp_path / "notes.md").read_text()) == stays

@@ -65,7 +65,7 @@ def _of_results(results: Results) -> Iterator[Line]:
 
 
 def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Line]:
-    """An entry stands for its example, and for its cases in the suite that `import` wrote."""
+    """An entry stands for its examples, and for its cases in the suite that `import` wrote."""
     text = files.read_text(path, "adiffs file")
     with about(str(path)):
         entries: Sequence[Entry] = parse(text, architecture).entries
@@ -75,10 +75,10 @@ def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Lin
     elif len({each.versions.wanted.get("aotriton") for each in entries} - {None}) > 1:
         raise InputError(f"{path} is about several releases of AOTriton; choose one with --release")
     suite = suite_path(path.parent, architecture)
-    cases = [Case.parse(each.example) for each in entries if each.example]
+    cases = [Case.parse(text) for entry in entries for text in entry.examples]
     for case in dict.fromkeys([*cases, *(load(suite).include if suite.exists() else ())]):
         facts = facts_of(case, False)
-        near = [x for x in entries if x.when.holds(facts) or x.example == str(case)]
+        near = [x for x in entries if x.when.holds(facts) or str(case) in x.examples]
         if any(not entry.is_gap for entry in near):
             yield Line(case, "NAN")
         elif near:

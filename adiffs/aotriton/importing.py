@@ -208,7 +208,7 @@ def _entry(name: str, box: _Box, versions: Versions, file: str) -> Entry:
         error=error,
         reason=f"AOTriton lists {_WHAT[box.what]}. It gives no cause.",
         source=f"{_CREDIT}: {count(len(box.lines), 'line')} of its {file}.",
-        example=str(min((line.case for line in box.lines), key=_work)),
+        examples=(str(min((line.case for line in box.lines), key=_work)),),
     )
 
 

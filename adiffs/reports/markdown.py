@@ -52,7 +52,7 @@ def release_notes(known: Sequence[Data], architectures: Sequence[Data], passed: 
         if each["tier"] == "experimental":
             further = " It has further problems." if each["verdict"] != "passes" else ""
             blocks.append(f"{_text(each['name'])} is experimental.{further}")
-    if standing := [each for each in known if not each["fixed"]]:
+    if standing := [each for each in known if each["state"] != "fixed"]:
         blocks += _known(standing, "###")
     else:
         blocks.append("None is recorded for the kernels and architectures that were tested.")
@@ -69,6 +69,7 @@ def _known(entries: Sequence[Data], level: str) -> Iterator[str]:
                 "seen": f"Seen in {entry['failing']:,} of {count(entry['cases'], 'such case')}.",
                 "not seen": f"Not seen in {count(entry['cases'], 'such case')}.",
                 "not tested": "No such case was tested.",
+                "fixed": "It is fixed: its example passes.",
                 "grew": "It has grown since.",
             }[entry["state"]]
             lines = (

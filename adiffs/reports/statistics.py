@@ -95,6 +95,7 @@ def against_baseline(
                         "baseline": float(np.median(pairs.before[rows])),
                         "candidate": float(np.median(pairs.after[rows])),
                         "ratio": {"low": low, "median": pairs.ratio(rows), "high": high},
+                        "least_growth": float(pairs.least[rows].max()),
                         "drift": [each.where for each in drifted],
                     }
                 )

@@ -8,12 +8,12 @@ from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.gate import Gate, subject
 from attncheck.adiffs.reports import statistics
 from attncheck.adiffs.reports.statistics import Data
-from attncheck.adiffs.results import Failure, Results, counted
+from attncheck.adiffs.results import Failure, Results, counted, examples
 from attncheck.properties.result import KINDS
-from attncheck.suites.stored_run import StoredRun
+from attncheck.suites.stored_run import StoredRun, short_name
 
 REPORT_VERSION = 1
-_SURE = 10  # passing cases that show an entry to be fixed, without its example
+_STATES = ("grew", "seen", "fixed", "not seen", "not tested")
 _OUTCOMES = ("new", "grown", "unaccepted", "known")
 
 
@@ -51,14 +51,17 @@ def architectures(gate: Gate) -> list[Data]:
 
 def known_problems(gate: Gate) -> list[Data]:
     """The entries for the runs' kernels and toolchains, with what the runs showed of each."""
-    return [_entry(gate, results, entry) for results in gate.results for entry in results.entries]
+    found = [_entry(gate, results, entry) for results in gate.results for entry in results.entries]
+    return sorted(found, key=lambda each: (each["architecture"], _STATES.index(each["state"])))
 
 
 def _entry(gate: Gate, results: Results, entry: Entry) -> Data:
     failing = len([*counted(results.covered_by(entry))])
     cases = int(audit.exercised(entry, results).sum())
-    if any(entry in failure.ruling.outgrown for failure in results.failures):
+    if results.outgrew(entry):
         state = "grew"
+    elif audit.is_fixed(entry, results) and audit.example_passed(entry, results):
+        state = "fixed"
     else:
         state = "seen" if failing else "not seen" if cases else "not tested"
     return {
@@ -75,8 +78,6 @@ def _entry(gate: Gate, results: Results, entry: Entry) -> Data:
         "link": entry.link,
         "source": entry.source or "The entry does not say where its figures came from.",
         "state": state,
-        "fixed": audit.is_fixed(entry, results)
-        and (cases >= _SURE or entry.example in results.cases),
         "cases": max(cases, failing),
         "failing": failing,
     }
@@ -88,6 +89,7 @@ def _kernel(gate: Gate, results: Results) -> Data:
     return {
         "architecture": results.architecture,
         "kernel": results.kernel,
+        "short_name": short_name(results.kernel),
         "toolchain": results.toolchain(),
         "features": statistics.features(results),
         "errors": statistics.errors(results),
@@ -102,11 +104,11 @@ def _kernel(gate: Gate, results: Results) -> Data:
 
 def _failure_groups(results: Results) -> list[tuple[Data, list[Failure]]]:
     groups: dict[tuple[str, str], list[Failure]] = {}
-    for failure in sorted(results.failures, key=lambda each: each.size):
+    for failure in results.failures:
         groups.setdefault((failure.ruling.outcome, subject(failure)), []).append(failure)
     where = {"architecture": results.architecture, "kernel": results.kernel}
     return [
-        (where | {"outcome": outcome, "subject": text, "cases": cases}, failures)
+        (where | {"outcome": outcome, "subject": text, "cases": cases}, examples(failures))
         for (outcome, text), failures in groups.items()
         if (cases := len([*counted(failures)]))
     ]
