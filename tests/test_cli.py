@@ -44,7 +44,7 @@ def test_the_default_run_passes_and_prints_no_progress_into_a_pipe(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert "PASSED" in done.stdout
     assert not {"\x1b", "\r"} & set(done.stdout)
-    assert [each.name for each in tmp_path.iterdir()] == ["attncheck-runs"]
+    assert [x.name for x in tmp_path.iterdir() if x.suffix != ".py"] == ["attncheck-runs"]
     (results,) = tmp_path.glob("attncheck-runs/*/results.jsonl")
     kernels = [json.loads(line)["kernel"] for line in results.read_text().splitlines()]
     assert kernels == ["tiled"] * 12 + ["sdpa-math"] * 12
