@@ -1,12 +1,15 @@
 """A kernel's results beside its baseline's: the identical cases, what was lost, what changed."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
+from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.results import Results, Rows
+from attncheck.reference.fields import TENSORS
 from attncheck.reference.wording import count
 from attncheck.suites.stored_run import namesake
 
@@ -17,28 +20,31 @@ LEAST_SHARE_REPEATED = 0.9
 class Comparison:
     def __init__(self, baseline: Results, candidate: Results) -> None:
         self.baseline, self.candidate = baseline, candidate
-        before, after = _by_case(baseline), _by_case(candidate)
-        shared = [case for case in before if case in after]
+        before = _by_case(baseline)
+        # Where the baseline ran a case on several kinds of device, the same kind is its pair.
+        rows = (before.get(key, before.get(key[1])) for key in _keys(candidate))
+        pairs = [(old, new) for new, old in enumerate(rows) if old is not None]
         #: The rows of the identical cases, on each side.
-        self.before = np.array([before[case] for case in shared], np.intp)
-        self.after = np.array([after[case] for case in shared], np.intp)
-        self._distinct = np.array(list(before.values()), np.intp)
+        self.before, self.after = np.array(pairs, np.intp).reshape(-1, 2).T
 
     @cached_property
-    def recorded(self) -> dict[str, Rows]:
-        """The candidate's cases that each entry accounts for, if the baseline lacked its problem.
+    def recorded(self) -> list[tuple[Entry, Rows]]:
+        """The entries whose problem the baseline lacked, with the cases that each accounts for.
 
-        A regression that was recorded also shows in like cases that still pass. So if it is
-        common among the cases with its features, it accounts for them all.
+        A gap also shows in like cases that still pass. So if it is common among the cases with
+        its dtypes, head dims and features, it accounts for them all.
         """
-        new, found = self.candidate, {}
-        for entry in new.entries:
+        new, found = self.candidate, []
+        for entry in (each for each in new.entries if touched(each)):
             rows = [each.row for each in new.covered_by(entry) if each.row is not None]
             if rows and not self.baseline.covered_by(entry):
-                kinds = [*new.dtypes.values(), *new.features.values()]
-                kinds += [~new.features["causal"], ~new.dtypes["fp32"]]
-                alike = np.all([new.tested, *(each for each in kinds if each[rows].all())], 0)
-                found[entry.name] = new.under(entry) | (alike & (10 * len(rows) >= alike.sum()))
+                alike = new.tested.copy()
+                for each in (*new.features.values(), ~new.features["causal"]):
+                    alike &= each | ~each[rows].all()
+                for codes, _ in map(new.column, ("dtype", "head_dim")):
+                    alike &= np.isin(codes, codes[rows])
+                is_common = entry.is_gap and 10 * len(rows) >= alike.sum()
+                found.append((entry, new.under(entry) | (alike & is_common)))
         return found
 
     def losses(self) -> Iterator[str]:
@@ -59,10 +65,11 @@ class Comparison:
             blunt = had & ran & ~new.checked(tensor)[self.after]
             if gone.any() or blunt.sum() > (1 - LEAST_SHARE_REPEATED) * had.sum():
                 yield f"{tensor} is no longer checked in {count(int(blunt.sum()), 'case')}"
-        total = int(old.tested[self._distinct].sum())
-        if was.sum() < LEAST_SHARE_REPEATED * total:
+        total = len({*itertools.compress(old.cases, old.tested)})
+        repeated = len({old.cases[row] for row in self.before[was].tolist()})
+        if repeated < LEAST_SHARE_REPEATED * total:
             yield (
-                f"only {int(was.sum()):,} of the baseline's {count(total, 'case')} were repeated; "
+                f"only {repeated:,} of the baseline's {count(total, 'case')} were repeated; "
                 f"run the candidate with --like {old.runs[0].path}"
             )
         kinds = zip(
@@ -85,21 +92,33 @@ class Comparison:
         ]
 
 
-def successor(baseline: Results, candidates: Sequence[Results]) -> Results | None:
-    """The same kernel on the same architecture, or one that was run `--like` it."""
+def successors(baseline: Results, candidates: Sequence[Results]) -> list[Results]:
+    """The same kernel on the same architecture, and any that was run `--like` it."""
     here = {x.kernel: x for x in candidates if x.architecture == baseline.architecture}
-    if name := namesake(baseline.kernel, here):
-        return here[name]
-    for name, each in here.items():
-        if any(run.about(name).get("like") == baseline.kernel for run in each.runs):
-            return each
-    return None
+    same = namesake(baseline.kernel, here)
+    return [
+        each
+        for name, each in here.items()
+        if name == same or any(run.about(name).get("like") == baseline.kernel for run in each.runs)
+    ]
 
 
-def _by_case(results: Results) -> dict[str, int]:
-    """Of a case that ran more than once, a run that tested it."""
-    order = np.argsort(results.tested, kind="stable").tolist()
-    return {results.cases[row]: row for row in order}
+def touched(entry: Entry) -> Sequence[str]:
+    """The tensors whose errors an entry's problem may raise. Gradients follow the forward pass."""
+    if not entry.is_gap and "wrong" not in entry.symptoms:
+        return ()
+    return TENSORS if {"out", "lse"} & {*entry.tensors} else entry.tensors
+
+
+def _keys(results: Results) -> list[tuple[str, str]]:
+    devices = [str(run.header.get("device_name")) for run in results.runs]
+    return [(devices[n], case) for n, case in zip(results.run_numbers, results.cases, strict=True)]
+
+
+def _by_case(results: Results) -> dict[object, int]:
+    """By case, and by device and case. Of a case that ran more than once, a run that tested it."""
+    keys, order = _keys(results), np.argsort(results.tested, kind="stable").tolist()
+    return {key: row for row in order for key in (keys[row], keys[row][1])}
 
 
 def _setting(results: Results) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from attncheck.adiffs.comparison import Comparison
+from attncheck.adiffs.comparison import Comparison, touched
 from attncheck.adiffs.results import Numbers, Rows
 
 # The chance that noise alone blocks, shared equally among all the groups of one gate.
@@ -57,8 +57,9 @@ class Pairs:
         after = new.number(tensor, "rms_abs_error")[comparison.after]
         usable = (old.accurate & old.checked(tensor))[comparison.before]
         usable &= new.accurate[comparison.after] & (before + after > 0)
-        for rows in comparison.recorded.values():
-            usable &= ~rows[comparison.after]
+        for entry, rows in comparison.recorded:
+            if tensor in touched(entry):
+                usable &= ~rows[comparison.after]
         self.before, self.after, self.rows = before[usable], after[usable], comparison.after[usable]
         with np.errstate(divide="ignore"):
             ratio = np.clip(self.after / self.before, 1 / _WIDEST_RATIO, _WIDEST_RATIO)

@@ -16,6 +16,12 @@ from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import word
 from attncheck.suites import files
 
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
 
 class Draft:
     """Changes to one architecture's file. Nothing is written until `save`."""
@@ -56,14 +62,19 @@ class Draft:
         return self._text != self._first
 
     def save(self) -> None:
-        text = self._text
+        text, encoding = self._text, "utf-8"
         if self.path.exists():
             if files.read_text(self.path, "adiffs file") != self._before:
                 raise InputError(f"{self.path} was changed meanwhile, so nothing was written")
             data = self.path.read_bytes()
-            text = text.replace("\n", "\r\n") if b"\r\n" in data else text
-            text = f"\ufeff{text}" if data.startswith(codecs.BOM_UTF8) else text
-        files.write_whole(self.path, text)
+            encoding = next((x for mark, x in _MARKS.items() if data.startswith(mark)), encoding)
+            try:
+                text = text.replace("\n", "\r\n") if "\r\n" in data.decode(encoding) else text
+            except UnicodeDecodeError:
+                raise InputError(
+                    f"save {self.path} as UTF-8 first, or its text may be garbled"
+                ) from None
+        files.save(self.path, text, encoding)
 
     def _edit(self, change: Callable[[Any], None]) -> None:
         try:
@@ -75,7 +86,7 @@ class Draft:
         self._reread()
 
     def _reread(self) -> None:
-        with about(f"{self.path} is unchanged, as it would no longer read"):
+        with about(f"{self.path} is unchanged: write each of its entries under [[entry]]"):
             self.known = parse(self._text, self._architecture)
 
 

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attncheck.adiffs import drift
-from attncheck.adiffs.comparison import Comparison, successor
+from attncheck.adiffs.comparison import Comparison, successors, touched
 from attncheck.adiffs.folders import Adiffs, architecture_name
 from attncheck.adiffs.results import Failure, Results, counted, read_results
 from attncheck.adiffs.ruling import GAP_MARGIN
 from attncheck.properties.result import KINDS
 from attncheck.reference.wording import count, paragraph, table
-from attncheck.suites.stored_run import open_runs
+from attncheck.suites.stored_run import missing_shards, open_runs
 
 _ACCEPTING_DRIFT = "If this is intended, make this run the baseline."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    #: new failure, gap grew, unaccepted defect, drift, lost coverage, unfinished run or
-    #: missing architecture.
+    #: new failure, gap grew, unaccepted defect, drift, lost coverage, unfinished run,
+    #: missing shard or missing architecture.
     kind: str
     architecture: str
     kernel: str = ""
@@ -57,9 +57,7 @@ class Gate:
         self.results = read_results(self.runs, adiffs)
         self._baselines = read_results(self.baseline_runs, adiffs)
         self.comparisons = [
-            Comparison(old, new)
-            for old in self._baselines
-            if (new := successor(old, self.results)) is not None
+            Comparison(old, new) for old in self._baselines for new in successors(old, self.results)
         ]
         self.pairs = [each for one in self.comparisons for each in drift.pairs_of(one)]
         self.drifts = list(drift.drifts(self.pairs))
@@ -115,9 +113,11 @@ class Gate:
         if {x.path.resolve() for x in self.runs} & {x.path.resolve() for x in self.baseline_runs}:
             notes.append("A run is its own baseline, so it cannot show drift.")
         for comparison in self.comparisons:
-            for name, rows in comparison.recorded.items():
-                cases = count(int(rows.sum()), "case")
-                notes.append(f"{name} is new since the baseline, so its {cases} may drift.")
+            for entry, rows in comparison.recorded:
+                where = f"{', '.join(touched(entry))} in {count(int(rows.sum()), 'case')}"
+                notes.append(
+                    f"{entry.name} is new since the baseline, so drift was not checked for {where}."
+                )
         few, none = [], []
         for each in self.results:
             paired = [len(x.rows) for x in self.pairs if x.comparison.candidate is each]
@@ -148,8 +148,9 @@ class Gate:
             if failure.ruling.outcome != "known":
                 groups.setdefault((failure.ruling.outcome, subject(failure)), []).append(failure)
         for (outcome, text), failures in groups.items():
-            if not (cases := len(list(counted(failures)))):
-                continue
+            cases, tested = len(list(counted(failures))), count(int(results.tested.sum()), "case")
+            if not cases and any(x.ruling.left for x in counted(results.failures)):
+                continue  # the failure that it was shrunk from is listed
             example = min(failures, key=lambda failure: failure.size)
             details = [example.result.message]
             if outcome == "grown":
@@ -165,7 +166,7 @@ class Gate:
             yield _finding(
                 results,
                 {"new": "new failure", "grown": "gap grew"}.get(outcome, "unaccepted defect"),
-                f"{text}, in {cases:,} of {count(int(results.tested.sum()), 'case')}",
+                f"{text}, in {cases:,} of {tested}" if cases else f"{text}, in a shrunk case",
                 [*details, *self._history(results, failures)],
                 example.replay,
             )
@@ -220,6 +221,15 @@ class Gate:
                 )
 
     def _missing(self) -> Iterator[Finding]:
+        for role, runs in (("", self.runs), ("the baseline ", self.baseline_runs)):
+            for run, absent, total in missing_shards(runs):
+                numbers = ", ".join(f"{number}/{total}" for number in absent[:20])
+                yield Finding(
+                    kind="missing shard",
+                    architecture=run.architecture,
+                    headline=f"{role}{run.path} is one of {total} shards, and no run is {numbers}",
+                    blocks=self.tier(run.architecture) == "supported",
+                )
         paths = {} if self._required else self.adiffs.paths
         wanted = {name: f"it has the file {path}" for name, path in paths.items()}
         wanted |= {each.architecture: "the baseline has it" for each in self._baselines}
@@ -240,9 +250,11 @@ def subject(failure: Failure) -> str:
         entries = ruling.outgrown or [x for x in ruling.entries if x.blocks] or ruling.entries
         return entries[0].name
     tensor, symptom = ruling.left[0]
+    unsteady = {"flaky": ", flaky", "order": ", after other calls"}.get(str(result.repeats), "")
     if tensor is None:
-        return f"{KINDS[symptom]} ({result.gist})"
-    return f"{KINDS[symptom]} in {'the gradients' if tensor in ('dq', 'dk', 'dv') else tensor}"
+        return KINDS[symptom] + ("" if symptom == "hang" else f" ({result.gist})") + unsteady
+    place = "the gradients" if tensor in ("dq", "dk", "dv") else tensor
+    return f"{KINDS[symptom]} in {place}{unsteady}"
 
 
 def _finding(

@@ -62,13 +62,14 @@ class _Recorder:
     def __init__(self, options: Recording, results: Results, draft: Draft) -> None:
         self._options, self._results, self._draft = options, results, draft
         self._entries = {entry.name: entry for entry in results.entries}
+        self._wrong: set[str] = set()  # tensors whose small errors may be a refused defect's
         self._passing = results.facts(results.status == "pass")
 
     def record(self) -> None:
         groups: dict[str, list[Failure]] = {}
         for failure in self._uncovered():
-            tensor, symptom = failure.ruling.left[0]
-            if failure.result.kind != "imprecise":
+            if not failure.ruling.is_slight:
+                tensor, symptom = next(x for x in failure.ruling.left if x[1] != "imprecise")
                 key = _GROUPS.get(tensor, tensor) if tensor else failure.result.gist
                 groups.setdefault(key if symptom in ("wrong", "nan") else symptom + key, []).append(
                     failure
@@ -113,10 +114,14 @@ class _Recorder:
             self._entry("defect", tensors[0] if tensors else symptoms[0], when, failures),
             symptoms=symptoms,
             tensors=tensors,
-            message="" if tensors else _common_start(x.result.message for x in failures),
+            message=""
+            if tensors or "hang" in symptoms
+            else _common_start(x.result.message for x in failures),
             error=_largest(failures, ("absolute",)),
             accepted=True,
         )
+        if "wrong" in symptoms and not self._options.accept_defects:
+            self._wrong.update(tensors)
         self._offer("defect", entry, failures, self._options.accept_defects)
 
     def _new_gap(self, when: Predicate, failures: list[Failure]) -> None:
@@ -127,7 +132,7 @@ class _Recorder:
             error=error,
             reason=self._options.reason or self._likely_cause(failures),
         )
-        self._offer("accuracy gap", entry, failures, True)
+        self._offer("accuracy gap", entry, failures, self._wrong.isdisjoint(error))
 
     def _grown_gap(self, entry: Entry, failures: list[Failure]) -> None:
         error = {name: dict(figures) for name, figures in entry.error.items()}
@@ -139,7 +144,12 @@ class _Recorder:
             error=error,
             source=f"{entry.source} Raised from {self._source(failures)}".strip(),
         )
-        self._offer("larger gap", raised, failures, bool(self._options.reason))
+        self._offer(
+            "larger gap",
+            raised,
+            failures,
+            bool(self._options.reason) and self._wrong.isdisjoint(error),
+        )
 
     def _accept(self, entry: Entry, failures: list[Failure]) -> None:
         accepted = dataclasses.replace(self._with_reason(entry, "Accepted"), accepted=True)
@@ -161,7 +171,11 @@ class _Recorder:
             self._draft.put(entry)
         else:
             self._options.refused += 1
-            remedy = "--reason" if entry.is_gap else "--accept-defects and --reason"
+            remedy = (
+                "--reason"
+                if entry.is_gap and self._wrong.isdisjoint(entry.tensors)
+                else "--accept-defects and --reason"
+            )
             lines.append(f"Fix it, or pass {remedy} to ship with it.")
         verb = "RECORDED" if allowed else "NOT RECORDED"
         where = f"{results.kernel} on {results.architecture}"
@@ -211,7 +225,7 @@ class _Recorder:
         fits = Counter(looser for failure in failures for looser in failure.result.fits)
         most = [looser for looser, cases in fits.items() if cases == max(fits.values())]
         matches = ", or ".join(precision.described(declared, each) for each in most)
-        return f"The errors match {matches}." if matches else "The cause is not known."
+        return "No reason was given." + (f" The errors match {matches}." if matches else "")
 
 
 def _largest(failures: Iterable[Failure], keys: Sequence[str]) -> Errors:

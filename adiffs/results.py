@@ -25,7 +25,7 @@ from attncheck.reference.case import Case
 from attncheck.reference.features import OFF, family
 from attncheck.reference.fields import TENSORS
 from attncheck.reference.formats import DTYPES
-from attncheck.suites.stored_run import Record, StoredRun, failure_of
+from attncheck.suites.stored_run import Record, StoredRun, result_of
 
 Rows = NDArray[np.bool_]  # a selection of results
 Numbers = NDArray[np.float64]
@@ -52,7 +52,7 @@ class Failure:
     @property
     def replay(self) -> str:
         address = self.run.address(self.result.kernel)
-        return replay_command(self.result.case, address, self.run.header["device"])
+        return replay_command(self.result, address, self.run.header["device"])
 
     @property
     def size(self) -> tuple[bool, int]:
@@ -70,7 +70,7 @@ class Results:
         self.unchecked: Counter[tuple[str, str]] = Counter()  # by result and reason
         self._facts: list[Facts] = []
         self._statuses: list[str] = []
-        self._run_numbers: list[int] = []
+        self.run_numbers: list[int] = []
         self._entries: list[Entry] = []  # those that apply to the run being read
         self._measured = {name: (array("q"), array("d")) for name in TENSORS}
         self._columns: dict[str, tuple[NDArray[np.intp], list[Any]]] = {}
@@ -84,7 +84,7 @@ class Results:
         case, status = record["case"], record["status"]
         row = None if record.get("shrunk") else len(self.cases)
         if status in ("fail", "known"):
-            result = failure_of(record, Case.stored(case))
+            result = result_of(record, Case.stored(case), failing_only=True)
             ruling = rule(result, self._entries)
             self.failures.append(Failure(result, ruling, self.runs[-1], row))
             status = "known" if ruling.covered else "fail"
@@ -92,7 +92,7 @@ class Results:
             return
         self.cases.append(case)
         self._statuses.append(status)
-        self._run_numbers.append(len(self.runs) - 1)
+        self.run_numbers.append(len(self.runs) - 1)
         self._facts.append(_facts_of(case, "empty_rows" in record))
         if status not in TESTED:
             self.reasons[status, str(record.get("message", ""))] += 1
@@ -179,7 +179,7 @@ class Results:
     def under(self, entry: Entry) -> Rows:
         """The tested cases that an entry is about."""
         runs = [entry.applies(self.kernel, run.versions(self.kernel)) for run in self.runs]
-        applies: Rows = np.array(runs, bool)[self._run_numbers]
+        applies: Rows = np.array(runs, bool)[self.run_numbers]
         return applies & self.tested & self.matching(entry.when)
 
     @cached_property

@@ -11,6 +11,9 @@ from attncheck.properties.result import Result
 
 # A gap's figures are the largest of a sample, so another sample may be somewhat larger.
 GAP_MARGIN = 1.25
+# No gap covers an error of over _FAR sigmas that is also this share of the tensor's largest value.
+_FAR, _GROSS_SHARE, _GROSS_SHARE_ONE_WAY = 20.0, 0.9, 1 / 16
+_MANY_ELEMENTS = 2.0  # the limit of the mean falls below this from 9 independent errors
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Ruling:
     left: tuple[tuple[str | None, str], ...] = ()
     #: The gaps that would cover what is left, if it were smaller.
     outgrown: tuple[Entry, ...] = ()
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether a gap could cover what is left."""
+        return all(symptom == "imprecise" for _, symptom in self.left)
 
     @property
     def covered(self) -> bool:
@@ -42,12 +50,13 @@ def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
     }
     # A wrong answer is never a tolerance. But one wrong tensor makes the whole case wrong, so
     # beside a known defect the others are judged by their size alone.
-    tolerable = failure.kind == "imprecise" or any(defects.values())
+    beside_a_defect = any(defects.values())
     used, left, outgrown = [], [], []
     for tensor, symptom in symptoms.items():
         gaps = [x for x in near if x.is_gap and tensor in x.tensors and symptom != "nan"]
         measured, gap = failure.measurements.get(str(tensor)), None
-        if measured and tolerable and (symptom == "imprecise" or not defects[tensor]):
+        slight = symptom == "imprecise" or (beside_a_defect and not defects[tensor])
+        if measured and slight and not is_gross(measured):
             gap = next((x for x in gaps if is_within(measured, x.error[str(tensor)])), None)
         if entry := gap or defects[tensor]:
             used.append(entry)
@@ -59,6 +68,16 @@ def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
         return Ruling("unaccepted" if any(x.blocks for x in covering) else "known", covering)
     grown = _distinct([each for each in outgrown if each])
     return Ruling("grown" if all(outgrown) else "new", covering, tuple(left), grown)
+
+
+def is_gross(measured: Measurement) -> bool:
+    """Too far off to be a rounding, though on extreme values a loose arithmetic allows anything."""
+    if measured.worst <= _FAR:
+        return False
+    share = measured.max_abs_error / (measured.max_abs_value or math.inf)
+    # With many elements, roundings do not all push one way, as a wrong factor does.
+    one_way = measured.mean_limit < _MANY_ELEMENTS and abs(measured.mean) > 0.7 * measured.rms
+    return share > (_GROSS_SHARE_ONE_WAY if one_way else _GROSS_SHARE)
 
 
 def figures_of(measured: Measurement) -> dict[str, float]:
@@ -79,11 +98,13 @@ def is_within(measured: Measurement, gap: Mapping[str, float]) -> bool:
 
 
 def _symptoms(failure: Result) -> dict[str | None, str]:
-    finite = "imprecise" if failure.kind == "imprecise" else "wrong"
+    def of(measured: Measurement) -> str:
+        if not math.isfinite(measured.got):
+            return "nan"
+        return "imprecise" if failure.kind == "imprecise" and not is_gross(measured) else "wrong"
+
     by_tensor: dict[str | None, str] = {
-        name: finite if math.isfinite(measured.got) else "nan"
-        for name, measured in failure.measurements.items()
-        if not measured.passed
+        name: of(measured) for name, measured in failure.measurements.items() if not measured.passed
     }
     return by_tensor or {failure.tensor: str(failure.kind)}
 

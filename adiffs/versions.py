@@ -48,6 +48,8 @@ def _read(value: object) -> str:
     if type(value) not in (str, int) or not str(value).strip():
         raise InputError(f'write the version in quotes, such as "2.10", not {brief(value)}')
     text = str(value).strip().lower()
+    if text[0] not in "<>=!~" and re.search("[, ]", text):
+        raise InputError(f'list several versions as ["2.9", "2.13"], not as {text!r}')
     if text[0] in "<>=!~":
         try:
             SpecifierSet(text)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attncheck import strategies
-    from attncheck.api import CheckFailed, check, check_case
+    from attncheck.api import CheckFailed, as_tests, check, check_case
     from attncheck.kernels.contract import kernel
     from attncheck.reference.arithmetic import Arithmetic
     from attncheck.reference.case import Case
@@ -21,6 +21,7 @@ __all__ = [
     "CheckFailed",
     "InputError",
     "Unsupported",
+    "as_tests",
     "check",
     "check_case",
     "kernel",
@@ -33,6 +34,7 @@ _HOMES = {
     "CheckFailed": "api",
     "InputError": "reference.errors",
     "Unsupported": "reference.errors",
+    "as_tests": "api",
     "check": "api",
     "check_case": "api",
     "kernel": "kernels.contract",

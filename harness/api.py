@@ -2,24 +2,21 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from attncheck import text
-from attncheck.adiffs.entry import Entry
-from attncheck.adiffs.folders import Adiffs
-from attncheck.adiffs.ruling import rule
 from attncheck.kernels import registry
-from attncheck.kernels.contract import Function, Kernel
-from attncheck.known import KnownHere
-from attncheck.properties import agreement
-from attncheck.properties.result import STATUSES, Result
+from attncheck.kernels.contract import Function
+from attncheck.plan import Request
+from attncheck.properties.result import STATUSES
 from attncheck.reference.case import Case
-from attncheck.reference.errors import InputError, Unavailable
+from attncheck.reference.errors import Unavailable
+from attncheck.replaying import replay
 from attncheck.run import Report, Run
-from attncheck.suites import devices
 
 
 class CheckFailed(AssertionError):
@@ -38,20 +35,34 @@ def check(
     time: float | None = None,
     cases: int | None = None,
     seed: int = 0,
+    workers: int | None = None,
+    timeout: float | None = None,
     adiffs: str | Path | None = None,
     out: str | Path | None = None,
 ) -> Report:
     """Fuzz a kernel as `attncheck run` does, and raise `CheckFailed` unless it passes.
 
-    A run folder is written only if `out` is given.
+    A function runs in this process, with all its state, unless `workers` or `timeout` is given.
+    A kernel that is given by name runs in a worker. A run folder is written only if `out` is given.
     """
     __tracebackhide__ = True
     if registry.LOADING.get():
         return _SKIPPED
+    if workers is None and timeout is None and not isinstance(kernel, str):
+        workers = int(device == "all" or "," in str(device))
+    request = Request(
+        kernels=[kernel],
+        suite=suite,
+        device=device,
+        time=time,
+        cases=cases,
+        seed=seed,
+        workers=workers,
+        timeout=timeout,
+        adiffs=adiffs,
+    )
     try:
-        run = Run.plan(
-            [kernel], suite, device=device, time=time, cases=cases, seed=seed, adiffs=adiffs
-        )
+        run = Run(request)
     except Unavailable as error:
         raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
     if out is not None:
@@ -60,7 +71,8 @@ def check(
     report = run.report()
     if not report.passed:
         raise CheckFailed(report)
-    for caveat in (*run.known(), *text.caveats(run.tallies[0])):
+    known = [text.known(*each) for part in run.parts for each in part.known()]
+    for caveat in (*known, *(each for tally in run.tallies for each in text.caveats(tally))):
         warnings.warn(caveat, stacklevel=2)
     return report
 
@@ -76,32 +88,29 @@ def check_case(
     if registry.LOADING.get():
         return _SKIPPED
     try:
-        chosen = devices.resolve(device)
-        found = registry.resolve(kernel, chosen)
-        registry.require_device(found, chosen)
+        report = replay(kernel, case, device)
     except Unavailable as error:
         raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
-    with devices.current(chosen):
-        parsed = case if isinstance(case, Case) else Case.parse(case)
-        result = agreement.check_case(found, parsed, chosen)
-    if result.status == "oom":
-        raise InputError(result.message)
-    report = Report(
-        counts={status: int(status == result.status) for status in STATUSES},
-        failures=[result.case] if result.failed else [],
-        passed=result.status == "pass",
-        text=text.verdict(found, result, _entries_covering(found, result, chosen)),
-    )
-    if result.failed:
+    if report.failures:
         raise CheckFailed(report)
     return report
 
 
-def _entries_covering(kernel: Kernel, result: Result, device: torch.device) -> Sequence[Entry]:
-    """For information only: one case gets its plain verdict, so that it can be bisected."""
-    if not result.failed:
-        return ()
-    return rule(result, KnownHere(Adiffs(), device).entries(kernel)).entries
+def as_tests(
+    kernel: Function | str,
+    suite: str | Path = "smoke",
+    *,
+    cases: int | None = None,
+    seed: int | None = None,
+) -> Callable[..., None]:
+    """A pytest test with an item for each of the suite's cases. Name it `test_something`."""
+
+    def test(attncheck_unit: Any) -> None:
+        __tracebackhide__ = True
+        attncheck_unit()
+
+    vars(test)["attncheck"] = {"kernels": [kernel], "suite": suite, "cases": cases, "seed": seed}
+    return test
 
 
 def _without_results(message: str) -> Report:

@@ -1,8 +1,10 @@
 """The command line. torch is imported inside the commands, behind the status line."""
 
+import shlex
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,17 +20,26 @@ from attncheck.options import (
     PLAIN,
     AdiffsFolder,
 )
-from attncheck.reference.errors import InputError, Unavailable
+from attncheck.reference.errors import InputError, Unavailable, about
+from attncheck.suites import processes
+from attncheck.suites.patience import DEFAULT_TIMEOUT
 from attncheck.terminal import say, status
 
 if TYPE_CHECKING:
-    from attncheck.suites.search import Tally
+    from attncheck.run import Run
 
 app = typer.Typer(help="Fuzz attention kernels against a float64 reference.", **PLAIN)
 
 _KERNEL = "A registered name, file.py:function or module:function."
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.")
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option(help="Seconds for one call of the kernel, without compiling. Default: 30."),
+]
+InProcess = Annotated[
+    bool, typer.Option("--in-process", help="Use no worker, for debuggers and sanitizers.")
 ]
 
 
@@ -40,65 +51,102 @@ def run(
     kernel: Annotated[
         list[str] | None, typer.Option(help=f"{_KERNEL} Repeatable. Default: ours and sdpa-math.")
     ] = None,
-    device: Device = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="cpu, cuda:N, a list with commas, or all. Default: the first GPU or cpu."
+        ),
+    ] = None,
     time: Annotated[float | None, typer.Option(help="Seconds for the whole search.")] = None,
     cases: Annotated[int | None, typer.Option(help="Cases to draw for each kernel.")] = None,
-    seed: Annotated[int, typer.Option(help="Another seed draws other cases.")] = 0,
+    seed: Annotated[
+        int | None, typer.Option(help="Another seed draws other cases. Default: 0.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Processes on each device. Default: 1.")
+    ] = None,
+    timeout: Timeout = None,
+    in_process: InProcess = False,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Run part I of N, counting from 1.")
+    ] = None,
     like: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Repeat that run's cases, for the gate.")
     ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
     adiffs: AdiffsFolder = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder. Default: a new one in attncheck-runs/.")
     ] = None,
 ) -> None:
     """Fuzz kernels, and shrink what fails."""
+    if in_process and workers:
+        raise InputError("--in-process uses no worker, so leave out --workers")
+    workers = 0 if in_process else workers
     with status("Loading torch") as show:
-        from attncheck import text
-        from attncheck.kernels.architecture import architecture
+        if workers != 0:
+            processes.warm_up()
+        from attncheck.plan import Request
         from attncheck.run import Run
-        from attncheck.suites import devices
 
-        job = Run.plan(
-            kernel or [],
-            suite,
+        request = Request(
+            kernels=kernel or [],
+            suite=suite,
             device=device,
             time=time,
             cases=cases,
             seed=seed,
+            workers=workers,
+            timeout=timeout,
+            shard=shard,
             like=like,
             adiffs=adiffs,
         )
-        job.open_folder(out)
-        assert job.folder is not None
-        show(None)
-        where = f"{devices.name(job.device)}, {architecture(job.device)}"
-        say(f"Suite {job.suite.name} on {job.device} ({where}), seed {job.seed}")
-
-        printed: list[object] = []
-
-        def print_causes(tally: "Tally", *, final: bool) -> None:
-            for cause in tally.causes:
-                # Each further case can rule out an arithmetic, so advice on those comes last.
-                if cause not in printed and (final or not cause.fits):
-                    printed.append(cause)
-                    show(None)
-                    say(f"\n{text.failure(tally.kernel, cause, job.device)}")
-
-        def on_progress(tally: "Tally") -> None:
-            print_causes(tally, final=tally.done)
-            show(text.progress(tally))
-
-        try:
-            job.search(on_progress)
-        except KeyboardInterrupt:
-            for tally in job.tallies:
-                print_causes(tally, final=True)
-    say(f"\n{job.summary()}\nResults: {job.folder.path}")
+        if resume:
+            job = Run.resumed(request, out)
+        else:
+            job = Run(request, remembers=True)
+            job.open_folder(out)
+        _search(job, show)
+    folder = job.parts[0].folder
+    assert folder is not None
+    say(f"\n{job.summary()}\nResults: {folder.path}")
     if not all(tally.done for tally in job.tallies):
+        say(f"To go on: {shlex.join(['attncheck', 'run', '--resume', '--out', str(folder.path)])}")
         raise typer.Exit(INTERRUPTED)
     report = job.report()
     raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
+
+
+def _search(job: "Run", show: Callable[[str | None], None]) -> None:
+    """Print each cause as it is found, and return early on Ctrl-C."""
+    from attncheck import text
+    from attncheck.run import Part
+    from attncheck.suites.tally import Tally
+
+    printed: list[object] = []
+
+    def print_causes(part: Part, tally: Tally, *, final: bool) -> None:
+        for cause in list(tally.causes):
+            # Each further case can rule out an arithmetic, so advice on those comes last.
+            if cause not in printed and (final or not cause.fits):
+                printed.append(cause)
+                show(None)
+                say(f"\n{text.failure(tally.kernel, cause, part.device)}")
+
+    def on_progress(part: Part, tally: Tally) -> None:
+        print_causes(part, tally, final=tally.done)
+        show(text.progress(tally))
+
+    show(None)
+    for part in job.parts:
+        say(text.opening(part.plan))
+    try:
+        job.search(on_progress)
+    except KeyboardInterrupt:
+        for part in job.parts:
+            for tally in part.tallies:
+                print_causes(part, tally, final=True)
 
 
 @app.command()
@@ -106,15 +154,32 @@ def replay(
     case: Annotated[list[str], typer.Argument(help="Fields such as seq_q=128 causal=true.")],
     kernel: Annotated[str, typer.Option(help=_KERNEL)],
     device: Device = None,
+    after: Annotated[
+        list[str] | None, typer.Option(metavar="CASE", help="A case to run first. Repeatable.")
+    ] = None,
+    timeout: Timeout = None,
+    in_process: InProcess = False,
 ) -> None:
     """Run one case and explain the verdict."""
+    printed: list[str] = []
     with status("Checking the case"):
-        from attncheck.api import CheckFailed, check_case
+        if not in_process:
+            processes.warm_up()
+        from attncheck import replaying
+        from attncheck.suites.suite import read_seconds
 
-        try:
-            report = check_case(kernel, " ".join(case), device=device)
-        except CheckFailed as failure:
-            report = failure.report
+        with about("timeout"):
+            seconds = DEFAULT_TIMEOUT if timeout is None else read_seconds(timeout)
+        report = replaying.replay(
+            kernel,
+            " ".join(case),
+            device,
+            after=after or [],
+            timeout=None if in_process else seconds,
+            show_output=printed.append,
+        )
+    if output := "".join(printed).rstrip():
+        say(output, error=True)
     say(report.text)
     raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
 

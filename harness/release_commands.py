@@ -10,7 +10,7 @@ from attncheck.options import FAILED, PASSED, PLAIN, AdiffsFolder
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import choice
 from attncheck.reference.wording import count, table
-from attncheck.suites.files import write_whole
+from attncheck.suites.files import save
 from attncheck.terminal import say, status
 
 adiffs_app = typer.Typer(help="Keep the per-architecture files of known problems.", **PLAIN)
@@ -56,6 +56,7 @@ def report(
         form = choice(*WRITERS)(form or _SUFFIXES.get(out.suffix.lower() if out else "", "html"))
     if out is None and form == "html":
         out = Path("report.html")
+    _require_one_word_each(runs)
     with status("Reading the runs"):
         verdict = Gate(runs, baseline or [], Adiffs(adiffs), require or [])
         text = WRITERS[form](verdict)
@@ -79,6 +80,7 @@ def gate(
     from attncheck.adiffs.gate import Gate
     from attncheck.adiffs.reports import markdown, summary
 
+    _require_one_word_each(runs)
     with status("Reading the runs"):
         verdict = Gate(runs, baseline or [], Adiffs(adiffs), require or [])
     for remark in audit(verdict.adiffs, verdict.results):
@@ -177,6 +179,16 @@ def export(
     say(note, error=True)
 
 
+def _require_one_word_each(runs: list[Path]) -> None:
+    """In `new/* --baseline old/*`, all but the first of the old runs would pass for new ones."""
+    for option, _, after in zip(sys.argv, sys.argv[1:], sys.argv[2:], strict=False):
+        if option == "--baseline" and Path(after) in runs[1:]:
+            raise InputError(
+                f"--baseline takes one path, so {after} would be a candidate; repeat the option, "
+                "or name the folder that holds the baselines"
+            )
+
+
 def _write(path: Path | None, text: str) -> None:
     if path is None:
         sys.stdout.flush()
@@ -184,7 +196,4 @@ def _write(path: Path | None, text: str) -> None:
         return
     if path.name in ("run.json", "results.jsonl") or path.suffix.lower() == ".toml":
         raise InputError(f"{path} is the name of a run's or a suite's file; choose another")
-    try:
-        write_whole(path, text)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    save(path, text)

@@ -1,156 +1,27 @@
 """A whole run, from the user's arguments to its report. The command and `check` share it."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from attncheck import text
+from attncheck import resume, text
 from attncheck.adiffs.entry import Entry
-from attncheck.adiffs.folders import Adiffs
-from attncheck.kernels import registry
 from attncheck.kernels.architecture import architecture
-from attncheck.kernels.contract import Function, Kernel
-from attncheck.known import KnownHere
-from attncheck.properties import memory
-from attncheck.properties.result import STATUSES
+from attncheck.plan import Plan, Request, plans
+from attncheck.properties.result import STATUSES, UNREPEATED, Result
 from attncheck.reference.case import Case
-from attncheck.reference.choices import Choices
-from attncheck.reference.errors import InputError, about
-from attncheck.reference.fields import Reader, integer
-from attncheck.suites import devices, stream
-from attncheck.suites.repeat import Earlier
+from attncheck.reference.errors import InputError, Unavailable
+from attncheck.suites.checker import Checker
+from attncheck.suites.remembered import Remembered
 from attncheck.suites.run_folder import RunFolder
-from attncheck.suites.search import Search, Tally
-from attncheck.suites.suite import Suite, load, read_seconds
-
-
-@dataclass
-class Run:
-    """Making one checks every argument, so that bad input stops it before anything is written."""
-
-    suite: Suite
-    device: torch.device
-    seed: int
-    is_timed: bool
-    tallies: list[Tally]
-    adiffs: KnownHere
-    earlier: Earlier | None
-    folder: RunFolder | None = None
-
-    @classmethod
-    def plan(
-        cls,
-        kernels: Sequence[str | Function],
-        suite: str | Path | None,
-        *,
-        device: str | torch.device | None,
-        time: float | None,
-        cases: int | None,
-        seed: int,
-        like: Path | None = None,
-        adiffs: str | Path | None = None,
-    ) -> "Run":
-        chosen = devices.resolve(device)
-        known = KnownHere(Adiffs(None if adiffs is None else Path(adiffs)), chosen)
-        if like is not None and suite is not None:
-            raise InputError("--like gives the cases, so leave out the suite")
-        earlier = None if like is None else Earlier(like)
-        if earlier:
-            settings = Suite(name=f"like {like}", cases=0, draw=Choices())
-        else:
-            settings = load("smoke" if suite is None else suite, gpu=chosen.type == "cuda")
-        most = None if cases is None else _read("cases", cases, integer(0, 10**9))
-        if time is not None:
-            settings = dataclasses.replace(settings, time=_read("time", time, read_seconds))
-        if settings.cases or not (earlier or settings.include):
-            if most is not None or time is not None:  # the time alone may bound the search
-                settings = dataclasses.replace(settings, cases=10**9 if most is None else most)
-            most = None  # it limits the fixed cases only where none are drawn
-        if settings.cases:
-            stream.require_possible(settings)
-        if settings.include and all(memory.shortage(case, chosen) for case in settings.include):
-            case = settings.include[0]
-            raise InputError(f"{settings.name}: {case}: {memory.shortage(case, chosen)}")
-        given = kernels or (earlier.kernels() if earlier else registry.defaults(chosen))
-        resolved = {each.name: each for each in (registry.resolve(x, chosen) for x in given)}
-        tallies = [
-            Tally(each, (earlier.cases(name) if earlier else settings.include)[: most or None])
-            for name, each in resolved.items()
-        ]
-        seed = _read("seed", seed, integer(0, 2**63 - 1))
-        return cls(settings, chosen, seed, time is not None, tallies, known, earlier)
-
-    def open_folder(self, path: Path | None) -> None:
-        header = {
-            "suite": self.suite.name,
-            "seed": self.seed,
-            "device": str(self.device),
-            "device_name": devices.name(self.device),
-            "architecture": architecture(self.device),
-            "versions": devices.versions(self.device),
-            "kernels": {
-                tally.kernel.name: {
-                    "address": tally.kernel.address,
-                    "arithmetic": dataclasses.asdict(tally.kernel.arithmetic),
-                    "versions": tally.kernel.versions,
-                    "like": self.earlier and self.earlier.counterpart(tally.kernel.name),
-                }
-                for tally in self.tallies
-            },
-        }
-        self.folder = RunFolder(path, header)
-
-    def search(self, on_progress: Callable[[Tally], None] = lambda _: None) -> None:
-        search = Search(
-            self.suite,
-            self.device,
-            self.seed,
-            self.is_timed,
-            self.folder,
-            on_progress,
-            self.adiffs.mark,
-        )
-        search.run(self.tallies)
-        if self.folder:
-            self.folder.finish({tally.kernel.name: _summary(tally) for tally in self.tallies})
-
-    def known(self) -> list[str]:
-        return [text.known(*each) for each in self._known()]
-
-    def _known(self) -> list[tuple[Kernel, Entry, list[Case]]]:
-        return [
-            (tally.kernel, entry, tally.known[entry.name])
-            for tally in self.tallies
-            for entry in self.adiffs.entries(tally.kernel)
-            if entry.name in tally.known
-        ]
-
-    def _unaccepted(self) -> list[Case]:
-        return [cases[0] for _, entry, cases in self._known() if entry.blocks]
-
-    def summary(self) -> str:
-        return "\n\n".join([*self.known(), text.summary(self.tallies, len(self._unaccepted()))])
-
-    def report(self) -> "Report":
-        failures = [
-            text.failure(tally.kernel, cause, self.device)
-            for tally in self.tallies
-            for cause in tally.causes
-        ]
-        cases = [cause.example.case for tally in self.tallies for cause in tally.causes]
-        cases += self._unaccepted()
-        return Report(
-            counts={
-                status: sum(tally.counts[status] for tally in self.tallies) for status in STATUSES
-            },
-            failures=cases,
-            passed=not cases and all(tally.counts_as_tested for tally in self.tallies),
-            text="\n\n".join([*failures, self.summary()]),
-        )
+from attncheck.suites.search import Search, side_by_side
+from attncheck.suites.stored_run import StoredRun, open_runs
+from attncheck.suites.tally import Tally
+from attncheck.suites.units import Unit
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -166,11 +37,188 @@ class Report:
         return self.text
 
 
-def _summary(tally: Tally) -> dict[str, Any]:
-    counts = {status: tally.counts[status] for status in STATUSES}
-    return {**counts, "note": tally.note, "cut_short": tally.cut_short}
+class Part:
+    """The run on one architecture, whose devices share the suite."""
+
+    def __init__(self, plan: Plan, *, remembers: bool) -> None:
+        self.plan, self.device = plan, plan.devices[0]
+        self.tallies = [plan.tally(kernel) for kernel in plan.kernels]
+        self.folder: RunFolder | None = None
+        # Fixed sets of cases stay as they are.
+        self._retries = remembers and bool(plan.suite.cases) and plan.shard.index == 1
+        self._remembers = remembers
+        self._progress = {kernel.name: resume.Progress() for kernel in plan.kernels}
+        self._search: Search | None = None
+        self._is_stopped = False
+
+    def resume(self, run: StoredRun) -> None:
+        header = self.plan.header()
+        resume.require_same(run, header)
+        self.folder = RunFolder(run.path, header | {"started": run.header["started"]}, resume=True)
+        mark = self.plan.known.mark
+        self._progress = resume.restore(run, self.tallies, lambda x, result: mark(x.kernel, result))
+        for name, summary in run.header.get("summary", {}).items():
+            if summary.get("cut_short"):  # it would be cut short again at once
+                self._progress[name].seconds = 0
+
+    def search(self, on_progress: Callable[["Part", Tally], None]) -> None:
+        """Each kernel gets an equal share of the time that is left."""
+        total, used = self.plan.suite.time, 0.0
+        for number, tally in enumerate(self.tallies):
+            share = max((total - used) / (len(self.tallies) - number), total / len(self.tallies))
+            started, progress = time.monotonic(), self._progress[tally.kernel.name]
+            on_progress(self, tally)
+            try:
+                self._search_one(tally, progress, share, partial(on_progress, self, tally))
+            except Unavailable as error:
+                tally.note = str(error)
+            if self._is_stopped:
+                return
+            used += progress.seconds + time.monotonic() - started
+            tally.done = True
+            on_progress(self, tally)
+        if self.folder:
+            self.folder.finish({tally.kernel.name: tally.summary() for tally in self.tallies})
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        if self._search:
+            self._search.stop()
+
+    def _search_one(
+        self,
+        tally: Tally,
+        progress: "resume.Progress",
+        seconds: float,
+        on_progress: Callable[[], None],
+    ) -> None:
+        plan, kernel, remembered = self.plan, tally.kernel, Remembered(tally.kernel)
+
+        def on_result(unit: Unit, result: Result) -> None:
+            if unit.number is None and result.status == "pass":
+                remembered.forget(unit.case)
+
+        retried = (
+            x for x in self._failed_before(tally, remembered) if str(x) not in progress.retried
+        )
+        self._search = Search(
+            checker=Checker(tally, plan.suite, partial(plan.known.mark, kernel), on_progress),
+            units=itertools.chain(
+                (Unit(None, x) for x in retried), plan.units(kernel, progress.done)
+            ),
+            runners=plan.runners(kernel),
+            folder=self.folder,
+            seconds=seconds,
+            spent=progress.seconds,
+            is_timed=plan.request.time is not None,
+            on_result=on_result,
+        )
+        try:
+            if self._is_stopped:
+                self._search.stop()
+            self._search.run()
+        finally:
+            for cause in tally.causes if self._remembers else ():
+                if cause.example.repeats not in UNREPEATED:
+                    remembered.add(cause.example.case)
+
+    def _failed_before(self, tally: Tally, remembered: Remembered) -> Iterator[Case]:
+        """Those that earlier runs left, and the examples of the user's entries."""
+        if self._retries:
+            entries = self.plan.known.entries(tally.kernel)
+            examples = (
+                Case.parse(x) for each in entries if not each.shipped for x in each.examples
+            )
+            allowed = self.plan.suite.draw & tally.kernel.choices
+            cases = dict.fromkeys([*remembered.cases(), *examples])
+            yield from (case for case in cases if not allowed.refusal(case))
+
+    def known(self) -> list[tuple[Tally, Entry]]:
+        return [
+            (tally, entry)
+            for tally in self.tallies
+            for entry in self.plan.known.entries(tally.kernel)
+            if entry.name in tally.known
+        ]
+
+    def unaccepted(self) -> list[Case]:
+        return [tally.known[entry.name][1] for tally, entry in self.known() if entry.blocks]
+
+    def summary(self) -> str:
+        known = [text.known(*each) for each in self.known()]
+        return "\n\n".join([*known, text.summary(self.tallies, len(self.unaccepted()))])
 
 
-def _read(name: str, value: object, reader: Reader) -> Any:
-    with about(name):
-        return reader(value)
+class Run:
+    """Making one checks every argument, so that bad input stops it before anything is written."""
+
+    def __init__(self, request: Request, *, remembers: bool = False) -> None:
+        self.parts = [Part(plan, remembers=remembers) for plan in plans(request)]
+
+    @classmethod
+    def resumed(cls, request: Request, path: Path | None) -> "Run":
+        """With no run there yet, a request that names what to run starts one."""
+        if path is None:
+            raise InputError("--resume needs the run's folder, as --out")
+        if not (path / "run.json").exists():
+            if not (request.kernels or request.suite or request.like):
+                raise InputError(f"there is no run to resume in {path}")
+            run = cls(request, remembers=True)
+            run.open_folder(path)
+            return run
+        stored = open_runs([path])
+        run = cls(resume.completed(request, stored), remembers=True)
+        if len(run.parts) != len(stored):
+            raise InputError(f"cannot resume {path}: the architectures changed; start a new run")
+        by_name = {each.architecture: each for each in stored}
+        for part in run.parts:
+            part.resume(by_name.get(architecture(part.device), stored[0]))
+        return run
+
+    def open_folder(self, path: Path | None) -> None:
+        first, *others = self.parts
+        first.folder = RunFolder(path, first.plan.header())
+        for part in others:
+            place = first.folder.path / f"also-{architecture(part.device)}"
+            part.folder = RunFolder(place, part.plan.header())
+
+    @property
+    def tallies(self) -> list[Tally]:
+        return [tally for part in self.parts for tally in part.tallies]
+
+    def search(self, on_progress: Callable[[Part, Tally], None] = lambda *_: None) -> None:
+        lock = threading.Lock()
+
+        def one_at_a_time(part: Part, tally: Tally) -> None:
+            with lock:
+                on_progress(part, tally)
+
+        def stop() -> None:
+            for part in self.parts:
+                part.stop()
+
+        try:
+            side_by_side([partial(part.search, one_at_a_time) for part in self.parts], stop)
+        finally:
+            for part in self.parts:
+                if part.folder:
+                    part.folder.close()
+
+    def summary(self) -> str:
+        if len(self.parts) == 1:
+            return self.parts[0].summary()
+        return "\n\n".join(f"On {architecture(x.device)}:\n{x.summary()}" for x in self.parts)
+
+    def report(self) -> Report:
+        found = [
+            (x, tally, cause) for x in self.parts for tally in x.tallies for cause in tally.causes
+        ]
+        cases = [cause.example.case for _, _, cause in found]
+        cases += [case for part in self.parts for case in part.unaccepted()]
+        failures = [text.failure(tally.kernel, cause, part.device) for part, tally, cause in found]
+        return Report(
+            counts={x: sum(tally.counts[x] for tally in self.tallies) for x in STATUSES},
+            failures=cases,
+            passed=not cases and all(x.counts_as_tested and not x.cut_short for x in self.tallies),
+            text="\n\n".join([*failures, self.summary()]),
+        )

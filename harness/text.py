@@ -1,22 +1,28 @@
 """Failures, verdicts and summaries as plain text."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from attncheck.adiffs.entry import Entry
 from attncheck.kernels.contract import Kernel
 from attncheck.kernels.keywords import KEYWORDS
+from attncheck.plan import Plan
 from attncheck.properties import precision
 from attncheck.properties.causes import Cause
 from attncheck.properties.measurement import WORST_LIMIT
-from attncheck.properties.result import KINDS, Result, replay_command
-from attncheck.reference.case import Case
-from attncheck.reference.features import family
+from attncheck.properties.result import KINDS, UNREPEATED, Result, replay_command
 from attncheck.reference.fields import TENSORS
 from attncheck.reference.wording import count, paragraph, table
-from attncheck.suites.search import Tally
+from attncheck.suites.tally import Tally
+
+
+def opening(plan: Plan) -> str:
+    header = plan.header()
+    where = f"{', '.join(header['devices'])} ({header['device_name']}, {header['architecture']})"
+    shard = f", shard {plan.shard}" if header["shard"] else ""
+    return f"Suite {plan.suite.name} on {where}, seed {plan.seed}{shard}"
 
 
 def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
@@ -24,17 +30,20 @@ def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
     lines = [example.message]
     if cause.fits:
         lines.append(precision.advice(kernel.arithmetic, cause.fits))
-    lines.append(
-        f"{'Smallest case' if cause.minimal else 'Case (not fully shrunk)'}: {example.case}"
-    )
-    lines.append(f"Replay: {replay_command(example.case, kernel.address, str(device))}")
+    if example.repeats in UNREPEATED:
+        lines.append(UNREPEATED[example.repeats])
+        lines += [f"Case: {example.case}", *(f"Before it: {each}" for each in example.before[-8:])]
+    else:
+        label = "Smallest case" if cause.minimal else "Case (not fully shrunk)"
+        lines.append(f"{label}: {example.case}")
+    lines.append(f"Replay: {replay_command(example, kernel.address, str(device))}")
     headline = f"FAIL {kernel.name}: {KINDS[str(example.kind)]}"
     return paragraph(headline, lines)
 
 
-def known(kernel: Kernel, entry: Entry, cases: Sequence[Case]) -> str:
-    headline = f"KNOWN {kernel.name}: {entry.label} {entry.name}, in {count(len(cases), 'case')}"
-    smallest = min(cases, key=lambda case: case.scores)
+def known(tally: Tally, entry: Entry) -> str:
+    cases, smallest = tally.known[entry.name]
+    headline = f"KNOWN {tally.kernel.name}: {entry.label} {entry.name}, in {count(cases, 'case')}"
     lines = [f"{entry.reason} {entry.link}".strip(), entry.effect(), *filter(None, [entry.source])]
     return paragraph(headline, [*lines, f"Case: {smallest}"])
 
@@ -81,13 +90,17 @@ def summary(tallies: Sequence[Tally], unaccepted: int) -> str:
         numbers = (f"{number:,}" for number in (tally.tested, *others))
         checked = " ".join(name for name in TENSORS if tally.tensors[name])
         rows.append((tally.kernel.name, *numbers, checked or "nothing"))
-        notes += [f"{tally.kernel.name}: {_features(tally)}"] * bool(tally.tested) + caveats(tally)
+        notes += [f"{tally.kernel.name}: {each}" for each in _coverage(tally)] + caveats(tally)
     return "\n".join([table(rows), *notes, _conclusion(tallies, unaccepted)])
 
 
-def _features(tally: Tally) -> str:
-    names = sorted(set(map(family, tally.features)))
-    return f"tested with {', '.join(names) or 'no optional feature'}"
+def _coverage(tally: Tally) -> Iterator[str]:
+    if tally.tested:
+        yield f"tested with {', '.join(sorted(tally.features)) or 'no optional feature'}"
+        if len(tally.combinations.families) > 1:
+            yield f"reached {tally.combinations}"
+    if tally.probes:
+        yield f"tried {count(tally.probes, 'more case')} near those that were close to a limit"
 
 
 def caveats(tally: Tally) -> list[str]:
@@ -95,8 +108,8 @@ def caveats(tally: Tally) -> list[str]:
     notes = [tally.note] if tally.note else []
     if tally.tested and not tally.sound and not tally.counts["fail"]:
         notes.append("every case hit a known defect, so nothing was shown to work")
-    if oom := tally.counts["oom"]:
-        notes.append(f"{count(oom, 'case')} did not fit in memory")
+    for who, cases in tally.ran_out.most_common():
+        notes.append(f"the {who} ran out of memory in {count(cases, 'case')}")
     if tally.reasons and tally.reasons.total() >= tally.tested:
         notes.append(
             f"most cases were not run, chiefly because: {tally.reasons.most_common()[0][0]}"
@@ -118,7 +131,7 @@ def _conclusion(tallies: Sequence[Tally], unaccepted: int) -> str:
         return f"FAILED: {failed:,} of {count(tested, 'case')}, from {count(causes, 'cause')}."
     if unaccepted:
         return f"FAILED: {count(unaccepted, 'known defect')} not accepted."
-    if not all(tally.done for tally in tallies):
+    if not all(tally.done and not tally.cut_short for tally in tallies):
         return f"UNFINISHED: no failure in {count(tested, 'case')}."
     if untested := [tally.kernel.name for tally in tallies if not tally.counts_as_tested]:
         return f"NOT TESTED: {', '.join(untested)}."

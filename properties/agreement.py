@@ -40,14 +40,15 @@ def check_case(
     if refusal := kernel.choices.refusal(case):
         return result(status="declined", message=f"the kernel does not claim this case: {refusal}")
     if shortage := memory.shortage(case, device):
-        return result(status="oom", message=shortage)
+        return result(status="oom", ran_out="harness", message=shortage)
     try:
         with torch.inference_mode(False):  # the caller's would hide every gradient
             return _check(kernel, inputs.build(case, device), suspects)
     except (MemoryError, RuntimeError) as error:
         if not memory.is_out_of_memory(error):
             raise
-        return result(status="oom", message=f"the case is too large for memory: {_headline(error)}")
+        message = f"the case is too large for memory: the harness met {headline(error)}"
+        return result(status="oom", ran_out="harness", message=message)
 
 
 def _check(kernel: Kernel, problem: Problem, suspects: Sequence[Arithmetic]) -> Result:
@@ -65,7 +66,8 @@ def _check(kernel: Kernel, problem: Problem, suspects: Sequence[Arithmetic]) -> 
         return result(status="fail", kind=error.kind, tensor=error.tensor, message=str(error))
     except (Exception, SystemExit) as error:
         if memory.is_out_of_memory(error):
-            return result(status="oom", message=f"the kernel ran out of memory: {_headline(error)}")
+            message = f"the kernel ran out of memory: {headline(error)}"
+            return result(status="oom", ran_out="kernel", message=message)
         hint = f"\n{_FORWARD_ONLY}" if call.in_backward and kernel.gradients is None else ""
         return result(status="fail", kind="error", message=_describe(error) + hint)
     if got.keys() <= {"out", "lse"}:
@@ -154,7 +156,7 @@ def _has_empty_rows(problem: Problem) -> bool:
     )
 
 
-def _headline(error: BaseException) -> str:
+def headline(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
 
@@ -165,7 +167,7 @@ def _describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frames_outside = [frame for frame in frames if not frame.filename.startswith(ours)]
     if not frames_outside:
-        return _headline(error)
+        return headline(error)
     return (
-        f"{_headline(error)}\nRaised at {frames_outside[-1].filename}:{frames_outside[-1].lineno}."
+        f"{headline(error)}\nRaised at {frames_outside[-1].filename}:{frames_outside[-1].lineno}."
     )

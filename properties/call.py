@@ -2,6 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +23,11 @@ _FORWARD_ONLY = ("requires grad",)
 # ... and how it says that an operator has no backward pass, or lacks a dtype, which is a fault.
 _NO_BACKWARD = ("derivative for", "no autograd formula", "must implement")
 _MISSING_DTYPE = "not implemented for '"
+
+# What is entered around each call, forward and backward, so that a worker can time it.
+WATCH: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar(
+    "watch", default=nullcontext
+)
 
 
 class Malformed(Exception):
@@ -44,6 +52,10 @@ class Call:
 
     def run(self, *, backward: bool = True) -> dict[str, Tensor]:
         """out, and lse and gradients where the kernel has them. LSE is (B, Hq, Sq, 1)."""
+        with WATCH.get()():
+            return self._run_as_far_as_it_goes(backward)
+
+    def _run_as_far_as_it_goes(self, backward: bool) -> dict[str, Tensor]:
         declared = self._kernel.gradients
         wanted = () if self._problem.dout is None else DIFFERENTIABLE
         try:

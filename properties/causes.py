@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.precision import common
-from attncheck.properties.result import Result
-from attncheck.properties.shrink import changed, shrink, without
+from attncheck.properties.result import UNREPEATED, Result
+from attncheck.properties.shrink import changed, shrink
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
-from attncheck.reference.features import FEATURES, features_of
+from attncheck.reference.features import FEATURES, features_of, without
 
 Symptom = tuple[str | None, str | None]  # what went wrong, and where
 
@@ -29,57 +29,62 @@ class Cause:
 
 
 def symptom(failure: Result) -> Symptom:
-    if failure.kind == "error":
-        return ("error", failure.gist)
-    if failure.kind == "imprecise":
-        return ("imprecise", None)
+    if failure.kind in ("error", "crash"):
+        return (failure.kind, failure.gist)
+    if failure.kind in ("imprecise", "hang"):
+        return (failure.kind, None)
     if failure.misaligned:
         return ("misaligned", None)
     place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
     return ("empty row" if failure.in_empty_row else failure.kind, place)
 
 
+def suspects_of(causes: Sequence[Cause]) -> list[Arithmetic]:
+    return [looser for cause in causes for looser in cause.fits]
+
+
 class Causes:
     """The causes found in one kernel. `check` runs a case on it, trying some suspects first."""
 
     def __init__(
-        self, kernel: Kernel, check: Callable[[Case, Sequence[Arithmetic]], Result]
+        self,
+        kernel: Kernel,
+        check: Callable[[Case, Sequence[Arithmetic]], Result],
+        found: list[Cause],
     ) -> None:
-        self._kernel, self._check = kernel, check
-        self.found: list[Cause] = []
+        self._kernel, self._check, self.found = kernel, check, found
 
-    @property
-    def suspects(self) -> list[Arithmetic]:
-        return [looser for cause in self.found for looser in cause.fits]
+    def plainest(self, failure: Result) -> Result:
+        """On extreme values a loose arithmetic excuses anything, so try plain ones too."""
+        if failure.kind != "imprecise" or {*suspects_of(self.found)} & {*failure.fits}:
+            return failure
+        plain = changed(self._kernel, failure.case, {"values": "normal", "scale": None})
+        result = self._check(plain, failure.fits) if plain else failure
+        return result if result.kind == "wrong" and result.failed else failure
 
-    def add(self, failure: Result, deadline: float) -> Result | None:
-        """File a failure. If it had to be shrunk, return what it shrank to."""
-        if failure.kind == "imprecise" and not set(self.suspects) & set(failure.fits):
-            failure = self._on_plain_values(failure)
+    def explaining(self, failure: Result) -> Cause | None:
+        """The cause that accounts for a failure. One that does not repeat accounts for none."""
         for cause in self.found:
-            if self._explains(cause, failure):
+            if cause.example.repeats not in UNREPEATED and self._explains(cause, failure):
                 if cause.fits:
                     cause.fits = common(self._kernel.arithmetic, cause.fits, failure.fits)
-                return None
+                return cause
+        return None
 
-        example, minimal = shrink(
-            self._kernel, failure, lambda case: self._reproduce(case, failure), deadline
-        )
+    def shrunk(self, failure: Result, deadline: float) -> tuple[Result, bool]:
+        return shrink(self._kernel, failure, lambda case: self._reproduce(case, failure), deadline)
+
+    def add(self, example: Result, minimal: bool, fits: tuple[Arithmetic, ...]) -> Cause:
+        """File a shrunk failure."""
         known = next((each for each in self.found if _related(each, example, minimal)), None)
-        cause = known or Cause(example, minimal, failure.fits)
+        cause = known or Cause(example, minimal, fits)
         if known is None:
             self.found.append(cause)
         elif features_of(example.case) < features_of(cause.example.case):
             cause.example, cause.minimal = example, minimal
         cause.forms.append((symptom(example), features_of(example.case)))
         self.found[:] = [each for each in self.found if not self._is_faint_echo(each)]
-        return example
-
-    def _on_plain_values(self, failure: Result) -> Result:
-        """On extreme values a loose arithmetic excuses anything, so try plain ones too."""
-        plain = changed(self._kernel, failure.case, {"values": "normal", "scale": None})
-        result = self._check(plain, failure.fits) if plain else failure
-        return result if result.kind == "wrong" else failure
+        return cause
 
     def _is_faint_echo(self, cause: Cause) -> bool:
         return bool(cause.fits) and any(_echoes(each, cause.example) for each in self.found)
@@ -112,7 +117,8 @@ class Causes:
 def _echoes(cause: Cause, imprecise: Result) -> bool:
     """Where a wrong result is only slightly wrong, it looks like a lack of accuracy."""
     example = cause.example
-    return example.kind == "wrong" and features_of(example.case) <= features_of(imprecise.case)
+    steady = example.kind == "wrong" and example.repeats not in UNREPEATED
+    return steady and features_of(example.case) <= features_of(imprecise.case)
 
 
 def _related(cause: Cause, example: Result, minimal: bool) -> bool:

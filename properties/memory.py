@@ -42,7 +42,7 @@ def shortage(case: Case, device: torch.device) -> str | None:
     if needed < _SMALL or needed <= (free := free_bytes(device)):
         return None
     return (
-        f"the case is too large for memory: it needs about {needed / 2**30:,.1f} GiB, "
+        f"the case is too large for memory: the harness needs about {needed / 2**30:,.1f} GiB, "
         f"and {device} has {free / 2**30:,.1f} GiB free"
     )
 

@@ -18,6 +18,13 @@ KINDS = {
     "shape": "malformed result",
     "dtype": "malformed result",
     "error": "the kernel raised an error",
+    "crash": "the kernel crashed",
+    "hang": "the kernel hung",
+}
+FATAL = ("crash", "hang")  # the process does not outlive these
+UNREPEATED = {
+    "flaky": "It is flaky: it did not fail every time in a fresh process.",
+    "order": "It depends on order: in a fresh process it fails only after other calls.",
 }
 
 
@@ -28,7 +35,7 @@ class Result:
     #: pass, fail, known (a failure that adiffs entries cover), declined (by the kernel),
     #: uninformative (zeros would pass), or oom.
     status: str
-    #: For a failure: wrong, imprecise, nan, shape, dtype or error.
+    #: For a failure: a key of KINDS.
     kind: str | None = None
     #: For a failure: the first tensor at fault, if there is one.
     tensor: str | None = None
@@ -48,10 +55,21 @@ class Result:
     misaligned: bool = False
     #: The names of the adiffs entries that cover a known failure.
     known: tuple[str, ...] = ()
+    #: For oom: whether the kernel or the harness ran out.
+    ran_out: str | None = None
+    #: What a fresh process showed of a failure: confirmed, flaky or order.
+    repeats: str | None = None
+    #: For the last two: cases that ran before it in its process, the earliest first.
+    before: tuple[str, ...] = ()
 
     @property
     def failed(self) -> bool:
         return self.status == "fail"
+
+    @property
+    def load(self) -> float:
+        """The largest share of a limit that is used."""
+        return max((each.load for each in self.measurements.values()), default=0.0)
 
     @property
     def gist(self) -> str:
@@ -59,11 +77,14 @@ class Result:
         return re.sub(r"\d+|'[^']*'", "_", self.message.partition("\n")[0])[:80]
 
 
-def replay_command(case: Case | str, address: str | None, device: str) -> str:
+def replay_command(failure: Result, address: str | None, device: str) -> str:
     """What runs the case again in a fresh process. `address` is the kernel's `--kernel` value."""
     if address is None:
-        return f"attncheck.check_case(kernel, {str(case)!r}, device={device!r})"
-    return shlex.join(["attncheck", "replay", str(case), "--kernel", address, "--device", device])
+        return f"attncheck.check_case(kernel, {str(failure.case)!r}, device={device!r})"
+    words = ["attncheck", "replay", str(failure.case), "--kernel", address, "--device", device]
+    for case in failure.before if failure.repeats == "order" else ():
+        words += ["--after", case]
+    return shlex.join(words)
 
 
 def explain(name: str, measured: Measurement) -> str:

@@ -12,7 +12,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.result import Result
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.errors import InputError
-from attncheck.reference.features import FEATURES, features_of
+from attncheck.reference.features import FEATURES, features_of, without
 
 Changes = dict[str, Any]
 
@@ -21,22 +21,6 @@ _PLAINER = (
     *("values", "mask_dims", "bias_dims", "bias_dtype", "page_layout", "page_size"),
     *("fp8_scale", "fp8_operands", "dtype", "seed"),
 )
-
-
-def without(case: Case, feature: str) -> Changes:
-    """The changes that switch a feature off."""
-    if feature == "gqa":
-        return {"heads_kv": case.heads_q}
-    if feature == "unequal_dims":
-        return {"value_dim": case.head_dim}
-    changes = {feature: DEFAULTS[feature]}
-    if feature == "varlen":
-        changes["seq_q"] = case.max_q
-    if feature in ("varlen", "paging") and "none" in (case.varlen, case.paging):
-        changes["seq_k"] = case.max_k
-    if feature == "paging" and case.fp8_scale == "page":
-        changes["fp8_scale"] = "head"
-    return changes
 
 
 def changed(kernel: Kernel, case: Case, changes: Changes) -> Case | None:

@@ -48,10 +48,10 @@ class Choices:
     def among(self, field: str, values: Iterable[Any]) -> list[Any]:
         return [value for value in values if self.allows(field, value)]
 
-    def refusal(self, case: Case) -> str | None:
-        """Why the case is not in the set, or None if it is."""
+    def refusal(self, case: Case, only: str | None = None) -> str | None:
+        """Why the case is not in the set, or None if it is. `only` limits that to one field."""
         for field, allowed in self.allowed.items():
-            if not case.uses(field):
+            if only not in (None, field) or not case.uses(field):
                 continue
             if field == "align" and (case.align is None or not case.alignment_matters):
                 continue

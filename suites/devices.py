@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from attncheck.kernels.architecture import architecture
 from attncheck.reference.errors import InputError, Unavailable, brief
 
 
@@ -23,12 +25,38 @@ def resolve(given: str | torch.device | None) -> torch.device:
         return available()[0]
     match = re.fullmatch(r"(cpu)(?::0)?|cuda(?::(\d{1,2}))?", str(given).strip().lower())
     if not match:
-        raise InputError(f"unknown device {brief(given)}; write cpu, cuda or cuda:N")
+        raise InputError(
+            f"unknown device {brief(given)}; write cpu, cuda, cuda:N or, for a run, all"
+        )
     device = torch.device("cpu") if match[1] else torch.device("cuda", int(match[2] or 0))
     if device not in available():
         here = ", ".join(map(str, available()))
         raise Unavailable(f"there is no device {device}; torch {torch.__version__} sees {here}")
     return device
+
+
+def resolve_all(given: str | torch.device | None) -> list[list[torch.device]]:
+    """The devices, by architecture. `all` is every GPU, or else the CPU. Commas make a list."""
+    if str(given).strip().lower() == "all":
+        chosen = [each for each in available() if each.type == "cuda"] or available()
+    else:
+        chosen = [*map(resolve, given.split(",") if isinstance(given, str) else [given])]
+    groups: dict[str, list[torch.device]] = {}
+    for device in dict.fromkeys(chosen):
+        groups.setdefault(architecture(device), []).append(device)
+    return list(groups.values())
+
+
+def pinning(device: torch.device, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables under which a new process sees only this GPU, as `cuda:0`."""
+    if device.type != "cuda":
+        return {}
+    # ROCm reads both, and prefers the first. Both count within ROCR_VISIBLE_DEVICES, which stays.
+    names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")[0 if torch.version.hip else 1 :]
+    listed = next((environment[each] for each in names if environment.get(each)), None)
+    return dict.fromkeys(
+        names, listed.split(",")[device.index].strip() if listed else str(device.index)
+    )
 
 
 def name(device: torch.device) -> str:

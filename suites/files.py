@@ -39,7 +39,7 @@ def parse_toml(text: str, what: str, version: int) -> dict[str, Any]:
         raise InputError(str(error)) from None
     except RecursionError:
         raise InputError("it is nested too deeply") from None
-    if not top:
+    if not text.strip() or (not top and what == "suite"):
         raise InputError("the file is empty")
     if str(given := top.pop("version", version)) != str(version):
         raise InputError(f"{what} version {brief(given)} is not known to this attncheck")
@@ -78,11 +78,21 @@ def _is_tables(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(each, dict) for each in value)
 
 
-def write_whole(path: Path, text: str) -> None:
+def save(path: Path, text: str, encoding: str = "utf-8") -> None:
+    """`write_whole`, for a path that the user chose."""
+    try:
+        write_whole(path, text, encoding)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_whole(path: Path, text: str, encoding: str = "utf-8") -> None:
     """Whatever happens meanwhile, the file is either as it was or complete."""
-    data = text.encode("utf-8", "backslashreplace")
-    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-        path.write_bytes(data)
+    data = text.encode(encoding, "backslashreplace")
+    is_stream = path.parent.as_posix() in ("/dev", "/dev/fd", "/proc/self/fd")
+    if is_stream or (path.exists() and not path.is_file()):  # these must not be replaced
+        with path.open("ab") as stream:
+            stream.write(data)
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,15 +1,20 @@
 """`run --like`: the kernels and cases of an earlier run."""
 
+import hashlib
 from pathlib import Path
 
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
+from attncheck.suites.patience import DEFAULT_TIMEOUT
 from attncheck.suites.stored_run import namesake, open_runs
 
 
 class Earlier:
-    def __init__(self, path: Path) -> None:
-        self._runs = open_runs([path])
+    def __init__(self, path: Path, architecture: str) -> None:
+        """Of runs on several architectures, it takes this one's if there is one."""
+        runs = open_runs([path])
+        self._runs = [run for run in runs if run.architecture == architecture] or runs
+        self.timeout = max(run.header.get("timeout") or DEFAULT_TIMEOUT for run in self._runs)
         self._cases: dict[str, dict[Case, None]] = {}
         for run in self._runs:
             for line, record in run.records():
@@ -21,6 +26,10 @@ class Earlier:
                     self._cases.setdefault(record["kernel"], {})[case] = None
         if not self._cases:
             raise InputError(f"{path} has no case to repeat")
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self._cases).encode(errors="replace")).hexdigest()[:16]
 
     def kernels(self) -> list[str]:
         """As they were typed, so that a relative path finds this checkout's kernel."""

@@ -1,15 +1,20 @@
 """The run folder: `run.json` and `results.jsonl`. `docs/runs.md` gives the format."""
 
+import contextlib
 import dataclasses
+import io
 import itertools
 import json
 import math
+import os
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from attncheck.properties.measurement import Measurement
 from attncheck.properties.result import Result
+from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
 from attncheck.suites.files import write_whole
 
@@ -18,73 +23,137 @@ DEFAULT_PARENT = Path("attncheck-runs")
 
 
 class RunFolder:
-    """A new folder to write to. Each result reaches the file before the next case starts."""
+    """A folder that this process alone writes to. Each result reaches the file as its case ends."""
 
-    def __init__(self, path: Path | None, header: dict[str, Any]) -> None:
+    def __init__(self, path: Path | None, header: dict[str, Any], *, resume: bool = False) -> None:
         started = datetime.now(UTC)
-        self._header = {"version": RUN_VERSION, "started": _stamp(started), "finished": None}
-        self._header |= header
+        self.header = {"version": RUN_VERSION, "started": _stamp(started), **header}
+        self.header["finished"] = None
         try:
-            self.path = _claim(path) if path else _claim_fresh(f"{started:%Y%m%d-%H%M%S}")
-            self._write_header()
+            self.path = path or _fresh(f"{started:%Y%m%d-%H%M%S}")
+            self._file = _claim(self.path, resume=resume)
+            self.write_header()
         except OSError as error:
             place = path or DEFAULT_PARENT
             raise InputError(f"cannot write the run folder {place}: {error.strerror}") from None
 
-    def append(self, result: Result, *, shrunk: bool = False) -> None:
-        record: dict[str, Any] = {
-            "kernel": result.kernel,
-            "case": str(result.case),
-            "status": result.status,
-        }
-        optional = {
-            "kind": result.kind,
-            "tensor": result.tensor,
-            "message": result.message,
-            "fits": [each.departures() for each in result.fits],
-            "unchecked": result.unchecked,
-            "known": result.known,
-            "shrunk": shrunk,
-            "empty_rows": result.empty_rows,
-            "heat_map": result.heat_map and dataclasses.asdict(result.heat_map),
-            "measurements": {name: _stored(each) for name, each in result.measurements.items()},
-        }
-        record |= {key: value for key, value in optional.items() if value}
-        with (self.path / "results.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record, allow_nan=False) + "\n")
+    def note_launch(self, slot: int, kernel: str, device: str, case: Case) -> None:
+        """If the whole process or machine dies, this says what was running."""
+        text = json.dumps({"kernel": kernel, "case": str(case), "device": device})
+        with self._writing():
+            (self.path / f"running-{slot}.json").write_text(f"{text}\n", encoding="utf-8")
+
+    def append(self, result: Result, **place: Any) -> None:
+        self.append_record(record_of(result, **place))
+
+    def append_record(self, record: dict[str, Any]) -> None:
+        data = (json.dumps(record, allow_nan=False) + "\n").encode()
+        with self._writing():
+            end = self._file.seek(0, os.SEEK_END)
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+            except BaseException:
+                self._file.truncate(end)  # no half line is left
+                raise
 
     def finish(self, summary: dict[str, Any]) -> None:
-        self._header |= {"finished": _stamp(datetime.now(UTC)), "summary": summary}
-        self._write_header()
+        with self._writing():
+            os.fsync(self._file.fileno())
+            self.header |= {"finished": _stamp(datetime.now(UTC)), "summary": summary}
+            self.write_header()
+        for file in self.path.glob("running-*.json"):
+            file.unlink()
+        self.close()
 
-    def _write_header(self) -> None:
-        write_whole(self.path / "run.json", json.dumps(self._header, indent=2) + "\n")
+    def write_header(self) -> None:
+        write_whole(self.path / "run.json", json.dumps(self.header, indent=2) + "\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"cannot write to {self.path}: {error.strerror}. The results so far are kept, and "
+                "--resume goes on from them"
+            ) from None
 
 
-def _claim(path: Path) -> Path:
-    """Creating `results.jsonl` is the claim, so two runs cannot both have it."""
+def record_of(result: Result, *, unit: int | None = None, **place: Any) -> dict[str, Any]:
+    """A line of `results.jsonl`."""
+    optional = {
+        "kind": result.kind,
+        "tensor": result.tensor,
+        "message": result.message,
+        "ran_out": result.ran_out,
+        "repeats": result.repeats,
+        "before": list(result.before),
+        "fits": [each.departures() for each in result.fits],
+        "unchecked": result.unchecked,
+        "known": list(result.known),
+        **place,
+        "empty_rows": result.empty_rows,
+        "heat_map": result.heat_map and dataclasses.asdict(result.heat_map),
+        "measurements": {name: _stored(each) for name, each in result.measurements.items()},
+    }
+    return {
+        "kernel": result.kernel,
+        "case": str(result.case),
+        "status": result.status,
+        **({} if unit is None else {"unit": unit}),
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _claim(path: Path, *, resume: bool) -> io.FileIO:
+    """Creating `results.jsonl` claims the folder, and a lock on it lasts as long as the process."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, and the run needs a folder")
     path.mkdir(parents=True, exist_ok=True)
     try:
-        if (path / "run.json").exists():
+        if not resume and (path / "run.json").exists():
             raise FileExistsError
-        (path / "results.jsonl").touch(exist_ok=False)
+        file = io.FileIO(path / "results.jsonl", "a+" if resume else "x+")
     except FileExistsError:
-        raise InputError(f"{path} already holds a run; choose another folder") from None
-    return path
+        raise InputError(
+            f"{path} already holds a run; choose another folder, or --resume it"
+        ) from None
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise InputError(f"another run is writing to {path}") from None
+    except (ImportError, OSError):
+        pass  # this system, or this file system, has no locks
+    _end_with_a_whole_line(file)
+    return file
 
 
-def _claim_fresh(name: str) -> Path:
+def _end_with_a_whole_line(file: io.FileIO) -> None:
+    end = file.seek(0, os.SEEK_END)
+    while end:
+        start = file.seek(max(0, end - 2**16))
+        if (newline := file.read(end - start).rfind(b"\n")) >= 0:
+            end = start + newline + 1
+            break
+        end = start
+    file.truncate(end)
+
+
+def _fresh(name: str) -> Path:
     DEFAULT_PARENT.mkdir(exist_ok=True)
     for number in itertools.count(1):
         path = DEFAULT_PARENT / (name if number == 1 else f"{name}-{number}")
-        try:
+        with contextlib.suppress(FileExistsError):
             path.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return _claim(path)
+            break
+    return path
 
 
 def _stamp(moment: datetime) -> str:

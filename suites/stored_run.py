@@ -1,5 +1,6 @@
 """Reading a run folder. It needs neither torch nor the device that the run used."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterable, Iterator
@@ -83,7 +84,8 @@ class StoredRun:
     def unfinished(self) -> str | None:
         """Why the run is not whole, or None if it is. Ask after reading `records`."""
         if not self.header.get("finished"):
-            return f"it stopped after {self._counted:,} results, or is still going"
+            last = f"; it last launched {launched[0]}" if (launched := self._launched()) else ""
+            return f"it stopped after {self._counted:,} results, or is still going{last}"
         summaries = self.header.get("summary", {})
         written = sum(each.get(status, 0) for each in summaries.values() for status in STATUSES)
         if self._counted < written:
@@ -92,6 +94,29 @@ class StoredRun:
             if summary.get("cut_short"):
                 return f"{kernel}: {summary['note']}"
         return None
+
+    def _launched(self) -> list[str]:
+        found = []
+        for file in sorted(self.path.glob("running-*.json")):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                found.append("{case} on {kernel}".format(**json.loads(file.read_text("utf-8"))))
+        return found
+
+
+def missing_shards(runs: Iterable[StoredRun]) -> Iterator[tuple[StoredRun, list[int], int]]:
+    """For each divided run that lacks some: one of its shards, those absent, and the total."""
+    divided: dict[str, list[StoredRun]] = {}
+    for run in runs:
+        if run.header.get("shard"):
+            same = [
+                run.header.get(key) for key in ("architecture", "suite_digest", "seed", "cases")
+            ]
+            kernels = sorted(map(short_name, run.header["kernels"]))
+            divided.setdefault(str([same, kernels, run.header["shard"][1]]), []).append(run)
+    for shards in divided.values():
+        total, present = shards[0].header["shard"][1], {x.header["shard"][0] for x in shards}
+        if absent := [number for number in range(1, total + 1) if number not in present]:
+            yield shards[0], absent, total
 
 
 def open_runs(paths: Iterable[Path]) -> list[StoredRun]:
@@ -105,10 +130,12 @@ def open_runs(paths: Iterable[Path]) -> list[StoredRun]:
         names = ("run.json", "results.jsonl")
         folders = [path] if any((path / name).exists() for name in names) else []
         if not folders and path.is_dir():
-            folders = sorted({file.parent for name in names for file in path.glob(f"*/{name}")})
+            folders = sorted({file.parent for name in names for file in path.rglob(name)})
         if not folders:
             raise InputError(f"{path} is not a run folder: it has no run.json")
-        found |= {folder.resolve(): folder for folder in folders}
+        # A run on several architectures holds the others' runs.
+        further = (x.parent for each in folders for x in sorted(each.glob("also-*/run.json")))
+        found |= {folder.resolve(): folder for folder in (*folders, *further)}
     return [StoredRun.open(folder) for folder in found.values()]
 
 
@@ -125,24 +152,29 @@ def namesake(kernel: str, among: Iterable[str]) -> str | None:
     return kernel if kernel in names else alike[0] if len(alike) == 1 else None
 
 
-def failure_of(record: Record, case: Case) -> Result:
-    """A stored failure as it was before any entry was applied, with its failing tensors alone."""
-    if record["kind"] not in KINDS:
+def result_of(record: Record, case: Case, *, failing_only: bool = False) -> Result:
+    """A stored result, as it was before any entry was applied."""
+    status = "fail" if record["status"] == "known" else record["status"]
+    if status == "fail" and record["kind"] not in KINDS:
         raise unknown("kind", record["kind"], KINDS)
-    failing = {
+    measurements = {
         name: _measurement(stored)
         for name, stored in record.get("measurements", {}).items()
-        if "index" in stored
+        if "index" in stored or not failing_only
     }
     picture = record.get("heat_map")
     return Result(
         kernel=record["kernel"],
         case=case,
-        status="fail",
-        kind=record["kind"],
+        status=status,
+        kind=record.get("kind"),
         tensor=record.get("tensor"),
         message=str(record.get("message", "")),
-        measurements=failing,
+        measurements=measurements,
+        unchecked=record.get("unchecked", {}),
+        ran_out=record.get("ran_out"),
+        repeats=record.get("repeats"),
+        before=tuple(record.get("before", ())),
         fits=tuple(_arithmetic(tuple(each.items())) for each in record.get("fits", ())),
         heat_map=HeatMap(**picture) if picture else None,
         empty_rows=bool(record.get("empty_rows")),

@@ -1,40 +1,82 @@
 """The cases that a suite gives one kernel, in an order fixed by the seed."""
 
-import itertools
+import contextlib
+import random
+import threading
 from collections.abc import Iterator
 
 import hypothesis
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.strategies.features import draw_case
+from attncheck.properties.strategies.picker import Picker
 from attncheck.properties.strategies.public import Cases, drawn
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, Unavailable, about
+from attncheck.reference.features import FEATURES, family
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
+from attncheck.suites.combinations import Combinations, families_of, possible_families
 from attncheck.suites.suite import Suite
 
 _BATCH = 60  # small, so that the first case starts at once
+PAGE = 30  # shapes. Each comes with the kernel's `cases_per_shape` value recipes
+# The first pages are drawn in turn, each steered to what those before it missed. Later pages
+# depend on their number alone, so that a shard or a resumed run need not draw those that it skips.
+STEERED_PAGES = 30
+_STEERED_IN_A_PAGE = 6
+_TRIES = 4  # batches that may be drawn to fill a page
+_HYPOTHESIS = threading.Lock()
 
 
-def drawn_cases(suite: Suite, kernel: Kernel, seed: int) -> Iterator[Case]:
-    """Distinct cases that the suite allows and the kernel claims, until no new ones come."""
-    choices = suite.draw & kernel.choices
-    strategy = drawn(draw_case, choices, suite.max_elements)
-    seen: set[Case] = set()
-    for number in itertools.count():
-        try:
-            batch = _batch(strategy, f"{seed} {number}")
-        except InputError as error:
-            raise Unavailable(_mismatch(suite, kernel, choices) or str(error)) from None
-        before = len(seen)
-        for case in _varied(batch):
-            for variant in _variants(case, kernel.cases_per_shape, choices):
-                if variant not in seen:
-                    seen.add(variant)
-                    yield variant
-        if len(seen) == before:
-            return
+class Stream:
+    """Distinct cases that the suite allows and the kernel claims, as numbered pages."""
+
+    def __init__(self, suite: Suite, kernel: Kernel, seed: int) -> None:
+        self._suite, self._kernel, self._seed = suite, kernel, seed
+        self.choices = suite.draw & kernel.choices
+        self._strategy = drawn(draw_case, self.choices, suite.max_elements)
+        self._seen: set[Case] = set()  # in the steered pages
+        self._combinations = Combinations(possible_families(self.choices))
+
+    def page(self, number: int) -> list[Case]:
+        """Ask for the steered pages in order. A page is short only if the cases have run out."""
+        size = PAGE * self._kernel.cases_per_shape
+        page: dict[Case, None] = {}
+        for case in self._shapes(number):
+            if len(page) >= size:
+                break
+            for variant in _variants(case, self._kernel.cases_per_shape, self.choices):
+                if variant not in self._seen:
+                    page[variant] = None
+            self._combinations.add(families_of(case))
+        cases = list(page)[:size]
+        if number < STEERED_PAGES:
+            self._seen.update(cases)
+        return cases
+
+    def _shapes(self, number: int) -> Iterator[Case]:
+        if 0 < number < STEERED_PAGES:
+            generator = random.Random(f"{self._seed} {number}")
+            for _ in range(_STEERED_IN_A_PAGE):
+                yield from self._steered(generator)
+        for attempt in range(_TRIES):
+            try:
+                with _HYPOTHESIS:
+                    batch = _batch(self._strategy, f"{self._seed} {number} {attempt}")
+            except InputError as error:
+                raise Unavailable(mismatch(self._suite, self._kernel) or str(error)) from None
+            yield from _varied(batch)
+
+    def _steered(self, generator: random.Random) -> Iterator[Case]:
+        """A case with two of the missing combinations, or as much of them as can be."""
+        if missing := sorted(self._combinations.missing):
+            wanted = {*generator.choice(missing), *generator.choice(missing)}
+            names = [name for name in FEATURES if family(name) in wanted]
+            pick = Picker(generator.randrange, self.choices, self._suite.max_elements, names)
+            with contextlib.suppress(InputError):
+                if not self.choices.refusal(case := draw_case(pick)):
+                    yield case
 
 
 def require_possible(suite: Suite) -> None:
@@ -43,8 +85,9 @@ def require_possible(suite: Suite) -> None:
         _batch(drawn(draw_case, suite.draw, suite.max_elements), "0", size=10)
 
 
-def _mismatch(suite: Suite, kernel: Kernel, both: Choices) -> str | None:
-    for field, allowed in both.allowed.items():
+def mismatch(suite: Suite, kernel: Kernel) -> str | None:
+    """Why the suite can draw no case for the kernel, if one field shows it."""
+    for field, allowed in (suite.draw & kernel.choices).allowed.items():
         if not allowed:
             drawn_, taken = (describe(each.allowed[field]) for each in (suite.draw, kernel.choices))
             return f"the suite draws {field} from {drawn_}, and the kernel takes {taken}"

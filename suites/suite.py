@@ -1,5 +1,6 @@
 """Suite files: which cases a run draws, and how many. `docs/suites.md` gives the format."""
 
+import hashlib
 from dataclasses import dataclass
 from importlib import resources
 from importlib.resources.abc import Traversable
@@ -10,8 +11,9 @@ from attncheck.properties.strategies.picker import DEFAULT_MAX_ELEMENTS
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about, brief, unknown
-from attncheck.reference.fields import Reader, integer, real, word
+from attncheck.reference.fields import Reader, flag, integer, real, word
 from attncheck.suites import files
+from attncheck.suites.patience import DEFAULT_TIMEOUT
 
 SUITE_VERSION = 1
 
@@ -27,9 +29,17 @@ class Suite:
     cases: int = 500  # drawn for each kernel
     time: float = 60.0  # for the whole search
     shrink_time: float = 10.0  # for each cause
+    timeout: float = DEFAULT_TIMEOUT  # for one call of the kernel
+    fit: bool = False  # whether the included cases are fitted to what each kernel claims
     max_elements: int = DEFAULT_MAX_ELEMENTS
     include: tuple[Case, ...] = ()
     draw: Choices
+
+    @property
+    def digest(self) -> str:
+        """It changes whenever the cases would."""
+        text = repr([self.max_elements, self.fit, sorted(self.draw.allowed.items()), self.include])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def shipped() -> list[str]:
@@ -39,8 +49,7 @@ def shipped() -> list[str]:
 
 def load(given: str | Path, *, gpu: bool = False) -> Suite:
     """A shipped suite by name, or a file."""
-    if isinstance(given, str) and word(given) in shipped():
-        name = word(given)
+    if isinstance(given, str) and (name := word(given).replace("_", "-")) in shipped():
         return _parse(resources.files("attncheck.suites") / f"{name}.toml", name, gpu)
     path = Path(given).expanduser()
     if not path.suffix and len(path.parts) == 1 and not path.exists():
@@ -74,6 +83,8 @@ _READERS: dict[str, Reader] = {
     "cases": integer(0, 10**9),
     "time": read_seconds,
     "shrink_time": real(lambda seconds: seconds >= 0, "a number of seconds"),
+    "timeout": read_seconds,
+    "fit": flag,
     "max_elements": integer(1, 2**40),
     "include": _included,
     "draw": lambda value: Choices(files.table(value)),

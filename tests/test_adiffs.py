@@ -1,6 +1,7 @@
 """The files, and what their entries cover."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from stored import DEFECT, GAP, adiffs_file, failing, measured
@@ -12,6 +13,7 @@ from attncheck.adiffs.ruling import rule
 from attncheck.adiffs.versions import Versions
 
 CAUSAL, FP16 = Case(causal=True), Case(dtype="fp16")
+HUGE_GAP = GAP.replace("worst = 10, rms = 2", "absolute = 271")
 NAN = measured(math.inf, got=math.nan)
 
 
@@ -34,6 +36,14 @@ NAN = measured(math.inf, got=math.nan)
         (
             GAP.replace("worst = 10, rms = 2", "absolute = 0.02"),
             failing(CAUSAL, "imprecise"),
+            "grown",
+        ),
+        (HUGE_GAP, failing(CAUSAL, "imprecise", dq=measured(100)), "known"),
+        (HUGE_GAP, failing(CAUSAL, "imprecise", dq=measured(1000)), "grown"),
+        (HUGE_GAP, failing(CAUSAL, "imprecise", dq=replace(measured(100), mean=19)), "grown"),
+        (
+            HUGE_GAP + DEFECT.replace("dq", "dv"),
+            failing(CAUSAL, dq=measured(1000), dv=measured(99)),
             "grown",
         ),
         (DEFECT, failing(CAUSAL, dq=measured(1e6)), "known"),

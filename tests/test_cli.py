@@ -108,7 +108,7 @@ def test_a_kernels_words_are_printed_as_text(command):
 
 
 def test_an_interrupted_run_keeps_its_results_and_does_not_pass(command):
-    code, out, _ = command("""run --out r --kernel "it's mine.py:interrupted" """)
+    code, out, _ = command("""run --in-process --out r --kernel "it's mine.py:interrupted" """)
     assert code == 130
     assert "UNFINISHED" in out
     assert json.loads(Path("r/run.json").read_text())["finished"] is None

@@ -21,6 +21,7 @@ from stored import (
 from attncheck import Case, InputError
 from attncheck.adiffs.folders import Adiffs
 from attncheck.adiffs.gate import Gate
+from attncheck.suites.run_folder import record_of
 
 CASES = some_cases(200)
 SOUND = [*map(passing, CASES)]
@@ -192,6 +193,29 @@ def test_a_gap_that_the_baseline_had_can_drift(tmp_path):
 
     folder = adiffs_file(tmp_path / "adiffs", GAP.replace("when", "#"))
     assert findings([run("new", 1.2e-3)], [run("old", 1e-3)], folder) == [("drift", True)]
+
+
+def test_a_new_defect_hides_no_drift_in_other_tensors(base, tmp_path):
+    def result(case):
+        return failing(case) if case.causal else passing(case, out=measured(error=2e-3))
+
+    folder = adiffs_file(tmp_path / "adiffs", DEFECT.replace("when", "#"))
+    assert findings([store(tmp_path / "run", map(result, CASES))], [base], folder) == [
+        ("drift", True)
+    ]
+
+
+def test_every_run_of_a_case_counts_wherever_it_lies(base, tmp_path):
+    runs = [store(tmp_path / "new/a", SOUND), grown(tmp_path / "new/b/c", lambda case: 1.5)]
+    for given in (runs, runs[::-1], [tmp_path / "new"]):
+        assert findings(given, [base]) == [("drift", True)]
+
+
+def test_a_shrunk_case_needs_an_entry_too(tmp_path):
+    run = store(tmp_path / "run", [*SOUND[:5], failing(CAUSAL, "imprecise")])
+    with (run / "results.jsonl").open("a") as file:
+        file.write(json.dumps(record_of(failing(Case(dtype="fp16")), shrunk=True)) + "\n")
+    assert findings([run], folder=adiffs_file(tmp_path / "adiffs", GAP)) == [("new failure", True)]
 
 
 def test_the_gate_and_the_report_need_no_torch(base, tmp_path):

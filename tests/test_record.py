@@ -81,7 +81,7 @@ def test_a_defect_is_recorded_only_when_asked_and_with_a_reason(command, tmp_pat
     assert (code, "NOT RECORDED defect" in out) == (1, True)
     (gap,) = Adiffs(folder).of("sm89").entries
     assert (gap.kind, gap.tensors, gap.error["dq"]["worst"]) == ("gap", ("dq",), 10)
-    assert gap.reason == "The errors match 16-bit scores."
+    assert gap.reason == "No reason was given. The errors match 16-bit scores."
     assert "Made-up GPU" in gap.source
     assert findings([run], folder=folder) == [("new failure", True)]
 
@@ -146,7 +146,7 @@ def test_a_failed_write_leaves_the_file_as_it_was(command, tmp_path, monkeypatch
     store(tmp_path / "run", map(mixed, CASES))
     monkeypatch.setattr("os.fsync", full)
     code, _, error = command("adiffs record run --accept-defects --reason r")
-    assert (code, "No space left" in error) == (125, True)
+    assert (code, "No space left" in error) == (2, True)
     assert [each.read_text() for each in folder.iterdir()] == [DEFECT]
 
 

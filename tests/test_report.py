@@ -152,6 +152,7 @@ def test_aotritons_figures_are_marked(command, tmp_path):
     ("line", "message"),
     [
         ("report nowhere", "there is no run folder nowhere"),
+        ("gate run --baseline old/a old/b", "--baseline takes one path"),
         ("gate adiffs", "is not a run folder"),
         ("gate run --adiffs nowhere", "there is no adiffs folder"),
         ("gate run --require h100", "names no architecture"),

@@ -11,7 +11,11 @@ from attncheck import CheckFailed, Unsupported
 from attncheck.kernels import faults, tiled
 from attncheck.properties.shrink import shrink
 from attncheck.reference.features import features_of
-from attncheck.suites import devices, search, stream, suite
+from attncheck.suites import devices, search, suite, units
+
+
+def drawn(kernel, seed):
+    return (unit.case for unit in units.units(suite.load("smoke"), kernel, [], seed, units.Shard()))
 
 
 def failing(kernel, cases=150, **options):
@@ -117,7 +121,7 @@ def test_a_poisoned_device_is_blamed_on_one_case(monkeypatch):
 
 def test_the_seed_fixes_the_cases():
     def first_cases(seed):
-        cases = stream.drawn_cases(suite.load("smoke"), tiled.attention, seed)
+        cases = drawn(tiled.attention, seed)
         return list(itertools.islice(cases, 70))
 
     assert first_cases(1) == first_cases(1) != first_cases(2)
@@ -126,7 +130,7 @@ def test_the_seed_fixes_the_cases():
 
 def test_a_kernel_that_plans_each_shape_gets_several_recipes_on_it():
     kernel = attncheck.kernel(lambda q, k, v: q, cases_per_shape=4)
-    cases = list(itertools.islice(stream.drawn_cases(suite.load("smoke"), kernel, 0), 8))[4:]
+    cases = list(itertools.islice(drawn(kernel, 0), 8))[4:]
     assert len({case.values for case in cases}) == 4
     assert len({case.replace(values="normal", seed=0) for case in cases}) == 1
 

@@ -15,6 +15,7 @@ from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.folders import Adiffs, architecture_name, parse
 from attncheck.adiffs.predicate import facts_of
 from attncheck.adiffs.results import Results, counted, read_results
+from attncheck.adiffs.ruling import rule
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.wording import count
@@ -25,7 +26,7 @@ from attncheck.suites.suite import load
 
 def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
     """The list, and a sentence on what it leaves out. A source is a run or an adiffs file."""
-    lines: list[Line] = []
+    lines: list[Line | None] = []
     subjects = set()
     for path in (each for each in sources if each.suffix.lower() == ".toml"):
         subjects.add(name := architecture_name(path.stem))
@@ -40,7 +41,7 @@ def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
         )
     by_test: dict[str, Line] = {}
     left_out = 0
-    for line in lines:
+    for line in filter(None, lines):
         if test := identifier(line.case):
             by_test[test] = _worse(by_test.get(test, line), line)
         else:
@@ -48,6 +49,8 @@ def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
     note = (
         f"{count(len(by_test), 'line')}; {count(left_out, 'case')} cannot be written as a test id."
     )
+    if bare := lines.count(None):
+        note += f" No entry covers {bare:,} of the suite's cases, such as those that were OOM."
     return "".join(f"{line}\n" for line in by_test.values()), note
 
 
@@ -55,7 +58,7 @@ def _of_results(results: Results) -> Iterator[Line]:
     errors = {name: results.number(name, "max_abs_error") for name in TENSORS}
     for failure in counted(results.failures):
         case, row = failure.result.case, failure.row
-        if failure.result.kind != "imprecise":
+        if not rule(failure.result, ()).is_slight:
             yield Line(case, "NAN")
         else:
             measured = {name: float(x[row]) for name, x in errors.items() if x[row] >= 0}
@@ -64,7 +67,7 @@ def _of_results(results: Results) -> Iterator[Line]:
         yield Line(Case.stored(text), "OOM")
 
 
-def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Line]:
+def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Line | None]:
     """An entry stands for its examples, and for its cases in the suite that `import` wrote."""
     text = files.read_text(path, "adiffs file")
     with about(str(path)):
@@ -81,7 +84,9 @@ def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Lin
         near = [x for x in entries if x.when.holds(facts) or str(case) in x.examples]
         if any(not entry.is_gap for entry in near):
             yield Line(case, "NAN")
-        elif near:
+        elif not near:
+            yield None
+        else:
             known = {
                 name: max(entry.error.get(name, {}).get("absolute", 0) for entry in near)
                 for name in TENSORS

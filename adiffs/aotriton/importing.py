@@ -101,7 +101,7 @@ class Import:
         for name, draft in drafts.items():
             draft.save()
             suite = suite_path(self.folder, name)
-            files.write_whole(suite, _suite(name, cases[name]))
+            files.save(suite, _suite(name, cases[name]))
             said.append(f"Wrote {draft.path}, and its {len({*cases[name]}):,} cases to {suite}")
         return said
 

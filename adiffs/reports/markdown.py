@@ -65,8 +65,9 @@ def _known(entries: Sequence[Data], level: str) -> Iterator[str]:
         for entry in (each for each in entries if each["architecture"] == name):
             scope = f"{entry['kernel']}, {entry['versions']}".removesuffix(", ")
             link = f" <{quote(entry['link'], safe=':/?#@!$&+,;=%~')}>" if entry["link"] else ""
+            size = f", off by up to {entry['largest_error']:.3g}" if entry["largest_error"] else ""
             seen = {
-                "seen": f"Seen in {entry['failing']:,} of {count(entry['cases'], 'such case')}.",
+                "seen": f"Now in {entry['failing']:,} of {count(entry['cases'], 'case')}{size}.",
                 "not seen": f"Not seen in {count(entry['cases'], 'such case')}.",
                 "not tested": "No such case was tested.",
                 "fixed": "It is fixed: its example passes.",
@@ -116,7 +117,7 @@ def _text(text: str) -> str:
     text = re.sub(
         r"^(\d+)([.)] )", r"\1\\\2", html.escape(text, quote=False).replace("#", "\\#\u2060")
     )
-    return text.replace("@", "@\u2060").replace("://", ":\u2060//")
+    return re.sub(r"(?i)@|:(?=//|[a-z_]+:)|www(?=\.)|GH(?=-\d)", "\\g<0>\u2060", text)
 
 
 def _code(text: str) -> str:

@@ -9,6 +9,7 @@ from attncheck.adiffs.drift import Drift, Pairs
 from attncheck.adiffs.results import Numbers, Results, Rows
 from attncheck.properties.result import STATUSES
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
+from attncheck.suites.combinations import Combinations
 
 Data = dict[str, Any]
 
@@ -116,6 +117,7 @@ def coverage(results: Results) -> Data:
         "features_not_tested": [
             name for name, rows in results.features.items() if not (rows & results.tested).any()
         ],
+        "combinations": _combinations(results),
         "values_not_tested": [x for x in (*MODEL_VALUES, *EXTREME_VALUES) if x not in recipes],
         "not_tested": [
             {"status": status, "reason": reason, "cases": cases}
@@ -126,6 +128,18 @@ def coverage(results: Results) -> Data:
             for (name, reason), cases in results.unchecked.most_common(8)
         ],
     }
+
+
+def _combinations(results: Results) -> Data:
+    """Among the features that the suites could draw and the kernel claims."""
+    claimed = {x for run in results.runs for x in run.about(results.kernel).get("features", ())}
+    found = {name: rows[results.tested] for name, rows in results.features.items()}
+    combinations = Combinations(claimed | {name for name, rows in found.items() if rows.any()})
+    bits = sum(rows.astype(np.int64) << bit for bit, rows in enumerate(found.values()))
+    for each in np.unique(bits).tolist():
+        if combinations.missing:
+            combinations.add({name for bit, name in enumerate(found) if each >> bit & 1})
+    return combinations.summary()
 
 
 def _spread(numbers: Numbers) -> Data:

@@ -1,6 +1,7 @@
 """All that a report says, as plain data. The JSON report is this, and the others show it."""
 
 import dataclasses
+import math
 from typing import Any
 
 from attncheck.adiffs import audit
@@ -58,6 +59,10 @@ def known_problems(gate: Gate) -> list[Data]:
 def _entry(gate: Gate, results: Results, entry: Entry) -> Data:
     failing = len([*counted(results.covered_by(entry))])
     cases = int(audit.exercised(entry, results).sum())
+    measured = (x.result.measurements for x in results.covered_by(entry))
+    errors = [
+        each[name].max_abs_error for each in measured for name in entry.tensors if name in each
+    ]
     if results.outgrew(entry):
         state = "grew"
     elif audit.is_fixed(entry, results) and audit.example_passed(entry, results):
@@ -80,6 +85,7 @@ def _entry(gate: Gate, results: Results, entry: Entry) -> Data:
         "state": state,
         "cases": max(cases, failing),
         "failing": failing,
+        "largest_error": max(filter(math.isfinite, errors), default=None),
     }
 
 
@@ -110,7 +116,7 @@ def _failure_groups(results: Results) -> list[tuple[Data, list[Failure]]]:
     return [
         (where | {"outcome": outcome, "subject": text, "cases": cases}, examples(failures))
         for (outcome, text), failures in groups.items()
-        if (cases := len([*counted(failures)]))
+        if (cases := len([*counted(failures)])) or outcome != "known"
     ]
 
 
@@ -133,11 +139,13 @@ def _failure(failure: Failure) -> Data:
         "kind": KINDS[str(result.kind)],
         "tensor": result.tensor,
         "message": result.message,
+        "repeats": result.repeats,
+        "before": result.before,
         "replay": failure.replay,
         "heat_map": result.heat_map and vars(result.heat_map),
     }
 
 
 def _run(run: StoredRun, role: str) -> dict[str, Any]:
-    keys = ("architecture", "device_name", "suite", "seed", "started", "finished")
+    keys = ("architecture", "device_name", "suite", "seed", "shard", "started", "finished")
     return {"role": role, "path": str(run.path), **{key: run.header.get(key) for key in keys}}

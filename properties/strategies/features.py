@@ -37,7 +37,7 @@ def window(pick: Picker, case: Case) -> Case:
     wanted = pick.one_of([sides[:1], sides, sides[:1], sides, sides[-1:]])
     widths = {}
     for name in sides:
-        if name in wanted or pick.must_be_on(name):
+        if name in wanted or name in pick.wanted or pick.must_be_on(name):
             edges = [each for each in (15, 16, 31, 32, 63, 64, 127, 128, 1023) if each < longest]
             any_width = pick.below(longest)
             oversized = (longest - 1, longest, 2 * longest + 7)
@@ -208,7 +208,8 @@ _MIX = (
 def draw_case(pick: Picker) -> Case:
     case = sizes.draw_shape(pick)
     for name, step, percent in _MIX:
-        if step is window and (pick.must_be_on("window_right") or not pick.may_be_on(name)):
+        right = pick.must_be_on("window_right") or "window_right" in pick.wanted
+        if step is window and (right or not pick.may_be_on(name)):
             name = "window_right"
         forced = pick.must_be_on(name) or (step is varlen and pick.must_be_on("ragged_q"))
         if forced or (_suits(pick, case, name) and pick.wants(name, percent)):

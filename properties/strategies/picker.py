@@ -1,9 +1,7 @@
 """Drawing one field: from the values we favour, as far as the constraints allow them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeVar
-
-from hypothesis import strategies as st
 
 from attncheck.reference.case import DEFAULTS
 from attncheck.reference.choices import Choices, describe
@@ -25,16 +23,22 @@ class Picker:
     """
 
     def __init__(
-        self, draw: st.DrawFn, choices: Choices, max_elements: int = DEFAULT_MAX_ELEMENTS
+        self,
+        source: Callable[[int], int],
+        choices: Choices,
+        max_elements: int = DEFAULT_MAX_ELEMENTS,
+        wanted: Container[str] = (),
     ) -> None:
-        self._draw, self.choices, self.max_elements = draw, choices, max_elements
+        """`source(n)` draws a number below n. The `wanted` features are on wherever they can be."""
+        self._source, self.choices, self.max_elements = source, choices, max_elements
+        self.wanted = wanted
 
     def one_of(self, options: Sequence[T]) -> T:
         return options[self.below(len(options))]
 
     def below(self, count: int) -> int:
         if count <= _BASE:
-            return self._draw(st.integers(0, count - 1))
+            return self._source(count)
         fraction, scale = 0, 1
         while scale < 10 * count:  # enough digits for every result to be about as likely
             fraction, scale = fraction * _BASE + self.below(_BASE), scale * _BASE
@@ -78,7 +82,9 @@ class Picker:
 
     def wants(self, name: str, percent: int) -> bool:
         """Whether to switch a feature on."""
-        return self.must_be_on(name) or (self.may_be_on(name) and self.chance(percent))
+        if self.must_be_on(name):
+            return True
+        return self.may_be_on(name) and (name in self.wanted or self.chance(percent))
 
     def on(self, name: str, favoured: Iterable[Any]) -> Any:
         """A value other than "off"."""

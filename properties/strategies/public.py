@@ -19,7 +19,7 @@ Cases = st.SearchStrategy[Case]
 def drawn(
     draw: st.DrawFn, step: Callable[[Picker], Case], choices: Choices, max_elements: int
 ) -> Case:
-    case = step(Picker(draw, choices, max_elements))
+    case = step(Picker(lambda count: draw(st.integers(0, count - 1)), choices, max_elements))
     if refusal := choices.refusal(case):
         raise InputError(f"the constraints cannot all be met: {refusal}")
     return case

@@ -1,0 +1,159 @@
+"""From a user's arguments to what will run on each architecture. Nothing is written here."""
+
+import dataclasses
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attncheck.adiffs.folders import Adiffs
+from attncheck.kernels import registry
+from attncheck.kernels.architecture import architecture
+from attncheck.kernels.contract import Function, Kernel
+from attncheck.known import KnownHere
+from attncheck.properties import memory
+from attncheck.reference.case import Case
+from attncheck.reference.choices import Choices
+from attncheck.reference.errors import InputError, about
+from attncheck.reference.fields import Reader, integer
+from attncheck.suites import devices, processes, stream, units
+from attncheck.suites.combinations import Combinations, possible_families
+from attncheck.suites.fitting import fitted
+from attncheck.suites.patience import Patience
+from attncheck.suites.repeat import Earlier
+from attncheck.suites.runners import InProcess, Runner, Worker
+from attncheck.suites.suite import Suite, load, read_seconds
+from attncheck.suites.tally import Tally
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of `attncheck run`, as they were given. None leaves one to its default."""
+
+    kernels: Sequence[str | Function] = ()
+    suite: str | Path | None = None
+    device: str | torch.device | None = None
+    time: float | None = None
+    cases: int | None = None
+    seed: int | None = None
+    workers: int | None = None  # on each device; 0 is this process
+    timeout: float | None = None
+    shard: str | None = None
+    like: str | Path | None = None
+    adiffs: str | Path | None = None
+
+
+class Plan:
+    """For the devices of one architecture. Making one checks every argument."""
+
+    def __init__(self, request: Request, group: Sequence[torch.device]) -> None:
+        self.request, self.devices, device = request, group, group[0]
+        self.seed: int = _read("seed", request.seed, integer(0, 2**63 - 1), 0)
+        self.shard = units.Shard() if request.shard is None else units.Shard.parse(request.shard)
+        self.workers = _read("workers", request.workers, integer(0, 256), 1) * processes.AVAILABLE
+        self.known = KnownHere(Adiffs(Path(request.adiffs) if request.adiffs else None), device)
+        if request.like is not None and request.suite is not None:
+            raise InputError("--like gives the cases, so leave out the suite")
+        self.earlier = (
+            None if request.like is None else Earlier(Path(request.like), architecture(device))
+        )
+        self.suite, self._most_fixed = self._settings(device)
+        if self.suite.cases:
+            stream.require_possible(self.suite)
+        if (include := self.suite.include) and all(memory.shortage(x, device) for x in include):
+            raise InputError(
+                f"{self.suite.name}: {include[0]}: {memory.shortage(include[0], device)}"
+            )
+        given = request.kernels or (self.earlier.kernels() if self.earlier else ())
+        kernels = [registry.resolve(x, device) for x in given or registry.defaults(device)]
+        if not given and self.suite.cases:  # of the defaults, those that the suite is for
+            kernels = [x for x in kernels if not stream.mismatch(self.suite, x)] or kernels
+        self.kernels = list({kernel.name: kernel for kernel in kernels}.values())
+
+    def _settings(self, device: torch.device) -> tuple[Suite, int | None]:
+        request = self.request
+        if self.earlier:
+            suite = Suite(
+                name=f"like {request.like}", cases=0, draw=Choices(), timeout=self.earlier.timeout
+            )
+        else:
+            suite = load(
+                "smoke" if request.suite is None else request.suite, gpu=device.type == "cuda"
+            )
+        most = _read("cases", request.cases, integer(0, 10**9), None)
+        time = _read("time", request.time, read_seconds, None)
+        changes = {"timeout": _read("timeout", request.timeout, read_seconds, suite.timeout)}
+        draws = suite.cases or not (self.earlier or suite.include)
+        if most is not None or time is not None:  # either one lifts the suite's other limit
+            changes["time"] = math.inf if time is None else time
+            if draws:
+                changes["cases"] = 10**9 if most is None else most
+        return dataclasses.replace(suite, **changes), None if draws else most or None
+
+    def units(self, kernel: Kernel, done: Container[int] = ()) -> Iterator[units.Unit]:
+        registry.require_device(kernel, self.devices[0])
+        fixed: Sequence[Case] = (
+            self.earlier.cases(kernel.name) if self.earlier else self.suite.include
+        )
+        if self.suite.fit:
+            fixed = list(dict.fromkeys(fitted(kernel, case) for case in fixed))
+        return units.units(
+            self.suite, kernel, fixed[: self._most_fixed], self.seed, self.shard, done
+        )
+
+    def runners(self, kernel: Kernel) -> list[Runner]:
+        if not self.workers:
+            return [InProcess(kernel, self.devices[0])]
+        patience, places = Patience(self.suite.timeout), [*self.devices] * self.workers
+        threads = max(1, torch.get_num_threads() // len(places))
+        return [Worker(kernel, device, patience, threads) for device in places]
+
+    def tally(self, kernel: Kernel) -> Tally:
+        return Tally(kernel, Combinations(self._families(kernel)))
+
+    def _families(self, kernel: Kernel) -> list[str]:
+        return possible_families(self.suite.draw & kernel.choices)
+
+    def header(self) -> dict[str, Any]:
+        """For `run.json`."""
+        device, request = self.devices[0], self.request
+        return {
+            "suite": self.suite.name,
+            "suite_digest": self.earlier.digest if self.earlier else self.suite.digest,
+            "like": request.like and str(request.like),
+            "seed": self.seed,
+            "cases": request.cases,
+            "time": request.time,
+            "timeout": self.suite.timeout,
+            "shard": request.shard and [self.shard.index, self.shard.count],
+            "device": str(device),
+            "devices": [str(each) for each in self.devices],
+            "device_name": " and ".join(sorted({*map(devices.name, self.devices)})),
+            "architecture": architecture(device),
+            "versions": devices.versions(device),
+            "kernels": {
+                kernel.name: {
+                    "address": kernel.address,
+                    "arithmetic": dataclasses.asdict(kernel.arithmetic),
+                    "versions": kernel.versions,
+                    "features": self._families(kernel),
+                    "like": self.earlier and self.earlier.counterpart(kernel.name),
+                }
+                for kernel in self.kernels
+            },
+        }
+
+
+def plans(request: Request) -> list[Plan]:
+    groups = devices.resolve_all(request.device)
+    if request.workers == 0 and sum(map(len, groups)) > 1:
+        raise InputError("a run in this process can use only one device")
+    return [Plan(request, group) for group in groups]
+
+
+def _read(name: str, value: object, reader: Reader, default: Any) -> Any:
+    with about(name):
+        return default if value is None else reader(value)

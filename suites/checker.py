@@ -1,0 +1,158 @@
+"""Doing one unit of work: the case, and then confirming and shrinking it, or probing near it."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from attncheck.properties.causes import Cause, Causes, suspects_of, symptom
+from attncheck.properties.result import FATAL, UNREPEATED, Result
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.suites import probes
+from attncheck.suites.confirming import Confirming
+from attncheck.suites.runners import InProcess, Runner, Worker
+from attncheck.suites.suite import Suite
+from attncheck.suites.tally import Tally
+from attncheck.suites.units import Unit
+
+Store = Callable[[Result, bool], None]  # a result, and whether it is the shrunk form of another
+
+
+class Poisoned(Exception):
+    """In this process, where no worker can be replaced, a case left the GPU unusable."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+@dataclass
+class Checker:
+    """For one kernel. Threads may share it, each with a runner of its own."""
+
+    tally: Tally
+    suite: Suite
+    mark_known: Callable[[Result], Result]
+    on_progress: Callable[[], None] = lambda: None
+    _known_fits: tuple[Arithmetic, ...] = ()
+    _triage: threading.Lock = field(default_factory=threading.Lock)
+
+    def do(self, runner: Runner, unit: Unit, store: Store) -> Cause | None:
+        """Store the unit's results as they come, and return the cause if one failed."""
+        try:
+            result = self._check(runner, unit.case)
+            if result.failed:
+                return self._settle(runner, result, store)
+            store(result, False)
+            if self._is_worth_probing(unit, result):
+                return self._probe(runner, result, store)
+            return None
+        except Poisoned as stop:
+            store(stop.result, False)
+            self.tally.causes.append(Cause(stop.result, minimal=False))
+            raise
+
+    def _check(self, runner: Runner, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:
+        likely = suspects or suspects_of(self.tally.causes) or self._known_fits
+        result = runner.check(case, likely)
+        if result.kind == "crash" and isinstance(runner, InProcess):
+            raise Poisoned(result)
+        result = self.mark_known(result)
+        if result.known and result.fits:
+            self._known_fits = tuple(dict.fromkeys(self._known_fits + result.fits))
+        return result
+
+    def _is_worth_probing(self, unit: Unit, result: Result) -> bool:
+        if not unit.is_drawn or result.status != "pass" or result.load < probes.NEAR:
+            return False
+        if self.tally.causes:  # it would chiefly find them again
+            return False
+        # A kernel that is always near its limit would otherwise do little else.
+        return (unit.number or 0) % (2 if result.load > 0.8 else 4) == 0
+
+    def _probe(self, runner: Runner, start: Result, store: Store) -> Cause | None:
+        kernel, suite = self.tally.kernel, self.suite
+        check = partial(self._check, runner)
+        for result in probes.climb(kernel, suite.draw, suite.max_elements, start, check):
+            if result.failed:
+                return self._settle(runner, result, store)
+            self.tally.probes += 1
+        return None
+
+    def _settle(self, runner: Runner, failure: Result, store: Store) -> Cause:
+        before = list(runner.history)[:-1] if isinstance(runner, Worker) else []
+        causes = Causes(self.tally.kernel, partial(self._check, runner), self.tally.causes)
+        is_stored = False
+        try:
+            with self._triage:
+                self.tally.shrinking = True
+                self.on_progress()
+                plain = causes.plainest(failure)
+                cause = causes.explaining(plain)
+                if isinstance(runner, Worker) and self._needs_confirming(failure, cause):
+                    failure = self._confirmed(runner, failure, before, is_new=cause is None)
+                is_stored = True
+                store(failure, False)
+                if failure.repeats in UNREPEATED:
+                    return self._unrepeated(failure)
+                if cause is None:
+                    start = failure if plain.case == failure.case else plain
+                    example, minimal = self._shrunk(runner, causes, start)
+                    if example.case != failure.case:
+                        store(example, True)
+                    cause = causes.add(example, minimal, start.fits)
+                return cause
+        finally:
+            self.tally.shrinking = False
+            if not is_stored:  # an interrupt must not lose it
+                store(failure, False)
+
+    def _needs_confirming(self, failure: Result, cause: Cause | None) -> bool:
+        """Not one more failure of a confirmed cause, unless earlier calls may be to blame."""
+        unsteady = any(each.example.repeats in UNREPEATED for each in self.tally.causes)
+        return cause is None or failure.kind == "crash" or unsteady
+
+    def _confirmed(
+        self, worker: Worker, failure: Result, before: list[str], *, is_new: bool
+    ) -> Result:
+        confirming = Confirming(worker, partial(self._check, worker), failure, before)
+        like = self._unrepeated_like(failure)
+        times = 1 if failure.kind == "hang" or not is_new else 6 if like else 3
+        if confirming.fails(times=times):
+            return confirming.labelled("confirmed")
+        if like:
+            # Finding the calls again would take long, so these are merely the last ones.
+            return confirming.labelled(str(like.example.repeats))
+        return confirming.explained(time.monotonic() + self.suite.shrink_time)
+
+    def _shrunk(self, runner: Runner, causes: Causes, failure: Result) -> tuple[Result, bool]:
+        # A failure found at the last moment still gets its time to shrink.
+        deadline = time.monotonic() + self.suite.shrink_time
+        if not isinstance(runner, Worker):
+            return causes.shrunk(failure, deadline)
+        runner.hurried = failure.kind == "hang"
+        try:
+            example, minimal = causes.shrunk(failure, deadline)
+        finally:
+            runner.hurried = False
+        if example is failure:
+            return example, minimal
+        # Shrinking shared a process, and the smallest case must fail without one.
+        runner.retire()
+        again = self._check(runner, example.case, failure.fits)
+        if again.failed:
+            return dataclasses.replace(
+                again if example.kind in FATAL else example, repeats="confirmed"
+            ), minimal
+        return failure, False
+
+    def _unrepeated_like(self, failure: Result) -> Cause | None:
+        unsteady = (each for each in self.tally.causes if each.example.repeats in UNREPEATED)
+        return next((x for x in unsteady if symptom(x.example) == symptom(failure)), None)
+
+    def _unrepeated(self, failure: Result) -> Cause:
+        if (cause := self._unrepeated_like(failure)) is None:
+            self.tally.causes.append(cause := Cause(failure, minimal=False))
+        return cause

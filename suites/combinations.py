@@ -1,0 +1,61 @@
+"""Which pairs and triples of features some cases have reached. Many faults need three at once."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+from attncheck.reference.case import Case
+from attncheck.reference.choices import Choices
+from attncheck.reference.features import OFF, family, features_of
+
+
+def families_of(case: Case) -> set[str]:
+    return set(map(family, features_of(case)))
+
+
+def possible_families(choices: Choices) -> list[str]:
+    def may_be_on(name: str) -> bool:
+        return any(each != OFF[name] for each in choices.allowed.get(name, [...])[:2])
+
+    return sorted({family(name) for name in OFF if may_be_on(name)})
+
+
+class Combinations:
+    def __init__(self, families: Iterable[str]) -> None:
+        self.families = sorted(families)
+        self.missing = {each for n in (2, 3) for each in itertools.combinations(self.families, n)}
+
+    def add(self, families: set[str]) -> None:
+        if len(self.missing) < 50:  # quicker, and the usual state of a long run
+            self.missing -= {each for each in self.missing if families.issuperset(each)}
+        else:
+            for size in (2, 3):
+                self.missing.difference_update(itertools.combinations(sorted(families), size))
+
+    def reached(self, size: int) -> tuple[int, int]:
+        """How many of this size, and out of how many."""
+        total = math.comb(len(self.families), size)
+        return total - sum(len(each) == size for each in self.missing), total
+
+    def unreached(self) -> list[str]:
+        """The pairs, and the triples that are not missing for want of a pair."""
+        return [
+            " + ".join(each)
+            for each in sorted(self.missing, key=lambda each: (len(each), each))
+            if len(each) == 2 or self.missing.isdisjoint(itertools.combinations(each, 2))
+        ]
+
+    def summary(self) -> dict[str, object]:
+        return {
+            "pairs": self.reached(2),
+            "triples": self.reached(3),
+            "not_reached": self.unreached(),
+        }
+
+    def __str__(self) -> str:
+        text = "{:,} of {:,} pairs of features".format(*self.reached(2))
+        if len(self.families) > 2:
+            text += " and {:,} of {:,} triples".format(*self.reached(3))
+        if missing := self.unreached():
+            text += f"; not {', '.join(missing[:3])}{' and others' if missing[3:] else ''}"
+        return text

@@ -1,0 +1,280 @@
+"""Where cases run: in a supervised worker process, or in this one."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import re
+import signal
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.sharedctypes import RawValue
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import psutil
+import torch
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.result import FATAL, Result
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError, Unavailable
+from attncheck.suites import devices, processes, worker
+from attncheck.suites.patience import MOST_COMPILE_TIME, Patience
+
+_MOST_REMEMBERED = 1000
+_MOST_LOG_BYTES, _TAIL_BYTES, _TAIL_LINES = 2**24, 2**14, 12
+_TICK = 0.1
+
+
+class Stopped(Exception):
+    """The run was interrupted while this thread waited."""
+
+
+class InProcess:
+    """For debuggers and sanitizers. Nothing is timed, and a crash is the caller's."""
+
+    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+        self.kernel, self.device = kernel, device
+        #: Called with each case before it is launched.
+        self.note: Callable[[Case], None] = lambda _: None
+
+    def start(self) -> None:
+        if devices.is_poisoned(self.device):
+            raise Unavailable("an earlier case left the GPU unusable in this process")
+
+    def check(self, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:
+        self.note(case)
+        with devices.current(self.device):
+            return worker.check(self.kernel, case, self.device, suspects)
+
+    def close(self) -> None:
+        pass
+
+
+class _Live(NamedTuple):
+    process: BaseProcess
+    connection: Connection
+
+
+class Worker:
+    """One process at a time. If it dies or hangs, that is the case's result; another starts."""
+
+    def __init__(
+        self, kernel: Kernel, device: torch.device, patience: Patience, threads: int
+    ) -> None:
+        import fcntl
+
+        self.kernel, self.device, self._patience = kernel, device, patience
+        self.note: Callable[[Case], None] = lambda _: None
+        #: The cases that the last process has been sent, the latest last.
+        self.history: deque[str] = deque(maxlen=_MOST_REMEMBERED)
+        self.hurried = False
+        self._job = worker.Job(
+            name=kernel.name,
+            kernel=_portable(kernel),
+            device="cuda:0" if device.type == "cuda" else "cpu",
+            environment={**os.environ, **devices.pinning(device, os.environ)},
+            threads=threads,
+        )
+        self._live: _Live | None = None
+        self._clock: Any = RawValue(worker.Clock)
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no hole
+        self._stopped = False
+
+    def start(self) -> _Live:
+        if self._live:
+            return self._live
+        self.history.clear()
+        self._log.truncate(0)
+        ours, theirs = multiprocessing.Pipe()
+        # As a connection, the log's descriptor is one that multiprocessing can hand over.
+        with theirs, Connection(os.dup(self._log.fileno())) as log:
+            self._clock.entered, self._clock.compiling = 0, False
+            process = processes.start(worker.serve, self._job, theirs, log, self._clock)
+        self._live = live = _Live(process, ours)
+        try:
+            self._receive(live, None)
+        except (EOFError, TimeoutError):
+            how = _ending(self.retire(patience=2))
+            raise Unavailable(
+                self._with_output(f"its worker {how} while it loaded the kernel")
+            ) from None
+        return live
+
+    def check(self, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:
+        patience = self._patience
+        self.start()
+        limit = patience.limit(first_call=not self.history, hurried=self.hurried)
+        result = self._attempt(case, suspects, limit)
+        if (took := self._clock.longest) > patience.timeout and not result.failed:
+            result = self._attempt(case, suspects, patience.timeout)
+            patience.was_late_once |= result.kind not in FATAL
+        if result.kind == "hang":
+            patience.hangs += 1
+        else:
+            patience.slowest = max(patience.slowest, took)
+        return result
+
+    def retire(self, patience: float = 0) -> int | None:
+        """End the process, and return its exit status if it ended by itself within that time."""
+        if (live := self._live) is None:
+            return None
+        self._live = None
+        status = processes.exit_status(live.process, patience)
+        _signal(live.process, signal.SIGKILL)
+        processes.exit_status(live.process, 30)  # until then it may hold the GPU's memory
+        live.connection.close()
+        return status
+
+    def stop(self) -> None:
+        """From another thread: make this one's wait raise `Stopped`."""
+        self._stopped = True
+
+    def close(self) -> None:
+        self.retire()
+        self._log.close()
+
+    def output(self) -> str:
+        """The end of what the process has printed during the last case."""
+        size = os.fstat(self._log.fileno()).st_size
+        data = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+        return data.decode(errors="replace")
+
+    def _attempt(self, case: Case, suspects: Sequence[Arithmetic], limit: float) -> Result:
+        live, kills = self.start(), _kills_for_memory()
+        self.note(case)
+        self.history.append(str(case))
+        self._log.truncate(0)
+        self._clock.longest = 0
+        failure = Result(kernel=self.kernel.name, case=self.kernel.adopt(case), status="fail")
+        try:
+            with contextlib.suppress(ConnectionError):  # the wait will find it dead
+                live.connection.send((case, list(suspects)))
+            result = self._receive(live, limit)
+        except TimeoutError:
+            assert live.process.pid is not None
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(live.process.pid, signal.SIGABRT)  # it prints its stack
+            self.retire(patience=1)
+            message = self._with_output(f"A call did not return in {self._patience.timeout:g} s.")
+            return dataclasses.replace(failure, kind="hang", message=message.replace(_ABORTED, ""))
+        except EOFError:
+            status, inside = self.retire(patience=5), bool(self._clock.entered)
+            if status == -signal.SIGKILL and _kills_for_memory() > kills:
+                who = "kernel" if inside else "harness"
+                message = f"the {who} ran out of memory, and the system killed its worker"
+                return dataclasses.replace(failure, status="oom", ran_out=who, message=message)
+            when = (
+                "" if inside else " after the call" if self._clock.longest else " before the call"
+            )
+            message = self._with_output(f"The worker {_ending(status)}{when}.")
+            return dataclasses.replace(failure, kind="crash", message=message)
+        if not isinstance(result, Result):
+            raise RuntimeError(f"in a worker, on {case}:\n{result}")
+        if result.kind == "crash":
+            self.retire()
+            return dataclasses.replace(result, message=self._with_output(result.message))
+        return result
+
+    def _receive(self, live: _Live, limit: float | None) -> object:
+        """Only time inside a call counts, and it starts again whenever a compiler is at work."""
+        began = compiled = time.monotonic()
+        children_time = None
+        while not (ready := wait([live.connection, live.process.sentinel], _TICK)):
+            now, entered = time.monotonic(), self._clock.entered
+            if self._stopped:
+                raise Stopped
+            if os.fstat(self._log.fileno()).st_size > _MOST_LOG_BYTES:
+                self._log.truncate(0)
+            if limit is None and now - began > MOST_COMPILE_TIME:
+                raise TimeoutError
+            if limit is not None and entered and now - entered > limit / 4:
+                earlier, children_time = children_time, _children_time(live.process)
+                busy = earlier is not None and children_time > earlier + _TICK / 4
+                if (self._clock.compiling or busy) and now - entered < MOST_COMPILE_TIME:
+                    compiled = now
+                if now - max(entered, compiled) > limit:
+                    raise TimeoutError
+        if self._stopped:
+            raise Stopped
+        if live.connection not in ready:
+            raise EOFError
+        try:
+            return live.connection.recv()
+        except OSError:
+            raise EOFError from None
+
+    def _with_output(self, message: str) -> str:
+        # Of a stack dump, the frames above our own say where the kernel was.
+        text = re.sub(r"(?s)\nExtension modules: .*", "", self.output())
+        threads = re.split(r"\n(?=(?:Current t|T)hread 0x)", text)
+        kept = [re.split(_OUR_FRAME, each)[0] for each in threads if not _OUR_THREAD.search(each)]
+        lines = [line[:300] for line in "\n".join(kept).splitlines() if line.strip()]
+        tail = [f"  {line}" for line in lines if "hread 0x" not in line][-_TAIL_LINES:]
+        return "\n".join([message, *(["Its last output:", *tail] if tail else [])])
+
+
+Runner = InProcess | Worker
+
+_ABORTED = "\n  Fatal Python error: Aborted"
+_OUR_FRAME = r'\n  File "[^"\n]*(?:kernels/contract|properties/call|suites/worker)\.py"'
+_OUR_THREAD = re.compile(r'suites/worker\.py", line \d+ in (_watch_for_compilers|watch)\n')
+
+
+def _portable(kernel: Kernel) -> str | bytes:
+    """A script would run again if its kernel were found by address, so that kernel is pickled."""
+    if kernel.address and getattr(kernel.function, "__module__", None) != "__main__":
+        return kernel.address
+    try:
+        return bytes(cloudpickle.dumps(kernel))
+    except Exception as error:
+        raise InputError(
+            f"{kernel.name} cannot be sent to a worker ({error}); define it at the top level of a "
+            "module, or run it in this process"
+        ) from None
+
+
+def _signal(process: BaseProcess, number: int) -> None:
+    assert process.pid is not None
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
+    if processes.exit_status(process, 0) is None:  # it may not have a group of its own yet
+        process.kill()
+
+
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "stopped answering"
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
+def _children_time(process: BaseProcess) -> float:
+    """The CPU time of its children, such as nvcc and ptxas, alive or ended."""
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(process.pid)
+        for each in (parent, *parent.children(recursive=True)):
+            times = each.cpu_times()
+            total += times.children_user + times.children_system
+            total += 0 if each is parent else times.user + times.system
+    return total
+
+
+def _kills_for_memory() -> int:
+    """How many processes Linux has killed for want of memory."""
+    try:
+        match = re.search(rb"oom_kill (\d+)", Path("/proc/vmstat").read_bytes())
+    except OSError:
+        return 0
+    return int(match[1]) if match else 0

@@ -1,0 +1,75 @@
+"""What a run has found out about one kernel so far. It does not grow with the number of cases."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.causes import Cause
+from attncheck.properties.result import STATUSES, TESTED, Result
+from attncheck.reference.case import Case
+from attncheck.suites.combinations import Combinations, families_of
+
+_MOST_REASONS = 200
+
+
+@dataclass(eq=False)
+class Tally:
+    kernel: Kernel
+    combinations: Combinations
+    counts: Counter[str] = field(default_factory=Counter)  # by status
+    causes: list[Cause] = field(default_factory=list)
+    tensors: Counter[str] = field(default_factory=Counter)  # informative checks of each
+    reasons: Counter[str] = field(default_factory=Counter)  # why cases were not run
+    ran_out: Counter[str] = field(default_factory=Counter)  # of memory: the kernel or the harness
+    features: set[str] = field(default_factory=set)  # of the cases that were tested
+    unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
+    known: dict[str, tuple[int, Case]] = field(default_factory=dict)  # how many, and the smallest
+    sound: int = 0  # cases that passed, or were within a known gap
+    probes: int = 0  # cases that were tried near a limit, and did not fail
+    load: float = 0.0  # the largest share of a limit that a passing case used
+    note: str | None = None  # why the search did not start, or stopped early
+    cut_short: bool = False  # it did not do all that was asked
+    shrinking: bool = False
+    done: bool = False
+
+    @property
+    def tested(self) -> int:
+        return sum(self.counts[status] for status in TESTED)
+
+    @property
+    def counts_as_tested(self) -> bool:
+        """When memory ran out on most cases, those that are left are the trivial ones."""
+        return self.tested > self.counts["oom"] and bool(self.sound or self.counts["fail"])
+
+    def add(self, result: Result) -> None:
+        self.counts[result.status] += 1
+        self.tensors.update(name for name, x in result.measurements.items() if x.informative)
+        for name in result.known:
+            cases, smallest = self.known.get(name, (0, result.case))
+            self.known[name] = cases + 1, min(smallest, result.case, key=lambda case: case.scores)
+        self.sound += result.status == "pass" or bool(result.known and result.kind == "imprecise")
+        if result.status in TESTED:
+            self.features |= (families := families_of(result.case))
+            self.combinations.add(families)
+            for key in result.unchecked.items():
+                _count(self.unchecked, key)
+        if result.status == "pass":
+            self.load = max(self.load, result.load)
+        elif result.status in ("declined", "oom"):
+            _count(self.reasons, result.message)
+            self.ran_out.update(filter(None, [result.ran_out]))
+
+    def summary(self) -> dict[str, Any]:
+        """For `run.json`."""
+        return {
+            **{status: self.counts[status] for status in STATUSES},
+            "note": self.note,
+            "cut_short": self.cut_short,
+            **self.combinations.summary(),
+        }
+
+
+def _count(counter: Counter[Any], key: object) -> None:
+    if key in counter or len(counter) < _MOST_REASONS:
+        counter[key] += 1

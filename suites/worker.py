@@ -1,0 +1,148 @@
+"""Inside a worker process: it loads one kernel, and checks the cases that it is sent."""
+
+import contextlib
+import ctypes
+import dataclasses
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+
+import cloudpickle
+import torch
+
+from attncheck.kernels import registry
+from attncheck.kernels.contract import Kernel
+from attncheck.properties import agreement, call
+from attncheck.properties.result import Result
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.suites import devices
+
+# A kernel that is in one of these is compiling, or waiting for another process to.
+_COMPILERS = (
+    *("triton/compiler/", "triton/backends/nvidia/compiler", "triton/backends/amd/compiler"),
+    *("triton/runtime/build", "torch/_dynamo/convert_frame", "torch/_inductor/compile_fx"),
+    *("torch/utils/cpp_extension", "flashinfer/jit/", "aiter/jit/core", "jax/_src/compiler"),
+    *("cutlass/base_dsl/compiler", "cuda/tile/_compile"),
+)
+_MOST_CACHED_BYTES = 2**31  # more would starve the other workers of a shared GPU
+
+
+class Clock(ctypes.Structure):
+    """In shared memory, so that it can be read while the worker is stuck or after it has died."""
+
+    _fields_ = (
+        ("entered", ctypes.c_double),  # when the call in progress began, or 0 outside the kernel
+        ("longest", ctypes.c_double),  # of the finished calls of this case, or 0 before the first
+        ("compiling", ctypes.c_bool),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    name: str
+    kernel: str | bytes  # a `--kernel` value, or a pickle
+    device: str
+    environment: Mapping[str, str]
+    threads: int
+
+
+def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> None:
+    os.setsid()  # its compilers and other children share its fate
+    _end_with_the_parent()
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
+    sys.stdout, sys.stderr = (
+        open(each, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for each in (1, 2)
+    )
+    faulthandler.enable()
+    os.environ.clear()
+    os.environ.update(job.environment)
+    torch.set_num_threads(job.threads)
+    device = torch.device(job.device)
+    given = job.kernel if isinstance(job.kernel, str) else cloudpickle.loads(job.kernel)
+    kernel = dataclasses.replace(registry.resolve(given, device), name=job.name)
+    torch.zeros(1, device=device)  # a device that does not work is no case's fault
+    call.WATCH.set(lambda: _timed(clock))
+    threading.Thread(target=_watch_for_compilers, args=(clock,), daemon=True).start()
+    connection.send(None)
+    while True:
+        try:
+            case, suspects = connection.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            connection.send(check(kernel, case, device, suspects))
+        except Exception:
+            connection.send(traceback.format_exc())
+        if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
+
+
+def check(
+    kernel: Kernel, case: Case, device: torch.device, suspects: Sequence[Arithmetic]
+) -> Result:
+    """`check_case`, with a fault that leaves the device unusable reported as a crash."""
+    try:
+        result = agreement.check_case(kernel, case, device, suspects)
+        if result.measurements or not devices.is_poisoned(device):
+            return result
+        message = result.message
+    except RuntimeError as error:
+        if not devices.is_poisoned(device):
+            raise
+        message = agreement.headline(error)
+    return Result(
+        kernel=kernel.name,
+        case=kernel.adopt(case),
+        status="fail",
+        kind="crash",
+        message=f"{message}\nIt left the GPU unusable in its process.",
+    )
+
+
+@contextlib.contextmanager
+def _timed(clock: Clock) -> Iterator[None]:
+    clock.entered = started = time.monotonic()
+    try:
+        yield
+    finally:
+        clock.longest = max(clock.longest, time.monotonic() - started)
+        clock.entered, clock.compiling = 0, False
+
+
+def _watch_for_compilers(clock: Clock) -> None:
+    """A compiler that keeps the GIL stops this too, and the clock then keeps its last word."""
+    while True:
+        time.sleep(0.1)
+        if clock.entered and time.monotonic() - clock.entered > 0.1:
+            stacks = map(traceback.walk_stack, sys._current_frames().values())
+            files = {frame.f_code.co_filename for stack in stacks for frame, _ in stack}
+            clock.compiling = any(part in file for file in files for part in _COMPILERS)
+
+
+def _end_with_the_parent() -> None:
+    """Even after `kill -9`, which closes the parent's end of this pipe."""
+    import fcntl
+
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    with contextlib.suppress(AttributeError, OSError):  # Linux can do it without the GIL
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        wait([parent.sentinel])
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,108 @@
+"""Kernels that misbehave on known cases, for the tests of workers."""
+
+import ctypes
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import attncheck
+
+declared = attncheck.kernel(gqa=False, gradients=[])
+_SEEN = set()
+
+
+def is_bad(case):
+    return case.head_dim == 64 and case.max_k > 8
+
+
+def sound(q, k, v):
+    return ((q.float() @ k.float().mT * q.shape[3] ** -0.5).softmax(-1) @ v.float()).to(q.dtype)
+
+
+def doing(misdeed):
+    @declared
+    def attention(q, k, v):
+        if q.shape[3] == 64 and k.shape[2] > 8:
+            print("last words")
+            misdeed()
+        return sound(q, k, v)
+
+    return attention
+
+
+def _sleep_with_the_gil():
+    if not Path("go").exists():
+        Path("worker.pid").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
+        ctypes.PyDLL(None).sleep(600)
+
+
+exits = doing(lambda: os._exit(3))
+segfaults = doing(lambda: ctypes.string_at(0))
+raises = doing(lambda: 1 / 0)
+sleeps = doing(lambda: time.sleep(600))
+is_slow = doing(lambda: time.sleep(1.5))
+waits = doing(_sleep_with_the_gil)
+runs_out = doing(lambda: torch.empty(2**60, dtype=torch.uint8))
+compiles_unseen = doing(lambda: _SEEN or _SEEN.add(time.sleep(2)))
+_BUSY = "import time\nwhile time.process_time() < 2.5: pass"
+runs_a_compiler = doing(
+    lambda: _SEEN or _SEEN.add(subprocess.run([sys.executable, "-c", _BUSY]).returncode)
+)
+_compiler = compile("time.sleep(2.5)", "site-packages/triton/compiler/compiler.py", "eval")
+is_in_a_compiler = doing(lambda: _SEEN or _SEEN.add(eval(_compiler)))
+plain = doing(lambda: None)
+
+
+@declared
+def fails_at_random(q, k, v):
+    return sound(q, k, v) * (
+        2 if q.shape[3] == 64 and k.shape[2] > 8 and random.random() < 0.2 else 1
+    )
+
+
+@declared
+def keeps_a_stale_plan(q, k, v):
+    """After a call with dim 128, those with dim 32 go wrong."""
+    _SEEN.add(q.shape[3])
+    return sound(q, k, v) * (2 if q.shape[3] == 32 and 128 in _SEEN else 1)
+
+
+@declared
+def asserts_on_the_device(q, k, v):
+    if q.shape[3] == 64 and k.shape[2] > 8:
+        torch._assert_async(torch.zeros((), device=q.device))
+    return sound(q, k, v)
+
+
+@declared
+def tells_where(q, k, v):
+    raise attncheck.Unsupported(f"{os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')}")
+
+
+SMALL = """
+cases = {cases}
+shrink_time = {shrink_time}
+[draw]
+seq_q = {{ min = 1, max = 16 }}
+seq_k = {{ min = 1, max = 16 }}
+batch = 1
+heads_q = [1, 2]
+values = "normal"
+"""
+
+
+def small_suite(folder, cases=24, shrink_time=60):
+    (folder / "small.toml").write_text(SMALL.format(cases=cases, shrink_time=shrink_time))
+    return folder / "small.toml"
+
+
+def stored(folder, *, shrunk=False):
+    lines = (Path(folder) / "results.jsonl").read_text().splitlines()
+    records = (each for each in map(json.loads, lines) if bool(each.get("shrunk")) == shrunk)
+    return [each | {"case": attncheck.Case.parse(each["case"])} for each in records]
