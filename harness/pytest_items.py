@@ -63,7 +63,7 @@ class Items:
         if isinstance(test, str):
             pytest.fail(test, pytrace=False)
         kernel, device, results = test.checker.tally.kernel, test.plan.devices[0], []
-        sent |= test.about | {"records": []}
+        sent |= test.about | {"unit": unit.number, "records": []}
 
         def store(result: Result, shrunk: bool) -> None:
             sent["records"].append(

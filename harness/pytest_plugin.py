@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from attncheck.pytest_machines import Machines
 from attncheck.pytest_results import Results
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # xdist's workers send their results to this one
         config.pluginmanager.register(Results(config.getoption("attncheck_out")))
+        config.pluginmanager.register(Machines(config))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -62,12 +62,14 @@ class Results:
             folder.header["kernels"] |= header["kernels"]
             folder.header["suite"] = " and ".join(suites)
             folder.write_header()
+        if (unit := (sent["test"], sent["unit"])) in kernel.done:  # it was run again
+            return
         for record in sent["records"]:
             folder.append_record(record)
             if not record.get("shrunk"):
                 status = record["status"]
                 kernel.counts[status] += 1
-                kernel.done.add((sent["test"], record["unit"]))
+                kernel.done.add(unit)
                 kernel.sound += status in ("pass", "fail") or record.get("kind") == "imprecise"
                 if status in ("pass", "fail", "known"):
                     kernel.combinations.add(families_of(Case.stored(record["case"])))

@@ -30,7 +30,6 @@ class Progress:
     """Of one kernel."""
 
     done: set[int] = field(default_factory=set)
-    retried: set[str] = field(default_factory=set)
     seconds: float = 0.0
 
 
@@ -76,8 +75,6 @@ def restore(
         so_far.seconds = max(so_far.seconds, record.get("seconds", 0))
         if "unit" in record:
             so_far.done.add(record["unit"])
-        else:
-            so_far.retried.add(record["case"])
         if not record.get("shrunk"):
             tally.add(result)
         if result.failed and record.get("shrunk"):

@@ -92,15 +92,14 @@ class Part:
         seconds: float,
         on_progress: Callable[[], None],
     ) -> None:
-        plan, kernel, remembered = self.plan, tally.kernel, Remembered(tally.kernel)
+        plan, kernel = self.plan, tally.kernel
+        remembered = Remembered(kernel, plan.suite)
 
         def on_result(unit: Unit, result: Result) -> None:
             if unit.number is None and result.status == "pass":
                 remembered.forget(unit.case)
 
-        retried = (
-            x for x in self._failed_before(tally, remembered) if str(x) not in progress.retried
-        )
+        retried = self._failed_before(tally, remembered)
         self._search = Search(
             checker=Checker(tally, plan.suite, partial(plan.known.mark, kernel), on_progress),
             units=itertools.chain(
@@ -124,14 +123,11 @@ class Part:
 
     def _failed_before(self, tally: Tally, remembered: Remembered) -> Iterator[Case]:
         """Those that earlier runs left, and the examples of the user's entries."""
-        if self._retries:
-            entries = self.plan.known.entries(tally.kernel)
-            examples = (
-                Case.parse(x) for each in entries if not each.shipped for x in each.examples
-            )
-            allowed = self.plan.suite.draw & tally.kernel.choices
-            cases = dict.fromkeys([*remembered.cases(), *examples])
-            yield from (case for case in cases if not allowed.refusal(case))
+        if self._retries and not tally.counts.total():  # a resumed run is past them
+            entries = (each for each in self.plan.known.entries(tally.kernel) if not each.shipped)
+            examples = (Case.parse(text) for each in entries for text in each.examples)
+            cases = dict.fromkeys([*remembered.cases(), *filter(self.plan.suite.admits, examples)])
+            yield from (case for case in cases if not tally.kernel.choices.refusal(case))
 
     def known(self) -> list[tuple[Tally, Entry]]:
         return [

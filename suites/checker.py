@@ -73,9 +73,8 @@ class Checker:
         return (unit.number or 0) % (2 if result.load > 0.8 else 4) == 0
 
     def _probe(self, runner: Runner, start: Result, store: Store) -> Cause | None:
-        kernel, suite = self.tally.kernel, self.suite
         check = partial(self._check, runner)
-        for result in probes.climb(kernel, suite.draw, suite.max_elements, start, check):
+        for result in probes.climb(self.tally.kernel, self.suite, start, check):
             if result.failed:
                 return self._settle(runner, result, store)
             self.tally.probes += 1

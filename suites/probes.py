@@ -8,27 +8,22 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.result import Result
 from attncheck.properties.shrink import changed
 from attncheck.reference.case import Case
-from attncheck.reference.choices import Choices
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
+from attncheck.suites.suite import Suite
 
-# The share of a limit that draws probes. About one in a thousand cases of a sound kernel use more.
+# The share of a limit that draws probes. A sound kernel seldom uses more.
 NEAR = 0.6
 _PATIENCE, _MOST = 4, 12  # probes without a gain, and probes in all
 
 
 def climb(
-    kernel: Kernel,
-    choices: Choices,
-    most_scores: int,
-    start: Result,
-    check: Callable[[Case], Result],
+    kernel: Kernel, suite: Suite, start: Result, check: Callable[[Case], Result]
 ) -> Iterator[Result]:
     """Each probe's result. It moves to any neighbour that comes closer, and ends at a failure."""
     generator, best, idle, tried = random.Random(str(start.case)), start, 0, {start.case}
     for _ in range(_MOST):
         options = (changed(kernel, best.case, each) for each in _steps(best.case, generator))
-        usable = (x for x in options if x and x not in tried and not choices.refusal(x))
-        case = next((x for x in usable if x.scores <= max(most_scores, start.case.scores)), None)
+        case = next((x for x in options if x and x not in tried and suite.admits(x)), None)
         if case is None or idle == _PATIENCE:
             return
         tried.add(case)

@@ -7,6 +7,7 @@ from pathlib import Path
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
+from attncheck.suites.suite import Suite
 
 FOLDER = Path(".attncheck")
 MOST = 50
@@ -15,29 +16,30 @@ MOST = 50
 class Remembered:
     """A file for each case, so that runs can share the folder. It is only a help: errors pass."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, suite: Suite) -> None:
         self._folder = FOLDER / "failures" / _digest(kernel.address or kernel.name)
+        self._suite, self._mark = suite, _digest(suite.name)
 
     def cases(self) -> list[Case]:
-        """The latest first."""
+        """This suite's, and those from others that it could have drawn. The latest come first."""
         found = []
         for file in self._folder.glob("*.case"):
             with contextlib.suppress(OSError, InputError, UnicodeDecodeError):
-                found.append((file.stat().st_mtime, Case.parse(file.read_text())))
+                case = Case.parse(file.read_text())
+                if file.stem.endswith(self._mark) or self._suite.admits(case):
+                    found.append((file.stat().st_mtime, case))
         return [case for _, case in sorted(found, key=lambda each: -each[0])[:MOST]]
 
     def add(self, case: Case) -> None:
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             (FOLDER / ".gitignore").write_text("*\n")
-            self._file(case).write_text(f"{case}\n")
+            (self._folder / f"{_digest(str(case))}-{self._mark}.case").write_text(f"{case}\n")
 
     def forget(self, case: Case) -> None:
         with contextlib.suppress(OSError):
-            self._file(case).unlink()
-
-    def _file(self, case: Case) -> Path:
-        return self._folder / f"{_digest(str(case))}.case"
+            for file in self._folder.glob(f"{_digest(str(case))}-*.case"):
+                file.unlink()
 
 
 def _digest(text: str) -> str:

@@ -35,6 +35,10 @@ class Suite:
     include: tuple[Case, ...] = ()
     draw: Choices
 
+    def admits(self, case: Case) -> bool:
+        """Whether it might draw the case."""
+        return case.scores <= self.max_elements and not self.draw.refusal(case)
+
     @property
     def digest(self) -> str:
         """It changes whenever the cases would."""

@@ -1,3 +1,4 @@
+import shutil
 import signal
 import subprocess
 import sys
@@ -106,10 +107,11 @@ def test_other_projects_get_no_torch_and_no_folder(tmp_path):
 
 SERVER = """
 import execnet.script.socketserver as server, socket, sys
+from execnet.gateway_base import get_execmodel
+server.execmodel = get_execmodel("thread")
 listener = socket.create_server(("127.0.0.1", 0))
 print(listener.getsockname()[1], flush=True)
 sys.stdout = open("server.log", "w")
-import execnet
 server.startserver(listener, loop=False)
 """
 
@@ -119,17 +121,14 @@ def test_losing_one_of_two_machines_loses_no_finished_result(project, command, t
     servers = []
     try:
         gateways = []
-        for name in ("one", "two"):  # neither has the controller's folder as its own
-            (tmp_path / name).mkdir()
-            servers.append(
-                subprocess.Popen([sys.executable, "-c", SERVER], cwd=name, stdout=subprocess.PIPE)
-            )
-            gateways += ["--tx", f"socket=127.0.0.1:{int(servers[-1].stdout.readline())}"]
-        process = subprocess.Popen(
-            line("--dist=load", *gateways, str(tmp_path / "test_mine.py")),
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        for name in ("one", "two"):  # each has a checkout of its own
+            (checkout := tmp_path / name).mkdir()
+            shutil.copy("test_mine.py", checkout)
+            words = [sys.executable, "-c", SERVER]
+            servers.append(subprocess.Popen(words, cwd=checkout, stdout=subprocess.PIPE))
+            port = int(servers[-1].stdout.readline())
+            gateways += ["--tx", f"socket=127.0.0.1:{port}//chdir={checkout}"]
+        process = subprocess.Popen(line("-d", *gateways), stdout=subprocess.PIPE, text=True)
         results = Path("r/results.jsonl")
         eventually(
             lambda: (
@@ -137,6 +136,7 @@ def test_losing_one_of_two_machines_loses_no_finished_result(project, command, t
                 or (results.exists() and results.read_text().count("\n") > 60)
             )
         )
+        assert process.poll() is None, process.communicate()[0]
         before = results.read_text().rpartition("\n")[0]
         servers[0].send_signal(signal.SIGKILL)
         out = process.communicate(timeout=600)[0]
@@ -144,10 +144,8 @@ def test_losing_one_of_two_machines_loses_no_finished_result(project, command, t
         for server in servers:
             server.kill()
             server.communicate()
-    print(out[-3000:])
+    assert (process.returncode, "going on without it" in out) == (0, True), out
     assert results.read_text().startswith(before)
-    done = [each["unit"] for each in stored("r")]
-    assert len(done) == len({*done}) >= 599
-    assert f"{len(done)} passed" in out
-    assert ("unfinished run" in command("gate r")[1]) == (len(done) < 600)
+    assert sorted(each["unit"] for each in stored("r")) == list(range(600))
+    assert command("gate r")[0] == 0
     assert not [*tmp_path.glob("*/r"), *tmp_path.glob("*/attncheck-runs")]

@@ -19,6 +19,14 @@ from attncheck.suites.combinations import Combinations, families_of, possible_fa
 from attncheck.suites.units import Shard, units
 
 UNRULY = unruly.__file__
+FOUR_FEATURES = """
+import attncheck
+from attncheck.kernels import tiled
+
+@attncheck.kernel(gqa=False, strides="contiguous")
+def f(q, k, v, *, causal, alibi_slopes, softcap, sink_logits):
+    return tiled.attention(**locals())
+"""
 
 
 def planned(name, kernel, cases=None):
@@ -75,9 +83,7 @@ def test_steering_reaches_combinations_that_chance_misses(monkeypatch):
 def test_a_run_says_which_combinations_it_reached(command, tmp_path):
     cases = ["causal=true alibi=true softcap=5", "causal=true sink_logits=true"]
     (tmp_path / "s.toml").write_text(f"cases = 0\ninclude = {cases}")
-    source = "from attncheck.kernels import tiled\n@__import__('attncheck').kernel(gqa=False, strides='contiguous')\n"
-    source += "def f(q, k, v, *, causal, alibi_slopes, softcap, sink_logits): return tiled.attention(**locals())"
-    (tmp_path / "four.py").write_text(source)
+    (tmp_path / "four.py").write_text(FOUR_FEATURES)
     out = command("run s.toml --kernel four.py:f --out r")[1]
     assert "reached 4 of 6 pairs of features and 1 of 4 triples; not alibi + sink_logits" in out
     stated = json.loads((tmp_path / "r/run.json").read_text())["summary"]["four.py:f"]
@@ -87,7 +93,7 @@ def test_a_run_says_which_combinations_it_reached(command, tmp_path):
 
 
 def test_probing_near_the_limit_finds_what_drawing_did_not(tmp_path, monkeypatch):
-    """Its error grows with the keys, and passes the limit only beyond those that are drawn first."""
+    """Its error grows with the keys, and is over the limit only beyond those that are drawn."""
 
     @attncheck.kernel(gqa=False, gradients=[], dtypes=["bf16"])
     def attention(q, k, v):
@@ -113,7 +119,7 @@ def test_cases_that_failed_before_run_first_until_they_pass(command, tmp_path):
     small_suite(tmp_path)
     source = f"import runpy\nattention = runpy.run_path({UNRULY!r})[open('which').read()]"
     (tmp_path / "changing.py").write_text(source)
-    line = "run small.toml --kernel changing.py:attention --device cpu --cases 20"
+    line = "run small.toml --kernel changing.py:attention --device cpu --cases 16"
     for number, which in enumerate(["raises", "raises", "plain", "plain"]):
         (tmp_path / "which").write_text(which)
         command(f"{line} --seed {number} --out {number}")
@@ -156,8 +162,8 @@ def test_the_models_have_their_shapes():
 @pytest.mark.parametrize(
     ("kernel", "digest"),
     [
-        ("tiled", "D1"),
-        (lambda q, k, v: q, "D2"),
+        ("tiled", "9e971cd8cd39"),
+        (lambda q, k, v: q, "3d5ca1823c04"),
         (
             attncheck.kernel(
                 lambda q, k, v, *, causal, window, cu_seqlens_q, cu_seqlens_k: q,
@@ -165,9 +171,12 @@ def test_the_models_have_their_shapes():
                 gqa=False,
                 dtypes=["fp16"],
             ),
-            "D3",
+            "6c738d786940",
         ),
-        (lambda q, k, v, *, causal, block_table, seqlens_k, k_descale, v_descale: q, "D4"),
+        (
+            lambda q, k, v, *, causal, block_table, seqlens_k, k_descale, v_descale: q,
+            "66cfdc15ddd9",
+        ),
     ],
 )
 def test_the_release_suite_fits_any_kernel_and_never_changes(kernel, digest):

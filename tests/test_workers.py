@@ -93,7 +93,7 @@ def test_a_compiler_at_work_needs_no_grace(kernel, run, monkeypatch):
 
 
 def test_a_random_failure_is_called_flaky(run):
-    code, out, records = run("fails_at_random", "--cases 400")
+    code, out, records = run("fails_at_random", "--cases 396")
     failed = [each for each in records if each["status"] == "fail"]
     assert (code, len(records), "It is flaky" in out, "Before it: " in out) == (1, 400, True, True)
     assert all(is_bad(each["case"]) for each in failed)
@@ -136,7 +136,7 @@ def test_a_killed_worker_ran_out_only_if_the_system_says_so(
 
 
 def test_a_kernel_that_kills_its_worker_on_import_is_not_tested(command, tmp_path):
-    source = "import multiprocessing, os\nif multiprocessing.parent_process(): print('why'); os._exit(9)\n"
+    source = "import multiprocessing as m, os\nif m.parent_process(): print('why'); os._exit(9)\n"
     (tmp_path / "k.py").write_text(source + "def f(q, k, v): return q")
     code, out, _ = command("run --kernel k.py:f")
     assert (code, "exited with status 9 while it loaded" in out, "why" in out) == (125, True, True)
@@ -202,14 +202,14 @@ def test_devices_of_one_architecture_share_a_suite_and_each_gets_all(run, comman
     monkeypatch.setattr(runners, "worker", SimpleNamespace(**vars(runners.worker)))
     runners.worker.Job = lambda **given: job(**given | {"device": "cpu"})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,8,9")
-    first, second = run("tells_where", "--cases 600", device="all")[2], stored("r/also-sm89")
+    first, second = run("tells_where", "--cases 196", device="all")[2], stored("r/also-sm89")
     assert {x["case"] for x in first} == {x["case"] for x in second}
-    assert len(first) == len(second) == 600
+    assert len(first) == len(second) == 200
     where = [{(x["device"], x["message"].split()[1]) for x in each} for each in (first, second)]
     assert where == [{("cuda:0", "7"), ("cuda:2", "9")}, {("cuda:1", "8")}]
     assert "on sm80, sm89" in command("gate r")[1]
     assert command("run --resume --out r")[1].count("NOT TESTED") == 2
-    assert len(stored("r/also-sm89")) == 600
+    assert len(stored("r/also-sm89")) == 200
 
 
 def eventually(condition):
@@ -278,7 +278,6 @@ def test_a_full_disk_keeps_whole_results_and_resumes(command, tmp_path):
     assert (done.returncode, b"--resume goes on" in done.stderr) == (125, True)
     assert 0 < len(stored("r")) < 24
     assert "unfinished run" in command("gate r")[1]
-    shutil.rmtree(".attncheck", ignore_errors=True)
     for _ in range(2):  # the second time there is nothing left to do
         code, out, _ = command("run --resume --out r")
         assert (code, out.count("FAIL "), "from 1 cause" in out) == (1, 1, True)

@@ -88,6 +88,12 @@ def tells_where(q, k, v):
 SMALL = """
 cases = {cases}
 shrink_time = {shrink_time}
+include = [
+    "seq_q=3 head_dim=128",
+    "seq_q=12 head_dim=64 dtype=fp16",
+    "seq_q=5 head_dim=32",
+    "seq_q=2 seq_k=16 head_dim=64",
+]
 [draw]
 seq_q = {{ min = 1, max = 16 }}
 seq_k = {{ min = 1, max = 16 }}
@@ -98,7 +104,7 @@ values = "normal"
 
 
 def small_suite(folder, cases=24, shrink_time=60):
-    (folder / "small.toml").write_text(SMALL.format(cases=cases, shrink_time=shrink_time))
+    (folder / "small.toml").write_text(SMALL.format(cases=cases - 4, shrink_time=shrink_time))
     return folder / "small.toml"
 
 
