@@ -99,7 +99,8 @@ class Results:
                     "cut_short": bool(note),
                     **kernel.combinations.summary(),
                 }
-                self._lines.append(f"{name}: {note or f'reached {kernel.combinations}'}")
+                if note or len(kernel.combinations.families) > 1:
+                    self._lines.append(f"{name}: {note or f'reached {kernel.combinations}'}")
                 if not kernel.sound and not kernel.left:
                     self._lines.append(f"NOT TESTED: no case showed that {name} works")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

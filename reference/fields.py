@@ -67,6 +67,8 @@ def flag(value: object) -> bool:
 
 def integer(low: int, high: int) -> Reader:
     def read(value: object) -> int:
+        if type(value) is int and low <= value <= high:
+            return value
         match = re.fullmatch(r"([+-]?\d(?:_?\d){0,24})(\.0*)?", str(value).strip())
         if not match or not low <= int(match[1]) <= high:
             raise InputError(f"expected a whole number from {low} to {high:,}, got {brief(value)}")

@@ -111,6 +111,7 @@ def missing_shards(runs: Iterable[StoredRun]) -> Iterator[tuple[StoredRun, list[
             same = [
                 run.header.get(key) for key in ("architecture", "suite_digest", "seed", "cases")
             ]
+            same.append(run.header["versions"].get("hypothesis"))  # another draws other cases
             kernels = sorted(map(short_name, run.header["kernels"]))
             divided.setdefault(str([same, kernels, run.header["shard"][1]]), []).append(run)
     for shards in divided.values():

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import hypothesis
 
@@ -25,7 +25,10 @@ PAGE = 30  # shapes. Each comes with the kernel's `cases_per_shape` value recipe
 # depend on their number alone, so that a shard or a resumed run need not draw those that it skips.
 STEERED_PAGES = 30
 _STEERED_IN_A_PAGE = 6
-_TRIES = 4  # batches that may be drawn to fill a page
+# Hypothesis begins with the simplest cases and favours small ones, which suits the start of a run.
+# It is too slow to feed many workers, so later pages take the same steps with plain random numbers.
+_HYPOTHESIS_PAGES = 10
+_TRIES = 50 * PAGE  # draws to fill a page
 _HYPOTHESIS = threading.Lock()
 
 
@@ -56,27 +59,27 @@ class Stream:
         return cases
 
     def _shapes(self, number: int) -> Iterator[Case]:
-        if 0 < number < STEERED_PAGES:
-            generator = random.Random(f"{self._seed} {number}")
-            for _ in range(_STEERED_IN_A_PAGE):
-                yield from self._steered(generator)
-        for attempt in range(_TRIES):
+        generator = random.Random(f"{self._seed} {number}")
+        for _ in range(_STEERED_IN_A_PAGE if 0 < number < STEERED_PAGES else 0):
+            if missing := sorted(self._combinations.missing):  # two at once, as far as they can be
+                wanted = {*generator.choice(missing), *generator.choice(missing)}
+                yield from self._plain(generator, [x for x in FEATURES if family(x) in wanted])
+        if number < _HYPOTHESIS_PAGES:
             try:
                 with _HYPOTHESIS:
-                    batch = _batch(self._strategy, f"{self._seed} {number} {attempt}")
+                    batch = _batch(self._strategy, f"{self._seed} {number}")
             except InputError as error:
                 raise Unavailable(mismatch(self._suite, self._kernel) or str(error)) from None
             yield from _varied(batch)
+        for _ in range(_TRIES):
+            yield from self._plain(generator)
 
-    def _steered(self, generator: random.Random) -> Iterator[Case]:
-        """A case with two of the missing combinations, or as much of them as can be."""
-        if missing := sorted(self._combinations.missing):
-            wanted = {*generator.choice(missing), *generator.choice(missing)}
-            names = [name for name in FEATURES if family(name) in wanted]
-            pick = Picker(generator.randrange, self.choices, self._suite.max_elements, names)
-            with contextlib.suppress(InputError):
-                if not self.choices.refusal(case := draw_case(pick)):
-                    yield case
+    def _plain(self, generator: random.Random, wanted: Sequence[str] = ()) -> Iterator[Case]:
+        """One case, unless its early choices leave a later field no value."""
+        pick = Picker(generator.randrange, self.choices, self._suite.max_elements, wanted)
+        with contextlib.suppress(InputError):
+            if not self.choices.refusal(case := draw_case(pick)):
+                yield case
 
 
 def require_possible(suite: Suite) -> None:

@@ -144,7 +144,7 @@ def test_losing_one_of_two_machines_loses_no_finished_result(project, command, t
         for server in servers:
             server.kill()
             server.communicate()
-    assert (process.returncode, "going on without it" in out) == (0, True), out
+    assert (process.returncode, "node down" in out) == (0, True), out
     assert results.read_text().startswith(before)
     assert sorted(each["unit"] for each in stored("r")) == list(range(600))
     assert command("gate r")[0] == 0

@@ -38,6 +38,7 @@ def planned(name, kernel, cases=None):
 def test_shards_and_resumed_runs_have_the_units_of_the_whole(copies, monkeypatch):
     for module in ("stream", "units"):
         monkeypatch.setattr(f"attncheck.suites.{module}.STEERED_PAGES", 2)
+    monkeypatch.setattr(stream, "_HYPOTHESIS_PAGES", 1)
     settings = dataclasses.replace(suite.load("smoke"), cases=130 * copies)
     kernel = attncheck.kernel(lambda q, k, v, *, causal, bias: q, cases_per_shape=copies)
     fixed = [Case(seed=seed) for seed in range(4)]
