@@ -34,8 +34,7 @@ class BackwardBudget:
         self._terms: dict[str, Terms] = {}
         self._sums: dict[str, Tensor] = {}
 
-        if case.dropout_p:
-            self._k_copies = count_copies(attention.k).repeat_interleave(case.group, 1)[:, :, None]
+        self._k_copies = count_copies(attention.k).repeat_interleave(case.group, 1)[:, :, None]
 
         rows = torch.cat([attention.q, dout], -1)
         self._query_copies = count_copies(rows.flatten(0, 2)).view(*rows.shape[:3], 1)
@@ -70,7 +69,9 @@ class BackwardBudget:
         # dS may be made from P as rounded or flushed.
         p_lost = roundings.weights.underflow(p)
         ds_noise += (p_lost * centred).square()
-        ds_drift = ds_drift + p_lost * (p < roundings.weights.tiny) * centred
+        # Those that vanish all lose, and those of equal keys round alike, whatever their V.
+        one_way = (p < roundings.weights.tiny) | (self._k_copies > 1)
+        ds_drift = ds_drift + p_lost * one_way * centred
 
         chain = gradients.chain
         drift, noise = ds_drift * chain, ds_noise * chain**2

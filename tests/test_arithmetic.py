@@ -196,3 +196,29 @@ def test_flushed_numbers_are_no_fault_in_the_backward_pass(case):
 def test_a_bad_declaration_names_the_field():
     with pytest.raises(InputError, match=r"Arithmetic scores: unknown number format 'fp17'"):
         Arithmetic(scores="fp17")
+
+
+class RoundsWeightsInBackward(torch.autograd.Function):
+    """As SDPA's memory-efficient backend does, it makes dS from P as rounded."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, scale):
+        p = (q.float() @ k.float().mT * scale).softmax(-1)
+        ctx.kept = q.float(), k.float(), v.float(), p, scale
+        return (p @ v.float()).half()
+
+    @staticmethod
+    def backward(ctx, dout):
+        (q, k, v, p, scale), dout = ctx.kept, dout.float()
+        dp = dout @ v.mT
+        ds = p.half().float() * (dp - (p * dp).sum(-1, keepdim=True)) * scale
+        return (ds @ k).half(), (ds.mT @ q).half(), (p.mT @ dout).half(), None
+
+
+def test_equal_keys_round_their_subnormal_weights_alike():
+    def attention(q, k, v, *, scale):
+        return RoundsWeightsInBackward.apply(q, k, v, scale)
+
+    case = "dtype=fp16 heads_q=2 seq_q=2465 value_dim=192 scale=1 values=ties seed=644"
+    case += " layout_q=broadcast_batch layout_do=broadcast_heads"
+    assert judge(attncheck.kernel(attention, value_dims=[192]), case).status == "pass"
