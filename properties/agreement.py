@@ -47,7 +47,7 @@ def check_case(
     except (MemoryError, RuntimeError) as error:
         if not memory.is_out_of_memory(error):
             raise
-        message = f"the case is too large for memory: the harness met {headline(error)}"
+        message = f"the case is too large for memory: the harness met {_headline(error)}"
         return result(status="oom", ran_out="harness", message=message)
 
 
@@ -66,7 +66,7 @@ def _check(kernel: Kernel, problem: Problem, suspects: Sequence[Arithmetic]) -> 
         return result(status="fail", kind=error.kind, tensor=error.tensor, message=str(error))
     except (Exception, SystemExit) as error:
         if memory.is_out_of_memory(error):
-            message = f"the kernel ran out of memory: {headline(error)}"
+            message = f"the kernel ran out of memory: {_headline(error)}"
             return result(status="oom", ran_out="kernel", message=message)
         hint = f"\n{_FORWARD_ONLY}" if call.in_backward and kernel.gradients is None else ""
         return result(status="fail", kind="error", message=_describe(error) + hint)
@@ -156,7 +156,7 @@ def _has_empty_rows(problem: Problem) -> bool:
     )
 
 
-def headline(error: BaseException) -> str:
+def _headline(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
 
@@ -167,7 +167,7 @@ def _describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frames_outside = [frame for frame in frames if not frame.filename.startswith(ours)]
     if not frames_outside:
-        return headline(error)
+        return _headline(error)
     return (
-        f"{headline(error)}\nRaised at {frames_outside[-1].filename}:{frames_outside[-1].lineno}."
+        f"{_headline(error)}\nRaised at {frames_outside[-1].filename}:{frames_outside[-1].lineno}."
     )

@@ -83,7 +83,7 @@ class Checker:
     def _settle(self, runner: Runner, failure: Result, store: Store) -> Cause:
         before = list(runner.history)[:-1] if isinstance(runner, Worker) else []
         causes = Causes(self.tally.kernel, partial(self._check, runner), self.tally.causes)
-        is_stored = False
+        is_stored, cause = False, None
         try:
             with self._triage:
                 self.tally.shrinking = True
@@ -103,10 +103,14 @@ class Checker:
                         store(example, True)
                     cause = causes.add(example, minimal, start.fits)
                 return cause
+        except BaseException:  # an interrupt must not lose it
+            if cause is None:
+                self.tally.causes.append(Cause(failure, minimal=False))
+            if not is_stored:
+                store(failure, False)
+            raise
         finally:
             self.tally.shrinking = False
-            if not is_stored:  # an interrupt must not lose it
-                store(failure, False)
 
     def _needs_confirming(self, failure: Result, cause: Cause | None) -> bool:
         """Not one more failure of a confirmed cause, unless earlier calls may be to blame."""

@@ -85,15 +85,14 @@ def _driver() -> str | None:
     return match[0] if match else None
 
 
-def is_poisoned(device: torch.device) -> bool:
-    """After a fault such as an illegal access, every later call on a GPU fails."""
-    if device.type != "cuda":
-        return False
+def poison(device: torch.device) -> str | None:
+    """After a fault such as an illegal access, every call on a GPU fails with this error."""
     try:
-        torch.ones(1, device=device).item()
-    except RuntimeError:
-        return True
-    return False
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
 
 
 def current(device: torch.device) -> AbstractContextManager[Any]:

@@ -46,7 +46,7 @@ class InProcess:
         self.note: Callable[[Case], None] = lambda _: None
 
     def start(self) -> None:
-        if devices.is_poisoned(self.device):
+        if devices.poison(self.device):
             raise Unavailable("an earlier case left the GPU unusable in this process")
 
     def check(self, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:

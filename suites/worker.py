@@ -94,19 +94,18 @@ def check(
     """`check_case`, with a fault that leaves the device unusable reported as a crash."""
     try:
         result = agreement.check_case(kernel, case, device, suspects)
-        if result.measurements or not devices.is_poisoned(device):
+        if result.measurements or not (fault := devices.poison(device)):
             return result
-        message = result.message
-    except RuntimeError as error:
-        if not devices.is_poisoned(device):
+    except RuntimeError:
+        if not (fault := devices.poison(device)):
             raise
-        message = agreement.headline(error)
+    # Whichever call happened to come next raised some error of its own, which says less.
     return Result(
         kernel=kernel.name,
         case=kernel.adopt(case),
         status="fail",
         kind="crash",
-        message=f"{message}\nIt left the GPU unusable in its process.",
+        message=f"{fault}\nIt left the GPU unusable in its process.",
     )
 
 

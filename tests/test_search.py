@@ -113,7 +113,7 @@ def test_a_poisoned_device_is_blamed_on_one_case(monkeypatch):
             raise RuntimeError("an illegal memory access was encountered")
         return tiled.attention(q, k, v)
 
-    monkeypatch.setattr(devices, "is_poisoned", lambda device: len(calls) >= 3)
+    monkeypatch.setattr(devices, "poison", lambda device: "illegal access" * (len(calls) >= 3))
     report = failing(attention)
     assert (len(calls), report.counts["pass"], report.counts["fail"]) == (3, 2, 1)
     assert "unusable" in report.text
