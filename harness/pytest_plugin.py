@@ -57,7 +57,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def attncheck_unit(request: pytest.FixtureRequest) -> Callable[[], None]:
     """What a test made by `attncheck.as_tests` calls."""
     sent: dict[str, Any] = request.node.stash.setdefault(_SENT, {})
-    return functools.partial(request.config.stash[_ITEMS].run, *request.param, sent)
+    test, unit = request.param
+    return functools.partial(request.config.stash[_ITEMS].run, test, unit, sent)
 
 
 @pytest.hookimpl(wrapper=True)

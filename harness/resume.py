@@ -51,7 +51,7 @@ def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
 
 def require_same(run: StoredRun, header: dict[str, Any]) -> None:
     for key, what in _SAME.items():
-        before, now = run.header.get(key), header[key]
+        before, now = run.header[key], header[key]
         if key == "kernels":  # a checkout may have moved
             before, now = ({k: v | {"address": None} for k, v in x.items()} for x in (before, now))
         if before != now:

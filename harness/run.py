@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from attncheck import resume, text
+from attncheck import text
 from attncheck.adiffs.entry import Entry
 from attncheck.kernels.architecture import architecture
 from attncheck.plan import Plan, Request, plans
 from attncheck.properties.result import STATUSES, UNREPEATED, Result
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, Unavailable
+from attncheck.resume import Progress, completed, require_same, restore
 from attncheck.suites.checker import Checker
 from attncheck.suites.remembered import Remembered
 from attncheck.suites.run_folder import RunFolder
@@ -47,16 +48,16 @@ class Part:
         # Fixed sets of cases stay as they are.
         self._retries = remembers and bool(plan.suite.cases) and plan.shard.index == 1
         self._remembers = remembers
-        self._progress = {kernel.name: resume.Progress() for kernel in plan.kernels}
+        self._progress = {kernel.name: Progress() for kernel in plan.kernels}
         self._search: Search | None = None
         self._is_stopped = False
 
     def resume(self, run: StoredRun) -> None:
         header = self.plan.header()
-        resume.require_same(run, header)
+        require_same(run, header)
         self.folder = RunFolder(run.path, header | {"started": run.header["started"]}, resume=True)
         mark = self.plan.known.mark
-        self._progress = resume.restore(run, self.tallies, lambda x, result: mark(x.kernel, result))
+        self._progress = restore(run, self.tallies, lambda x, result: mark(x.kernel, result))
         for name, summary in run.header.get("summary", {}).items():
             if summary.get("cut_short"):  # it would be cut short again at once
                 self._progress[name].seconds = 0
@@ -88,7 +89,7 @@ class Part:
     def _search_one(
         self,
         tally: Tally,
-        progress: "resume.Progress",
+        progress: Progress,
         seconds: float,
         on_progress: Callable[[], None],
     ) -> None:
@@ -163,7 +164,7 @@ class Run:
             run.open_folder(path)
             return run
         stored = open_runs([path])
-        run = cls(resume.completed(request, stored), remembers=True)
+        run = cls(completed(request, stored), remembers=True)
         if len(run.parts) != len(stored):
             raise InputError(f"cannot resume {path}: the architectures changed; start a new run")
         by_name = {each.architecture: each for each in stored}

@@ -7,6 +7,7 @@ import torch
 from attncheck import Case
 from attncheck.kernels import registry, tiled
 from attncheck.properties.agreement import check_case
+from attncheck.suites import suite, units
 
 CPU = torch.device("cpu")
 
@@ -29,3 +30,9 @@ def tiled_with(change=lambda arguments: {}, finish=lambda out, lse: (out, lse)):
 def scaled_gradient(tensor, factor):
     """The same values, with a wrong gradient."""
     return tensor.detach() + (tensor - tensor.detach()) * factor
+
+
+def drawn(kernel, seed=0, name="smoke", gpu=False):
+    """The cases that a run would draw."""
+    found = units.units(suite.load(name, gpu=gpu), kernel, [], seed, units.Shard())
+    return (unit.case for unit in found)

@@ -89,7 +89,7 @@ def test_a_kernel_in_the_test_file_and_a_partial_run(command, tmp_path):
     ("kernel", "said"), [("tells_where", "NOT TESTED"), ("nothing", "tested nothing")]
 )
 def test_testing_nothing_is_not_green(kernel, said, project):
-    project(kernel, cases=3)
+    project(kernel, cases=6)
     code, out = run_pytest()
     assert (code, said in out) == (1, True)
 

@@ -4,18 +4,14 @@ import time
 
 import pytest
 import torch
-from judging import judge, scaled_gradient
+from judging import drawn, judge, scaled_gradient
 
 import attncheck
 from attncheck import CheckFailed, Unsupported
 from attncheck.kernels import faults, tiled
 from attncheck.properties.shrink import shrink
 from attncheck.reference.features import features_of
-from attncheck.suites import devices, search, suite, units
-
-
-def drawn(kernel, seed):
-    return (unit.case for unit in units.units(suite.load("smoke"), kernel, [], seed, units.Shard()))
+from attncheck.suites import devices, search
 
 
 def failing(kernel, cases=150, **options):

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from judging import drawn
 
 import attncheck
 from attncheck import Case, InputError, strategies
@@ -12,14 +13,13 @@ from attncheck.kernels import tiled
 from attncheck.reference import fields
 from attncheck.reference.choices import Choices
 from attncheck.reference.features import features_of
-from attncheck.suites import stream, suite
 
 PLAIN = Case(batch=2, heads_q=2, seq_q=5, seq_k=9, head_dim=8)
 
 
 @functools.cache
 def sample(name, count):
-    cases = stream.drawn_cases(suite.load(name, gpu=True), tiled.attention, seed=0)
+    cases = drawn(tiled.attention, name=name, gpu=True)
     return list(itertools.islice(cases, count))
 
 
@@ -91,7 +91,7 @@ def test_smoke_keeps_to_model_values():
 
 def test_a_long_list_of_dims_does_not_drown_the_usual_ones():
     kernel = attncheck.kernel(lambda q, k, v: q, head_dims=list(range(8, 257)))
-    cases = itertools.islice(stream.drawn_cases(suite.load("smoke"), kernel, seed=0), 200)
+    cases = itertools.islice(drawn(kernel), 200)
     dims = [case.head_dim for case in cases]
     assert dims.count(64) + dims.count(128) > 25
     assert sum(dim % 8 != 0 for dim in dims) > 10
