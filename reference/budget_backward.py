@@ -103,6 +103,10 @@ class BackwardBudget:
         )
         dq = over_keys(dproducts, attention.k)
         variance = roundings.sum_variance(terms, dq, errors.keys_seen, self._accumulator)
+        if isinstance(block.dropout, Tensor):
+            dropped = (block.dropout == 0) & block.visible
+            step = 2 * roundings.weights.tiny * later_scale
+            variance = variance + _near_equal(dproducts, lost, dropped, step, attention.k)
         self._dq.append(variance + over_keys(from_delta, attention.k).square())
 
         noise = noise + from_delta.square()
@@ -204,6 +208,17 @@ class BackwardBudget:
                 unit = max(stored.unit, roundings.scores.unit)
                 variances[name] = variance + (unit * values[name]).square() + stored.tiny**2
         return variances
+
+
+def _near_equal(ds: Tensor, lost: Tensor, dropped: Tensor, step: float, k: Tensor) -> Tensor:
+    """The variance that dQ gains when the subnormal dS of a row's dropped keys are near equal.
+
+    They round alike. Or they lie astride a boundary, and those with the higher scores round up,
+    so that the errors follow K.
+    """
+    mean = (ds * dropped).sum(-1, keepdim=True) / dropped.sum(-1, keepdim=True).clamp_min(1)
+    alike = lost * (dropped & ((ds - mean).abs() < step))
+    return over_keys(alike, k).square() + over_keys(alike * (ds - mean).sign(), k).square()
 
 
 def _at_running_maxima(log_weights: Tensor, variance: Tensor) -> Tensor:

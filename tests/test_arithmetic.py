@@ -7,11 +7,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import judge, tiled_with
+from judging import CPU, judge, tiled_with
 
 import attncheck
 from attncheck import Arithmetic, InputError, strategies
 from attncheck.kernels import tiled
+from attncheck.properties import inputs
+from attncheck.properties.verdict import measure
+from attncheck.reference.expected import expect
 
 STRICT = Arithmetic(fast_exp=False, fast_tanh=False)
 
@@ -222,3 +225,17 @@ def test_equal_keys_round_their_subnormal_weights_alike():
     case = "dtype=fp16 heads_q=2 seq_q=2465 value_dim=192 scale=1 values=ties seed=644"
     case += " layout_q=broadcast_batch layout_do=broadcast_heads"
     assert judge(attncheck.kernel(attention, value_dims=[192]), case).status == "pass"
+
+
+def test_dropped_keys_of_near_equal_weight_round_alike():
+    """dS is subnormal here. Without its term, sound rounding reaches 3 sigma, and on a GPU 6."""
+    text = "dtype=fp16 seq_q=600 seq_k=900 head_dim=576 scale=0.0001 dropout_p=0.5 values=outliers"
+    problem = inputs.build(attncheck.Case.parse(text), CPU)
+    keep = torch.rand(1, 1, 600, 900, generator=torch.Generator().manual_seed(0)) > 0.5
+    expected = expect(dataclasses.replace(problem, keep=keep), Arithmetic()).tensors["dq"]
+    q, k, v, dout = (each.double() for each in (problem.q, problem.k, problem.v, problem.dout))
+    p, dp = (q @ k.mT * 1e-4).softmax(-1), dout @ v.mT * keep * 2
+    ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * 1e-4
+    sound, flushed = ds.half().double(), ds * (ds.abs() >= 2**-20)
+    assert measure("dq", (sound @ k).half(), expected, problem.case).worst < 2.5
+    assert not measure("dq", (flushed @ k).half(), expected, problem.case).passed
