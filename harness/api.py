@@ -105,7 +105,7 @@ def as_tests(
 ) -> Callable[..., None]:
     """A pytest test with an item for each of the suite's cases. Name it `test_something`."""
 
-    def test(attncheck_unit: Any) -> None:
+    def test(self: object = None, /, *, attncheck_unit: Any) -> None:
         __tracebackhide__ = True
         attncheck_unit()
 

@@ -4,9 +4,8 @@ import shlex
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -24,9 +23,6 @@ from attncheck.reference.errors import InputError, Unavailable, about
 from attncheck.suites import processes
 from attncheck.suites.patience import DEFAULT_TIMEOUT
 from attncheck.terminal import say, status
-
-if TYPE_CHECKING:
-    from attncheck.run import Run
 
 app = typer.Typer(help="Fuzz attention kernels against a float64 reference.", **PLAIN)
 
@@ -87,6 +83,7 @@ def run(
         if workers != 0:
             processes.warm_up()
         from attncheck.plan import Request
+        from attncheck.progress import search_aloud
         from attncheck.run import Run
 
         request = Request(
@@ -107,7 +104,7 @@ def run(
         else:
             job = Run(request, remembers=True)
             job.open_folder(out)
-        _search(job, show)
+        search_aloud(job, show)
     folder = job.parts[0].folder
     assert folder is not None
     say(f"\n{job.summary()}\nResults: {folder.path}")
@@ -116,37 +113,6 @@ def run(
         raise typer.Exit(INTERRUPTED)
     report = job.report()
     raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
-
-
-def _search(job: "Run", show: Callable[[str | None], None]) -> None:
-    """Print each cause as it is found, and return early on Ctrl-C."""
-    from attncheck import text
-    from attncheck.run import Part
-    from attncheck.suites.tally import Tally
-
-    printed: list[object] = []
-
-    def print_causes(part: Part, tally: Tally, *, final: bool) -> None:
-        for cause in list(tally.causes):
-            # Each further case can rule out an arithmetic, so advice on those comes last.
-            if cause not in printed and (final or not cause.fits):
-                printed.append(cause)
-                show(None)
-                say(f"\n{text.failure(tally.kernel, cause, part.device)}")
-
-    def on_progress(part: Part, tally: Tally) -> None:
-        print_causes(part, tally, final=tally.done)
-        show(text.progress(tally))
-
-    show(None)
-    for part in job.parts:
-        say(text.opening(part.plan))
-    try:
-        job.search(on_progress)
-    except KeyboardInterrupt:
-        for part in job.parts:
-            for tally in part.tallies:
-                print_causes(part, tally, final=True)
 
 
 @app.command()

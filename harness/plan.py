@@ -1,6 +1,8 @@
 """From a user's arguments to what will run on each architecture. Nothing is written here."""
 
 import dataclasses
+import hashlib
+import inspect
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -104,11 +106,12 @@ class Plan:
             self.suite, kernel, fixed[: self._most_fixed], self.seed, self.shard, done
         )
 
-    def runners(self, kernel: Kernel) -> list[Runner]:
+    def runners(self, kernel: Kernel, sharers: int = 1) -> list[Runner]:
+        """`sharers` counts the processes like this one among which the CPU is divided."""
         if not self.workers:
             return [InProcess(kernel, self.devices[0])]
         patience, places = Patience(self.suite.timeout), [*self.devices] * self.workers
-        threads = max(1, torch.get_num_threads() // len(places))
+        threads = max(1, torch.get_num_threads() // (len(places) * sharers))
         return [Worker(kernel, device, patience, threads) for device in places]
 
     def tally(self, kernel: Kernel) -> Tally:
@@ -128,6 +131,8 @@ class Plan:
             "cases": request.cases,
             "time": request.time,
             "timeout": self.suite.timeout,
+            "workers": request.workers,
+            "adiffs": request.adiffs and str(request.adiffs),
             "shard": request.shard and [self.shard.index, self.shard.count],
             "device": str(device),
             "devices": [str(each) for each in self.devices],
@@ -137,6 +142,7 @@ class Plan:
             "kernels": {
                 kernel.name: {
                     "address": kernel.address,
+                    "source_digest": _source_digest(kernel),
                     "arithmetic": dataclasses.asdict(kernel.arithmetic),
                     "versions": kernel.versions,
                     "features": self._families(kernel),
@@ -152,6 +158,16 @@ def plans(request: Request) -> list[Plan]:
     if request.workers == 0 and sum(map(len, groups)) > 1:
         raise InputError("a run in this process can use only one device")
     return [Plan(request, group) for group in groups]
+
+
+def _source_digest(kernel: Kernel) -> str | None:
+    """Of the one file that defines the kernel's function."""
+    try:
+        return hashlib.sha256(
+            Path(inspect.getfile(inspect.unwrap(kernel))).read_bytes()
+        ).hexdigest()[:16]
+    except (OSError, TypeError):
+        return None
 
 
 def _read(name: str, value: object, reader: Reader, default: Any) -> Any:

@@ -1,5 +1,6 @@
 """The pytest plugin, where tests run: a suite's units as items, and each item's outcome."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +36,7 @@ class _Test:
 class Items:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self._functions: dict[str, object] = {}  # two that share a name must not share results
         self._current: tuple[_Test, Runner] | None = None
 
     def collect(self, name: str, arguments: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
@@ -46,6 +48,13 @@ class Items:
         try:
             plan = Plan(request, [self._device()])
             (kernel,) = plan.kernels
+            if self._functions.setdefault(
+                kernel.name, kernel.function
+            ) is not kernel.function and not isinstance(arguments["kernels"][0], str):
+                kernel = dataclasses.replace(
+                    kernel, name=f"{kernel.name} in {name.rpartition(':')[2]}"
+                )
+                plan.kernels = [kernel]
             if plan.suite.cases > MOST_ITEMS * plan.shard.count:
                 raise InputError(f"pass cases= of at most {MOST_ITEMS:,} for {plan.suite.name}")
             if not (units := list(plan.units(kernel))):
@@ -61,11 +70,14 @@ class Items:
     def run(self, test: _Test | str, unit: Unit, sent: dict[str, Any]) -> None:
         __tracebackhide__ = True
         if isinstance(test, str):
+            sent["untested"] = test
             pytest.fail(test, pytrace=False)
         kernel, device, results = test.checker.tally.kernel, test.plan.devices[0], []
         sent |= test.about | {"unit": unit.number, "records": []}
 
-        def store(result: Result, shrunk: bool) -> None:
+        def store(result: Result, *, shrunk: bool = False, unconfirmed: bool = False) -> None:
+            if unconfirmed:  # results leave only as the item ends
+                return
             sent["records"].append(
                 record_of(result, unit=unit.number, shrunk=shrunk, device=str(device))
             )
@@ -77,7 +89,9 @@ class Items:
         except Poisoned:
             cause = test.checker.tally.causes[-1]
         except (InputError, Unavailable) as error:
-            pytest.fail(f"attncheck tested nothing: {error}", pytrace=False)
+            raise pytest.fail.Exception(
+                f"attncheck tested nothing: {error}", pytrace=False
+            ) from None
         result = results[-1]
         if cause:
             own = [] if cause.example.case == result.case else [text.verdict(kernel, result, ())]
@@ -99,7 +113,8 @@ class Items:
         """One worker lives at a time, so that the kernels of a session do not fill the GPU."""
         if self._current is None or self._current[0] is not test:
             self.close()
-            self._current = test, test.plan.runners(test.checker.tally.kernel)[0]
+            sharers = getattr(self._config, "workerinput", {}).get("workercount", 1)
+            self._current = test, test.plan.runners(test.checker.tally.kernel, sharers)[0]
         self._current[1].start()
         return self._current[1]
 

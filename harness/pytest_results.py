@@ -35,6 +35,7 @@ class Results:
         self._home = Path.cwd()  # a test may change it
         # By architecture and toolchain.
         self._runs: dict[str, tuple[RunFolder, dict[str, _Kernel]]] = {}
+        self._untested: str | None = None  # why some test had no item to run
         self._lines: list[str] = []
         if self._out and any((self._out / x).exists() for x in ("run.json", "results.jsonl")):
             raise pytest.UsageError(f"{out} already holds a run; choose another folder")
@@ -50,6 +51,9 @@ class Results:
         from attncheck.reference.case import Case
         from attncheck.suites.combinations import Combinations, families_of
 
+        if "untested" in sent:
+            self._untested = sent["untested"]
+            return
         header = sent["header"]
         folder, kernels = self._run_for(header)
         ((name, about),) = header["kernels"].items()
@@ -62,10 +66,14 @@ class Results:
             folder.header["kernels"] |= header["kernels"]
             folder.header["suite"] = " and ".join(suites)
             folder.write_header()
-        if (unit := (sent["test"], sent["unit"])) in kernel.done:  # it was run again
+        unit, failed = (
+            (sent["test"], sent["unit"]),
+            any(x["status"] == "fail" for x in sent["records"]),
+        )
+        if unit in kernel.done and not failed:  # it was run again
             return
         for record in sent["records"]:
-            folder.append_record(record)
+            folder.append(record)
             if not record.get("shrunk"):
                 status = record["status"]
                 kernel.counts[status] += 1
@@ -101,9 +109,12 @@ class Results:
                 }
                 if note or len(kernel.combinations.families) > 1:
                     self._lines.append(f"{name}: {note or f'reached {kernel.combinations}'}")
-                if not kernel.sound and not kernel.left:
-                    self._lines.append(f"NOT TESTED: no case showed that {name} works")
+                tested = sum(kernel.counts[status] for status in ("pass", "fail", "known"))
+                if not (kernel.left or (kernel.sound and tested > kernel.counts["oom"])):
+                    self._lines.append(f"NOT TESTED: too few cases showed that {name} works")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            if self._untested:
+                summary["another test"] = {"note": self._untested, "cut_short": True}
             # After -x or an interrupt, some kernels may not have been heard of at all.
             if exitstatus in (0, 1) and not (session.shouldfail or session.shouldstop):
                 folder.finish(summary)

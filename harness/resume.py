@@ -21,7 +21,7 @@ _SAME = {
     "shard": "the shard",
     "architecture": "the architecture",
     "versions": "the toolchain",
-    "kernels": "the kernels, or what they declare",
+    "kernels": "the kernels, their files or what they declare",
 }
 
 
@@ -30,6 +30,7 @@ class Progress:
     """Of one kernel."""
 
     done: set[int] = field(default_factory=set)
+    retried: set[Case] = field(default_factory=set)  # and the failures, which need no retry
     seconds: float = 0.0
 
 
@@ -38,7 +39,9 @@ def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
     run, header = runs[0], runs[0].header
     if "suite_digest" not in header or header.get("by") == "pytest":
         raise InputError(f"{run.path} was not made by `attncheck run`, so that cannot resume it")
-    stored: dict[str, Any] = {key: header.get(key) for key in ("seed", "cases", "time", "timeout")}
+    stored: dict[str, Any] = {
+        key: header.get(key) for key in ("seed", "cases", "time", "timeout", "workers", "adiffs")
+    }
     stored["shard"] = header.get("shard") and "{}/{}".format(*header["shard"])
     stored["device"] = ",".join(device for each in runs for device in each.header["devices"])
     if request.suite is None and request.like is None:
@@ -75,6 +78,8 @@ def restore(
         so_far.seconds = max(so_far.seconds, record.get("seconds", 0))
         if "unit" in record:
             so_far.done.add(record["unit"])
+        if result.kind or "unit" not in record:
+            so_far.retried.add(result.case)
         if not record.get("shrunk"):
             tally.add(result)
         if result.failed and record.get("shrunk"):

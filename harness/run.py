@@ -58,6 +58,9 @@ class Part:
         self.folder = RunFolder(run.path, header | {"started": run.header["started"]}, resume=True)
         mark = self.plan.known.mark
         self._progress = restore(run, self.tallies, lambda x, result: mark(x.kernel, result))
+        for record in run.unconfirmed:
+            self.folder.append(record)
+        self.folder.tidy()
         for name, summary in run.header.get("summary", {}).items():
             if summary.get("cut_short"):  # it would be cut short again at once
                 self._progress[name].seconds = 0
@@ -75,6 +78,8 @@ class Part:
                 tally.note = str(error)
             if self._is_stopped:
                 return
+            if not (tally.counts.total() or tally.note) and self.plan.shard.count > 1:
+                tally.note = "there are too few cases for this shard to get one"
             used += progress.seconds + time.monotonic() - started
             tally.done = True
             on_progress(self, tally)
@@ -124,11 +129,16 @@ class Part:
 
     def _failed_before(self, tally: Tally, remembered: Remembered) -> Iterator[Case]:
         """Those that earlier runs left, and the examples of the user's entries."""
-        if self._retries and not tally.counts.total():  # a resumed run is past them
+        if self._retries:
+            done = self._progress[tally.kernel.name].retried
             entries = (each for each in self.plan.known.entries(tally.kernel) if not each.shipped)
             examples = (Case.parse(text) for each in entries for text in each.examples)
             cases = dict.fromkeys([*remembered.cases(), *filter(self.plan.suite.admits, examples)])
-            yield from (case for case in cases if not tally.kernel.choices.refusal(case))
+            yield from (
+                case
+                for case in cases
+                if case not in done and not tally.kernel.choices.refusal(case)
+            )
 
     def known(self) -> list[tuple[Tally, Entry]]:
         return [
@@ -161,6 +171,8 @@ class Run:
             if not (request.kernels or request.suite or request.like):
                 raise InputError(f"there is no run to resume in {path}")
             run = cls(request, remembers=True)
+            if (results := path / "results.jsonl").exists() and not results.stat().st_size:
+                results.unlink()  # that run died as it began
             run.open_folder(path)
             return run
         stored = open_runs([path])

@@ -129,7 +129,8 @@ def _address_of(found: Kernel) -> str | None:
     file = getattr(module, "__file__", None)
     if module is None or file is None or not Path(file).is_file():
         return None
-    place = module.__name__ if "." in module.__name__ else Path(file).resolve()
+    is_in_a_package = "." in module.__name__ or hasattr(module, "__path__")
+    place = module.__name__ if is_in_a_package else Path(file).resolve()
     for name, value in vars(module).items():
         if value is found or (value is found.function and not found.declarations):
             return f"{place}:{name}"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 from attncheck.properties.causes import Cause, Causes, suspects_of, symptom
 from attncheck.properties.result import FATAL, UNREPEATED, Result
@@ -18,7 +19,10 @@ from attncheck.suites.suite import Suite
 from attncheck.suites.tally import Tally
 from attncheck.suites.units import Unit
 
-Store = Callable[[Result, bool], None]  # a result, and whether it is the shrunk form of another
+
+class Store(Protocol):
+    def __call__(self, result: Result, *, shrunk: bool = False, unconfirmed: bool = False) -> None:
+        """An unconfirmed failure is stored again when it has been confirmed, or has not."""
 
 
 class Poisoned(Exception):
@@ -45,12 +49,12 @@ class Checker:
             result = self._check(runner, unit.case)
             if result.failed:
                 return self._settle(runner, result, store)
-            store(result, False)
+            store(result)
             if self._is_worth_probing(unit, result):
                 return self._probe(runner, result, store)
             return None
         except Poisoned as stop:
-            store(stop.result, False)
+            store(stop.result)
             self.tally.causes.append(Cause(stop.result, minimal=False))
             raise
 
@@ -85,6 +89,7 @@ class Checker:
         causes = Causes(self.tally.kernel, partial(self._check, runner), self.tally.causes)
         is_stored, cause = False, None
         try:
+            store(failure, unconfirmed=True)
             with self._triage:
                 self.tally.shrinking = True
                 self.on_progress()
@@ -93,21 +98,21 @@ class Checker:
                 if isinstance(runner, Worker) and self._needs_confirming(failure, cause):
                     failure = self._confirmed(runner, failure, before, is_new=cause is None)
                 is_stored = True
-                store(failure, False)
+                store(failure)
                 if failure.repeats in UNREPEATED:
                     return self._unrepeated(failure)
                 if cause is None:
                     start = failure if plain.case == failure.case else plain
                     example, minimal = self._shrunk(runner, causes, start)
                     if example.case != failure.case:
-                        store(example, True)
+                        store(example, shrunk=True)
                     cause = causes.add(example, minimal, start.fits)
                 return cause
         except BaseException:  # an interrupt must not lose it
             if cause is None:
                 self.tally.causes.append(Cause(failure, minimal=False))
             if not is_stored:
-                store(failure, False)
+                store(failure)
             raise
         finally:
             self.tally.shrinking = False

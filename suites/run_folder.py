@@ -43,10 +43,16 @@ class RunFolder:
         with self._writing():
             (self.path / f"running-{slot}.json").write_text(f"{text}\n", encoding="utf-8")
 
-    def append(self, result: Result, **place: Any) -> None:
-        self.append_record(record_of(result, **place))
+    def hold(self, slot: int, record: dict[str, Any] | None) -> None:
+        """Keep a failure aside while it is confirmed, which may take minutes. None lets it go."""
+        file = self.path / f"unconfirmed-{slot}.json"
+        with self._writing():
+            if record:
+                file.write_text(json.dumps(record), encoding="utf-8")
+            else:
+                file.unlink(missing_ok=True)
 
-    def append_record(self, record: dict[str, Any]) -> None:
+    def append(self, record: dict[str, Any]) -> None:
         data = (json.dumps(record, allow_nan=False) + "\n").encode()
         with self._writing():
             end = self._file.seek(0, os.SEEK_END)
@@ -62,9 +68,12 @@ class RunFolder:
             os.fsync(self._file.fileno())
             self.header |= {"finished": _stamp(datetime.now(UTC)), "summary": summary}
             self.write_header()
-        for file in self.path.glob("running-*.json"):
-            file.unlink()
+        self.tidy()
         self.close()
+
+    def tidy(self) -> None:
+        for file in (*self.path.glob("running-*.json"), *self.path.glob("unconfirmed-*.json")):
+            file.unlink()
 
     def write_header(self) -> None:
         write_whole(self.path / "run.json", json.dumps(self.header, indent=2) + "\n")

@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import tempfile
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
@@ -16,21 +15,18 @@ from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
-import psutil
 import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.result import FATAL, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
-from attncheck.reference.errors import InputError, Unavailable
-from attncheck.suites import devices, processes, worker
-from attncheck.suites.patience import MOST_COMPILE_TIME, Patience
+from attncheck.reference.errors import Unavailable
+from attncheck.suites import devices, portable, processes, worker
+from attncheck.suites.patience import TICK, Deadline, Patience
 
 _MOST_REMEMBERED = 1000
 _MOST_LOG_BYTES, _TAIL_BYTES, _TAIL_LINES = 2**24, 2**14, 12
-_TICK = 0.1
 
 
 class Stopped(Exception):
@@ -78,7 +74,7 @@ class Worker:
         self.hurried = False
         self._job = worker.Job(
             name=kernel.name,
-            kernel=_portable(kernel),
+            kernel=portable.forms_of(kernel),
             device="cuda:0" if device.type == "cuda" else "cpu",
             environment={**os.environ, **devices.pinning(device, os.environ)},
             threads=threads,
@@ -101,12 +97,15 @@ class Worker:
             process = processes.start(worker.serve, self._job, theirs, log, self._clock)
         self._live = live = _Live(process, ours)
         try:
-            self._receive(live, None)
+            problem = self._receive(live, None)
         except (EOFError, TimeoutError):
             how = _ending(self.retire(patience=2))
             raise Unavailable(
                 self._with_output(f"its worker {how} while it loaded the kernel")
             ) from None
+        if problem:
+            self.retire()
+            raise Unavailable(f"its worker could not load it: {problem}")
         return live
 
     def check(self, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:
@@ -161,10 +160,12 @@ class Worker:
             result = self._receive(live, limit)
         except TimeoutError:
             assert live.process.pid is not None
+            inside = bool(self._clock.entered)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(live.process.pid, signal.SIGABRT)  # it prints its stack
             self.retire(patience=1)
-            message = self._with_output(f"A call did not return in {self._patience.timeout:g} s.")
+            late = f"A call did not return in {self._patience.timeout:g} s."
+            message = self._with_output(late if inside else "The worker stalled outside the call.")
             return dataclasses.replace(failure, kind="hang", message=message.replace(_ABORTED, ""))
         except EOFError:
             status, inside = self.retire(patience=5), bool(self._clock.entered)
@@ -177,6 +178,9 @@ class Worker:
             )
             message = self._with_output(f"The worker {_ending(status)}{when}.")
             return dataclasses.replace(failure, kind="crash", message=message)
+        except BaseException:  # or its late answer would be taken for the next case's
+            self.retire()
+            raise
         if not isinstance(result, Result):
             raise RuntimeError(f"in a worker, on {case}:\n{result}")
         if result.kind == "crash":
@@ -185,24 +189,14 @@ class Worker:
         return result
 
     def _receive(self, live: _Live, limit: float | None) -> object:
-        """Only time inside a call counts, and it starts again whenever a compiler is at work."""
-        began = compiled = time.monotonic()
-        children_time = None
-        while not (ready := wait([live.connection, live.process.sentinel], _TICK)):
-            now, entered = time.monotonic(), self._clock.entered
+        deadline = Deadline(live.process.pid or 0, self._clock, limit)
+        while not (ready := wait([live.connection, live.process.sentinel], TICK)):
             if self._stopped:
                 raise Stopped
             if os.fstat(self._log.fileno()).st_size > _MOST_LOG_BYTES:
                 self._log.truncate(0)
-            if limit is None and now - began > MOST_COMPILE_TIME:
+            if deadline.has_passed():
                 raise TimeoutError
-            if limit is not None and entered and now - entered > limit / 4:
-                earlier, children_time = children_time, _children_time(live.process)
-                busy = earlier is not None and children_time > earlier + _TICK / 4
-                if (self._clock.compiling or busy) and now - entered < MOST_COMPILE_TIME:
-                    compiled = now
-                if now - max(entered, compiled) > limit:
-                    raise TimeoutError
         if self._stopped:
             raise Stopped
         if live.connection not in ready:
@@ -225,21 +219,10 @@ class Worker:
 Runner = InProcess | Worker
 
 _ABORTED = "\n  Fatal Python error: Aborted"
-_OUR_FRAME = r'\n  File "[^"\n]*(?:kernels/contract|properties/call|suites/worker)\.py"'
+_OUR_FRAME = (
+    r'\n  File "[^"\n]*(?:kernels/contract|properties/call|suites/worker)\.py", line \d+ in'
+)
 _OUR_THREAD = re.compile(r'suites/worker\.py", line \d+ in (_watch_for_compilers|watch)\n')
-
-
-def _portable(kernel: Kernel) -> str | bytes:
-    """A script would run again if its kernel were found by address, so that kernel is pickled."""
-    if kernel.address and getattr(kernel.function, "__module__", None) != "__main__":
-        return kernel.address
-    try:
-        return bytes(cloudpickle.dumps(kernel))
-    except Exception as error:
-        raise InputError(
-            f"{kernel.name} cannot be sent to a worker ({error}); define it at the top level of a "
-            "module, or run it in this process"
-        ) from None
 
 
 def _signal(process: BaseProcess, number: int) -> None:
@@ -257,18 +240,6 @@ def _ending(status: int | None) -> str:
         return f"exited with status {status}"
     names = {each.value: each.name for each in signal.Signals}
     return f"was killed by {names.get(-status, f'signal {-status}')}"
-
-
-def _children_time(process: BaseProcess) -> float:
-    """The CPU time of its children, such as nvcc and ptxas, alive or ended."""
-    total = 0.0
-    with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(process.pid)
-        for each in (parent, *parent.children(recursive=True)):
-            times = each.cpu_times()
-            total += times.children_user + times.children_system
-            total += 0 if each is parent else times.user + times.system
-    return total
 
 
 def _kills_for_memory() -> int:

@@ -10,7 +10,7 @@ from functools import partial
 from attncheck.properties.result import Result
 from attncheck.reference.errors import Unavailable
 from attncheck.suites.checker import Checker, Poisoned
-from attncheck.suites.run_folder import RunFolder
+from attncheck.suites.run_folder import RunFolder, record_of
 from attncheck.suites.runners import Runner, Worker
 from attncheck.suites.units import Unit
 
@@ -58,7 +58,7 @@ class Search:
             )
         runner.start()
         while unit := self._next():
-            self.checker.do(runner, unit, partial(self._store, runner, unit))
+            self.checker.do(runner, unit, partial(self._store, number, unit))
             self.checker.on_progress()
 
     def _next(self) -> Unit | None:
@@ -81,12 +81,26 @@ class Search:
         assert self._began is not None
         return self.spent + time.monotonic() - self._began
 
-    def _store(self, runner: Runner, unit: Unit, result: Result, shrunk: bool) -> None:
+    def _store(
+        self,
+        slot: int,
+        unit: Unit,
+        result: Result,
+        *,
+        shrunk: bool = False,
+        unconfirmed: bool = False,
+    ) -> None:
+        device, seconds = str(self.runners[slot].device), round(self._elapsed(), 2)
         with self._results:
             if self.folder:
-                place = {"unit": unit.number, "seconds": round(self._elapsed(), 2)}
-                self.folder.append(result, shrunk=shrunk, device=str(runner.device), **place)
-            if not shrunk:
+                record = record_of(
+                    result, unit=unit.number, shrunk=shrunk, device=device, seconds=seconds
+                )
+                if not unconfirmed:
+                    self.folder.append(record)
+                if result.failed:
+                    self.folder.hold(slot, record if unconfirmed else None)
+            if not (shrunk or unconfirmed):
                 self.checker.tally.add(result)
                 self.on_result(unit, result)
 

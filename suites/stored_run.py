@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -25,6 +26,8 @@ _HEADER = {"architecture": str, "device": str, "versions": dict, "kernels": dict
 class StoredRun:
     path: Path
     header: dict[str, Any]
+    #: After `records`: the failures that were still being confirmed when the run died.
+    unconfirmed: list[Record] = field(default_factory=list, init=False)
     _counted: int = field(default=0, init=False)  # results that `records` has read
 
     @classmethod
@@ -62,6 +65,7 @@ class StoredRun:
     def records(self) -> Iterator[tuple[int, Record]]:
         """Each result, with its line number. A last line that was cut off is left out."""
         file, self._counted = self.path / "results.jsonl", 0
+        self.unconfirmed = self._side_files("unconfirmed", _require_result)
         try:
             with file.open(encoding="utf-8-sig", errors="replace") as lines:
                 for number, line in enumerate(lines, 1):
@@ -73,9 +77,12 @@ class StoredRun:
                             continue
                         raise self.damaged(number, error) from None
                     self._counted += not record.get("shrunk")
+                    if self.unconfirmed:
+                        self.unconfirmed = [x for x in self.unconfirmed if _key(x) != _key(record)]
                     yield number, record
         except OSError as error:
             raise InputError(f"cannot read {file}: {error.strerror}") from None
+        yield from ((0, record) for record in self.unconfirmed)
 
     def damaged(self, line: int, error: Exception) -> InputError:
         why = f"it has no {error}" if isinstance(error, KeyError) else str(error)
@@ -84,7 +91,8 @@ class StoredRun:
     def unfinished(self) -> str | None:
         """Why the run is not whole, or None if it is. Ask after reading `records`."""
         if not self.header.get("finished"):
-            last = f"; it last launched {launched[0]}" if (launched := self._launched()) else ""
+            launched = self._side_files("running", itemgetter("case", "kernel"))[:1]
+            last = "".join(f"; it last launched {x['case']} on {x['kernel']}" for x in launched)
             return f"it stopped after {self._counted:,} results, or is still going{last}"
         summaries = self.header.get("summary", {})
         written = sum(each.get(status, 0) for each in summaries.values() for status in STATUSES)
@@ -95,12 +103,18 @@ class StoredRun:
                 return f"{kernel}: {summary['note']}"
         return None
 
-    def _launched(self) -> list[str]:
+    def _side_files(self, stem: str, require: Callable[[Any], object]) -> list[Record]:
+        """The run may have died while it wrote one."""
         found = []
-        for file in sorted(self.path.glob("running-*.json")):
+        for file in sorted(self.path.glob(f"{stem}-*.json")):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                found.append("{case} on {kernel}".format(**json.loads(file.read_text("utf-8"))))
+                require(record := json.loads(file.read_text("utf-8")))
+                found.append(record)
         return found
+
+
+def _key(record: Record) -> tuple[object, ...]:
+    return record["kernel"], record["case"], record.get("unit")
 
 
 def missing_shards(runs: Iterable[StoredRun]) -> Iterator[tuple[StoredRun, list[int], int]]:

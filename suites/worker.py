@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import faulthandler
+import io
 import multiprocessing
 import os
 import signal
@@ -14,17 +15,16 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
-import cloudpickle
 import torch
 
-from attncheck.kernels import registry
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import agreement, call
 from attncheck.properties.result import Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
-from attncheck.suites import devices
+from attncheck.suites import devices, portable
 
 # A kernel that is in one of these is compiling, or waiting for another process to.
 _COMPILERS = (
@@ -49,7 +49,7 @@ class Clock(ctypes.Structure):
 @dataclass(frozen=True, kw_only=True)
 class Job:
     name: str
-    kernel: str | bytes  # a `--kernel` value, or a pickle
+    kernel: Sequence[portable.Form]
     device: str
     environment: Mapping[str, str]
     threads: int
@@ -61,7 +61,9 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
     sys.stdout, sys.stderr = (
-        open(each, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        io.TextIOWrapper(
+            _Log(each, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
+        )
         for each in (1, 2)
     )
     faulthandler.enable()
@@ -69,9 +71,12 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
     os.environ.update(job.environment)
     torch.set_num_threads(job.threads)
     device = torch.device(job.device)
-    given = job.kernel if isinstance(job.kernel, str) else cloudpickle.loads(job.kernel)
-    kernel = dataclasses.replace(registry.resolve(given, device), name=job.name)
-    torch.zeros(1, device=device)  # a device that does not work is no case's fault
+    try:
+        kernel = dataclasses.replace(portable.load(job.kernel, device), name=job.name)
+        torch.zeros(1, device=device)  # a device that does not work is no case's fault
+    except Exception as error:
+        connection.send(f"{type(error).__name__}: {error}".removeprefix("InputError: "))
+        return
     call.WATCH.set(lambda: _timed(clock))
     threading.Thread(target=_watch_for_compilers, args=(clock,), daemon=True).start()
     connection.send(None)
@@ -86,6 +91,14 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
             connection.send(traceback.format_exc())
         if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
+
+
+class _Log(io.FileIO):
+    def write(self, data: Any) -> int:
+        """A full disk is not the fault of a kernel that prints."""
+        with contextlib.suppress(OSError):
+            super().write(data)
+        return len(data)
 
 
 def check(

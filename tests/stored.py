@@ -7,7 +7,7 @@ from attncheck.adiffs.folders import Adiffs
 from attncheck.adiffs.gate import Gate
 from attncheck.properties.measurement import HeatMap, Measurement
 from attncheck.properties.result import Result
-from attncheck.suites.run_folder import RunFolder
+from attncheck.suites.run_folder import RunFolder, record_of
 
 
 def some_cases(count, seed=0):
@@ -86,7 +86,7 @@ def store(path, results, *, architecture="sm89", kernel="k", finished=True, **ve
     }
     folder, counts = RunFolder(path, header), {}
     for result in results:
-        folder.append(Result(**vars(result) | {"kernel": kernel}))
+        folder.append(record_of(result) | {"kernel": kernel})
         counts[result.status] = counts.get(result.status, 0) + 1
     if finished:
         folder.finish({kernel: counts})

@@ -194,5 +194,5 @@ def test_shipped_entries_are_scoped_and_say_whose_figures_they_are(tmp_path):
         for entry in known.entries:
             assert entry.versions.wanted
             assert ("not measured here" in entry.source) == name.startswith("gfx")
-            case = Case.parse(entry.examples[0])
-            assert any(entry.when.holds(facts_of(case, empty)) for empty in (False, True))
+            for case in map(Case.parse, entry.examples):
+                assert any(entry.when.holds(facts_of(case, empty)) for empty in (False, True))

@@ -94,6 +94,35 @@ def test_testing_nothing_is_not_green(kernel, said, project):
     assert (code, said in out) == (1, True)
 
 
+AWKWARD = """
+import attncheck
+from attncheck.kernels import tiled
+
+def mine(q, k, v):
+    return tiled.attention(q, k, v)
+
+def made():
+    return lambda q, k, v: mine(q, k, v)
+
+test_one, test_two = (attncheck.as_tests(made(), cases=2) for _ in "12")
+test_missing = attncheck.as_tests("sdpa-cudnn")
+
+class TestInside:
+    test_mine = attncheck.as_tests(mine, cases=2)
+"""
+
+
+def test_awkward_layouts_load_and_a_kernel_that_cannot_run_blocks(command, tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/test_mine.py").write_text(AWKWARD)
+    words = [each for each in line("--import-mode=importlib") if each not in ("-m", "pytest")]
+    words[1:1] = ["-P", "-m", "pytest"]  # the test's module cannot be imported by its name
+    out = subprocess.run(words, capture_output=True, text=True).stdout
+    assert "1 failed, 6 passed" in out
+    assert len({each["kernel"] for each in stored("r")}) == 3
+    assert "needs a GPU" in command("gate r")[1]
+
+
 def test_other_projects_get_no_torch_and_no_folder(tmp_path):
     (tmp_path / "test_other.py").write_text(
         "import sys\ndef test(pytestconfig):\n"

@@ -19,10 +19,12 @@ import psutil
 import pytest
 import torch
 import unruly
+from judging import CPU
 from unruly import is_bad, small_suite, stored
 
 import attncheck
 from attncheck import Case
+from attncheck.kernels import registry
 from attncheck.suites import devices, patience, runners
 
 UNRULY = unruly.__file__
@@ -282,3 +284,51 @@ def test_a_full_disk_keeps_whole_results_and_resumes(command, tmp_path):
         code, out, _ = command("run --resume --out r")
         assert (code, out.count("FAIL "), "from 1 cause" in out) == (1, 1, True)
         assert_blamed(stored("r"), "error")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_failure_outlives_a_run_that_dies_while_confirming_it(number, command, tmp_path):
+    small_suite(tmp_path)
+    line = f"run small.toml --kernel {UNRULY}:aborts_once --device cpu --out r"
+    process = subprocess.Popen([sys.executable, "-m", "attncheck", *shlex.split(line)])
+    eventually(Path("worker.pid").exists)
+    process.send_signal(number)
+    process.wait(120)
+    assert "SIGABRT" in command("gate r")[1]
+    Path("go").touch()
+    assert "FAILED: 1 of 24 cases" in command("run --resume --out r")[1]
+    assert [each["unit"] for each in stored("r")] == list(range(24))
+    assert sorted(each.name for each in Path("r").iterdir()) == ["results.jsonl", "run.json"]
+
+
+def test_resuming_keeps_the_arguments_and_refuses_an_edited_kernel(command, tmp_path):
+    small_suite(tmp_path)
+    shutil.copy(UNRULY, "copied.py")
+    line = "run small.toml --kernel copied.py:raises --device cpu"
+    command(f"{line} --out first")
+    command("adiffs record first --adiffs mine --accept-defects --reason r")
+    assert command(f"{line} --adiffs mine --resume --out r")[0] == 0
+    assert command("run --resume --out r")[0] == 0
+    Path("copied.py").write_text(Path(UNRULY).read_text() + "# edited")
+    assert "their files" in command("run --resume --out r")[2]
+
+
+def test_a_worker_that_stalls_outside_the_call_has_hung(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(patience, "_LONGEST_IDLE", 3.0)
+    small_suite(tmp_path, cases=4, shrink_time=0)
+    _, out, records = run("stalls_the_harness")
+    assert_blamed(records, "hang", 4)
+    assert "stalled outside the call" in out
+
+
+def test_an_interrupted_wait_does_not_shift_the_answers(monkeypatch):
+    worker = runners.Worker(
+        registry.resolve(f"{UNRULY}:is_slow", CPU), CPU, patience.Patience(60), 1
+    )
+    with contextlib.closing(worker):
+        worker.start()
+        monkeypatch.setattr(patience.Deadline, "has_passed", lambda self: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            worker.check(Case(seq_q=9))
+        monkeypatch.undo()
+        assert worker.check(Case(seq_q=2)).case == Case(seq_q=2)

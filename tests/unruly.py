@@ -56,6 +56,25 @@ runs_a_compiler = doing(
 )
 _compiler = compile("time.sleep(2.5)", "site-packages/triton/compiler/compiler.py", "eval")
 is_in_a_compiler = doing(lambda: _SEEN or _SEEN.add(eval(_compiler)))
+
+
+def _abort_once_then_wait():
+    if Path("go").exists():
+        return
+    if not Path("aborted").exists():
+        Path("aborted").touch()
+        os.abort()
+    _sleep_with_the_gil()
+
+
+def _stall_the_harness():
+    from attncheck.properties import agreement
+
+    agreement.expect = lambda *_: time.sleep(600)
+
+
+aborts_once = doing(_abort_once_then_wait)
+stalls_the_harness = doing(_stall_the_harness)
 plain = doing(lambda: None)
 
 
