@@ -17,7 +17,14 @@ from attncheck.reference.attention import (
     over_queries,
 )
 from attncheck.reference.budget_forward import SCORE_REACH, RowErrors
-from attncheck.reference.roundings import FP32, SMALLEST_TILE, Roundings, Terms, count_copies
+from attncheck.reference.roundings import (
+    FP32,
+    SMALLEST_TILE,
+    Roundings,
+    Terms,
+    count_copies,
+    group_copies,
+)
 
 # A recomputed weight is not bounded by 1. Past e^100 it is out of every format's range.
 _LARGEST_LOG_WEIGHT = 100.0
@@ -34,7 +41,10 @@ class BackwardBudget:
         self._terms: dict[str, Terms] = {}
         self._sums: dict[str, Tensor] = {}
 
-        self._k_copies = count_copies(attention.k).repeat_interleave(case.group, 1)[:, :, None]
+        self._k_groups, self._k_copies = (
+            each.repeat_interleave(case.group, 1)[:, :, None] for each in group_copies(attention.k)
+        )
+        self._has_equal_keys = bool((self._k_copies > 1).any())
 
         rows = torch.cat([attention.q, dout], -1)
         self._query_copies = count_copies(rows.flatten(0, 2)).view(*rows.shape[:3], 1)
@@ -69,9 +79,7 @@ class BackwardBudget:
         # dS may be made from P as rounded or flushed.
         p_lost = roundings.weights.underflow(p)
         ds_noise += (p_lost * centred).square()
-        # Those that vanish all lose, and those of equal keys round alike, whatever their V.
-        one_way = (p < roundings.weights.tiny) | (self._k_copies > 1)
-        ds_drift = ds_drift + p_lost * one_way * centred
+        ds_drift = ds_drift + p_lost * (p < roundings.weights.tiny) * centred
 
         chain = gradients.chain
         drift, noise = ds_drift * chain, ds_noise * chain**2
@@ -107,6 +115,12 @@ class BackwardBudget:
             dropped = (block.dropout == 0) & block.visible
             step = 2 * roundings.weights.tiny * later_scale
             variance = variance + _near_equal(dproducts, lost, dropped, step, attention.k)
+        if self._has_equal_keys:  # their weights round alike, whatever their V
+            moved = (p_lost + roundings.weight_unit * p) * centred * chain
+            groups = self._k_groups.expand_as(moved)
+            shared = torch.zeros_like(moved).scatter_add_(3, groups, moved).gather(3, groups)
+            each = shared.square() / self._k_copies * (self._k_copies > 1)
+            variance = variance + over_keys(each, attention.k.square())
         self._dq.append(variance + over_keys(from_delta, attention.k).square())
 
         noise = noise + from_delta.square()

@@ -173,11 +173,15 @@ class Roundings:
         return variance + (last * value).square() + self.result.tiny**2
 
 
-def count_copies(rows: Tensor) -> Tensor:
-    """For each row of (..., n, dim), how many of the n rows equal it: (..., n)."""
+def group_copies(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of (..., n, dim): a number below n that equal rows share, and how many do."""
     probe = torch.arange(1, rows.shape[-1] + 1, dtype=rows.dtype, device=rows.device).sin()
     # float32 hides the last bits, in which two sums of the same numbers may differ.
     prints = (rows * probe).sum(-1).float().contiguous()
     ordered = prints.sort(-1).values
     after, first = (torch.searchsorted(ordered, prints, right=side) for side in (True, False))
-    return (after - first).to(rows.dtype)
+    return first, (after - first).to(rows.dtype)
+
+
+def count_copies(rows: Tensor) -> Tensor:
+    return group_copies(rows)[1]
