@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-import re
 import signal
 import tempfile
 from collections import deque
@@ -12,7 +11,6 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +20,11 @@ from attncheck.properties.result import FATAL, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unavailable
-from attncheck.suites import devices, portable, processes, worker
+from attncheck.suites import devices, endings, portable, processes, worker
 from attncheck.suites.patience import TICK, Deadline, Patience
 
 _MOST_REMEMBERED = 1000
-_MOST_LOG_BYTES, _TAIL_BYTES, _TAIL_LINES = 2**24, 2**14, 12
+_MOST_LOG_BYTES, _TAIL_BYTES = 2**24, 2**14
 
 
 class Stopped(Exception):
@@ -99,7 +97,7 @@ class Worker:
         try:
             problem = self._receive(live, None)
         except (EOFError, TimeoutError):
-            how = _ending(self.retire(patience=2))
+            how = endings.described(self.retire(patience=2))
             raise Unavailable(
                 self._with_output(f"its worker {how} while it loaded the kernel")
             ) from None
@@ -128,7 +126,7 @@ class Worker:
             return None
         self._live = None
         status = processes.exit_status(live.process, patience)
-        _signal(live.process, signal.SIGKILL)
+        _kill_with_its_children(live.process)
         processes.exit_status(live.process, 30)  # until then it may hold the GPU's memory
         live.connection.close()
         return status
@@ -148,7 +146,7 @@ class Worker:
         return data.decode(errors="replace")
 
     def _attempt(self, case: Case, suspects: Sequence[Arithmetic], limit: float) -> Result:
-        live, kills = self.start(), _kills_for_memory()
+        live, kills = self.start(), endings.kills_for_memory()
         self.note(case)
         self.history.append(str(case))
         self._log.truncate(0)
@@ -166,17 +164,19 @@ class Worker:
             self.retire(patience=1)
             late = f"A call did not return in {self._patience.timeout:g} s."
             message = self._with_output(late if inside else "The worker stalled outside the call.")
-            return dataclasses.replace(failure, kind="hang", message=message.replace(_ABORTED, ""))
+            return dataclasses.replace(
+                failure, kind="hang", message=message.replace(endings.ABORTED, "")
+            )
         except EOFError:
             status, inside = self.retire(patience=5), bool(self._clock.entered)
-            if status == -signal.SIGKILL and _kills_for_memory() > kills:
+            if status == -signal.SIGKILL and endings.kills_for_memory() > kills:
                 who = "kernel" if inside else "harness"
                 message = f"the {who} ran out of memory, and the system killed its worker"
                 return dataclasses.replace(failure, status="oom", ran_out=who, message=message)
             when = (
                 "" if inside else " after the call" if self._clock.longest else " before the call"
             )
-            message = self._with_output(f"The worker {_ending(status)}{when}.")
+            message = self._with_output(f"The worker {endings.described(status)}{when}.")
             return dataclasses.replace(failure, kind="crash", message=message)
         except BaseException:  # or its late answer would be taken for the next case's
             self.retire()
@@ -207,45 +207,15 @@ class Worker:
             raise EOFError from None
 
     def _with_output(self, message: str) -> str:
-        # Of a stack dump, the frames above our own say where the kernel was.
-        text = re.sub(r"(?s)\nExtension modules: .*", "", self.output())
-        threads = re.split(r"\n(?=(?:Current t|T)hread 0x)", text)
-        kept = [re.split(_OUR_FRAME, each)[0] for each in threads if not _OUR_THREAD.search(each)]
-        lines = [line[:300] for line in "\n".join(kept).splitlines() if line.strip()]
-        tail = [f"  {line}" for line in lines if "hread 0x" not in line][-_TAIL_LINES:]
-        return "\n".join([message, *(["Its last output:", *tail] if tail else [])])
+        return "\n".join([message, *endings.last_words(self.output())])
 
 
 Runner = InProcess | Worker
 
-_ABORTED = "\n  Fatal Python error: Aborted"
-_OUR_FRAME = (
-    r'\n  File "[^"\n]*(?:kernels/contract|properties/call|suites/worker)\.py", line \d+ in'
-)
-_OUR_THREAD = re.compile(r'suites/worker\.py", line \d+ in (_watch_for_compilers|watch)\n')
 
-
-def _signal(process: BaseProcess, number: int) -> None:
+def _kill_with_its_children(process: BaseProcess) -> None:
     assert process.pid is not None
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, number)
+        os.killpg(process.pid, signal.SIGKILL)
     if processes.exit_status(process, 0) is None:  # it may not have a group of its own yet
         process.kill()
-
-
-def _ending(status: int | None) -> str:
-    if status is None:
-        return "stopped answering"
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
-
-
-def _kills_for_memory() -> int:
-    """How many processes Linux has killed for want of memory."""
-    try:
-        match = re.search(rb"oom_kill (\d+)", Path("/proc/vmstat").read_bytes())
-    except OSError:
-        return 0
-    return int(match[1]) if match else 0

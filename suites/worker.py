@@ -58,6 +58,7 @@ class Job:
 def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> None:
     os.setsid()  # its compilers and other children share its fate
     _end_with_the_parent()
+    _dump_no_core()
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
     sys.stdout, sys.stderr = (
@@ -140,6 +141,13 @@ def _watch_for_compilers(clock: Clock) -> None:
             stacks = map(traceback.walk_stack, sys._current_frames().values())
             files = {frame.f_code.co_filename for stack in stacks for frame, _ in stack}
             clock.compiling = any(part in file for file in files for part in _COMPILERS)
+
+
+def _dump_no_core() -> None:
+    """Shrinking one crash would fill the disk."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
 
 
 def _end_with_the_parent() -> None:

@@ -25,7 +25,7 @@ from unruly import is_bad, small_suite, stored
 import attncheck
 from attncheck import Case
 from attncheck.kernels import registry
-from attncheck.suites import devices, patience, runners
+from attncheck.suites import devices, endings, patience, runners
 
 UNRULY = unruly.__file__
 
@@ -128,7 +128,7 @@ def test_a_killed_worker_ran_out_only_if_the_system_says_so(
     by_the_system, status, monkeypatch, tmp_path
 ):
     kills = itertools.count(step=by_the_system)
-    monkeypatch.setattr(runners, "_kills_for_memory", lambda: next(kills))
+    monkeypatch.setattr(endings, "kills_for_memory", lambda: next(kills))
     closure = unruly.doing(lambda: os.kill(os.getpid(), signal.SIGKILL))
     with contextlib.suppress(attncheck.CheckFailed), warnings.catch_warnings(action="ignore"):
         attncheck.check(

@@ -242,6 +242,7 @@ def _suite(architecture: str, cases: Sequence[Case]) -> str:
         f"version = {SUITE_VERSION}",
         f'description = "The cases that AOTriton lists for {architecture}, smallest first"',
         "cases = 0",
+        "timeout = 3600  # the largest take minutes on a CPU",
         "include = [",
         *(f"    {json.dumps(str(case))}," for case in ordered),
         "]\n",
