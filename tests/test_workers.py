@@ -95,11 +95,11 @@ def test_a_compiler_at_work_needs_no_grace(kernel, run, monkeypatch):
 
 
 def test_a_random_failure_is_called_flaky(run):
-    code, out, records = run("fails_at_random", "--cases 396")
+    code, out, records = run("fails_at_random", "--cases 96")
     failed = [each for each in records if each["status"] == "fail"]
-    assert (code, len(records), "It is flaky" in out, "Before it: " in out) == (1, 400, True, True)
+    assert (code, len(records), "It is flaky" in out, "Before it: " in out) == (1, 100, True, True)
     assert all(is_bad(each["case"]) for each in failed)
-    assert sum(each["repeats"] == "flaky" for each in failed) >= len(failed) - 1
+    assert {each["repeats"] for each in failed} == {"flaky"}
 
 
 def test_a_failure_that_needs_an_earlier_call_names_it(run, command):

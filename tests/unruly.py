@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import random
 import subprocess
 import sys
 import time
@@ -80,9 +79,12 @@ plain = doing(lambda: None)
 
 @declared
 def fails_at_random(q, k, v):
-    return sound(q, k, v) * (
-        2 if q.shape[3] == 64 and k.shape[2] > 8 and random.random() < 0.2 else 1
-    )
+    """As far as a process can tell. Its calls are counted in a file, so that the test repeats."""
+    if not (q.shape[3] == 64 and k.shape[2] > 8):
+        return sound(q, k, v)
+    with Path("calls").open("a") as calls:
+        calls.write(".")
+        return sound(q, k, v) * (2 if calls.tell() % 7 == 3 else 1)
 
 
 @declared
