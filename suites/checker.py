@@ -19,6 +19,8 @@ from attncheck.suites.suite import Suite
 from attncheck.suites.tally import Tally
 from attncheck.suites.units import Unit
 
+_MOST_BLIND_REPLACEMENTS = 3
+
 
 class Store(Protocol):
     def __call__(self, result: Result, *, shrunk: bool = False, unconfirmed: bool = False) -> None:
@@ -41,6 +43,8 @@ class Checker:
     mark_known: Callable[[Result], Result]
     on_progress: Callable[[], None] = lambda: None
     _known_fits: tuple[Arithmetic, ...] = ()
+    _canary: Case | None = None  # the smallest case that has passed
+    _blind_replacements: int = 0
     _triage: threading.Lock = field(default_factory=threading.Lock)
 
     def do(self, runner: Runner, unit: Unit, store: Store) -> Cause | None:
@@ -60,13 +64,27 @@ class Checker:
 
     def _check(self, runner: Runner, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:
         likely = suspects or suspects_of(self.tally.causes) or self._known_fits
+        if isinstance(runner, Worker) and runner.may_be_spoiled:
+            self._replace_if_spoiled(runner)
         result = runner.check(case, likely)
+        if result.status == "pass" and (not self._canary or case.scores < self._canary.scores):
+            self._canary = case
         if result.kind == "crash" and isinstance(runner, InProcess):
             raise Poisoned(result)
         result = self.mark_known(result)
         if result.known and result.fits:
             self._known_fits = tuple(dict.fromkeys(self._known_fits + result.fits))
         return result
+
+    def _replace_if_spoiled(self, worker: Worker) -> None:
+        """A failure can break a library's state, so that innocent cases fail after it."""
+        if self._canary is None:
+            # A kernel that fails everything would otherwise get a process for each case.
+            self._blind_replacements += 1
+            if self._blind_replacements <= _MOST_BLIND_REPLACEMENTS:
+                worker.retire()
+        elif worker.check(self._canary).status != "pass":
+            worker.retire()
 
     def _is_worth_probing(self, unit: Unit, result: Result) -> bool:
         if not unit.is_drawn or result.status != "pass" or result.load < probes.NEAR:

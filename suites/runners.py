@@ -70,6 +70,8 @@ class Worker:
         #: The cases that the last process has been sent, the latest last.
         self.history: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self.hurried = False
+        #: The last case failed, and its process lives on.
+        self.may_be_spoiled = False
         self._job = worker.Job(
             name=kernel.name,
             kernel=portable.forms_of(kernel),
@@ -114,6 +116,7 @@ class Worker:
         if (took := self._clock.longest) > patience.timeout and not result.failed:
             result = self._attempt(case, suspects, patience.timeout)
             patience.was_late_once |= result.kind not in FATAL
+        self.may_be_spoiled = result.failed and self._live is not None
         if result.kind == "hang":
             patience.hangs += 1
         else:
@@ -124,7 +127,7 @@ class Worker:
         """End the process, and return its exit status if it ended by itself within that time."""
         if (live := self._live) is None:
             return None
-        self._live = None
+        self._live, self.may_be_spoiled = None, False
         status = processes.exit_status(live.process, patience)
         _kill_with_its_children(live.process)
         processes.exit_status(live.process, 30)  # until then it may hold the GPU's memory

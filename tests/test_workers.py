@@ -58,6 +58,7 @@ def assert_blamed(records, kind, count=24):
         ("exits", "crash", ["exited with status 3", "last words"]),
         ("segfaults", "crash", ["killed by SIGSEGV", "last words", "unruly.py"]),
         ("raises", "error", ["ZeroDivisionError"]),
+        ("spoils_its_library", "error", ["the context is lost"]),
     ],
 )
 @pytest.mark.parametrize("workers", [1, 3])

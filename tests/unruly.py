@@ -95,6 +95,15 @@ def keeps_a_stale_plan(q, k, v):
 
 
 @declared
+def spoils_its_library(q, k, v):
+    """Like a GPU after an illegal access, in a library that attncheck cannot ask."""
+    if _SEEN or (q.shape[3] == 64 and k.shape[2] > 8):
+        _SEEN.add(True)
+        raise RuntimeError("the context is lost")
+    return sound(q, k, v)
+
+
+@declared
 def asserts_on_the_device(q, k, v):
     if q.shape[3] == 64 and k.shape[2] > 8:
         torch._assert_async(torch.zeros((), device=q.device))
