@@ -1,6 +1,6 @@
 """The release gate: can this ship, and on which architectures?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -143,10 +143,7 @@ class Gate:
         return "\n\n".join([*map(str, self.findings), "\n".join(ending)])
 
     def _failures(self, results: Results) -> Iterator[Finding]:
-        groups: dict[tuple[str, str], list[Failure]] = {}
-        for failure in results.failures:
-            if failure.ruling.outcome != "known":
-                groups.setdefault((failure.ruling.outcome, subject(failure)), []).append(failure)
+        groups = grouped(each for each in results.failures if each.ruling.outcome != "known")
         for (outcome, text), failures in groups.items():
             cases, tested = len(list(counted(failures))), count(int(results.tested.sum()), "case")
             if not cases and any(x.ruling.left for x in counted(results.failures)):
@@ -243,7 +240,15 @@ class Gate:
             )
 
 
-def subject(failure: Failure) -> str:
+def grouped(failures: Iterable[Failure]) -> dict[tuple[str, str], list[Failure]]:
+    """By outcome and subject, as the gate and the reports list them."""
+    groups: dict[tuple[str, str], list[Failure]] = {}
+    for failure in failures:
+        groups.setdefault((failure.ruling.outcome, _subject(failure)), []).append(failure)
+    return groups
+
+
+def _subject(failure: Failure) -> str:
     """What a failure is listed under: its entries, or else its symptom."""
     result, ruling = failure.result, failure.ruling
     if ruling.outcome != "new":

@@ -1,7 +1,6 @@
 """From a user's arguments to what will run on each architecture. Nothing is written here."""
 
 import dataclasses
-import hashlib
 import inspect
 import math
 from collections.abc import Container, Iterator, Sequence
@@ -21,7 +20,7 @@ from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import Reader, integer
-from attncheck.suites import devices, processes, stream, units
+from attncheck.suites import devices, files, processes, stream, units
 from attncheck.suites.combinations import Combinations, possible_families
 from attncheck.suites.fitting import fitted
 from attncheck.suites.patience import Patience
@@ -163,9 +162,7 @@ def plans(request: Request) -> list[Plan]:
 def _source_digest(kernel: Kernel) -> str | None:
     """Of the one file that defines the kernel's function."""
     try:
-        return hashlib.sha256(
-            Path(inspect.getfile(inspect.unwrap(kernel))).read_bytes()
-        ).hexdigest()[:16]
+        return files.digest(Path(inspect.getfile(inspect.unwrap(kernel))).read_bytes())
     except (OSError, TypeError):
         return None
 

@@ -1,6 +1,7 @@
 """Reading the files that people type, however they were saved, and writing a file whole."""
 
 import codecs
+import hashlib
 import os
 import shutil
 import tomllib
@@ -76,6 +77,12 @@ def _lowered(value: Any) -> Any:
 
 def _is_tables(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+
+
+def digest(content: str | bytes) -> str:
+    """A short name for it, which changes whenever it does."""
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def save(path: Path, text: str, encoding: str = "utf-8") -> None:

@@ -1,12 +1,12 @@
 """Cases that failed before, kept in `.attncheck/failures` so that the next run tries them first."""
 
 import contextlib
-import hashlib
 from pathlib import Path
 
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
+from attncheck.suites.files import digest
 from attncheck.suites.suite import Suite
 
 FOLDER = Path(".attncheck")
@@ -17,8 +17,8 @@ class Remembered:
     """A file for each case, so that runs can share the folder. It is only a help: errors pass."""
 
     def __init__(self, kernel: Kernel, suite: Suite) -> None:
-        self._folder = FOLDER / "failures" / _digest(kernel.address or kernel.name)
-        self._suite, self._mark = suite, _digest(suite.name)
+        self._folder = FOLDER / "failures" / digest(kernel.address or kernel.name)
+        self._suite, self._mark = suite, digest(suite.name)
 
     def cases(self) -> list[Case]:
         """This suite's, and those from others that it could have drawn. The latest come first."""
@@ -34,13 +34,9 @@ class Remembered:
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             (FOLDER / ".gitignore").write_text("*\n")
-            (self._folder / f"{_digest(str(case))}-{self._mark}.case").write_text(f"{case}\n")
+            (self._folder / f"{digest(str(case))}-{self._mark}.case").write_text(f"{case}\n")
 
     def forget(self, case: Case) -> None:
         with contextlib.suppress(OSError):
-            for file in self._folder.glob(f"{_digest(str(case))}-*.case"):
+            for file in self._folder.glob(f"{digest(str(case))}-*.case"):
                 file.unlink()
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -1,10 +1,10 @@
 """`run --like`: the kernels and cases of an earlier run."""
 
-import hashlib
 from pathlib import Path
 
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
+from attncheck.suites import files
 from attncheck.suites.patience import DEFAULT_TIMEOUT
 from attncheck.suites.stored_run import namesake, open_runs
 
@@ -29,7 +29,7 @@ class Earlier:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr(self._cases).encode(errors="replace")).hexdigest()[:16]
+        return files.digest(repr(self._cases))
 
     def kernels(self) -> list[str]:
         """As they were typed, so that a relative path finds this checkout's kernel."""

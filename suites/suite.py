@@ -1,6 +1,5 @@
 """Suite files: which cases a run draws, and how many. `docs/suites.md` gives the format."""
 
-import hashlib
 from dataclasses import dataclass
 from importlib import resources
 from importlib.resources.abc import Traversable
@@ -43,7 +42,7 @@ class Suite:
     def digest(self) -> str:
         """It changes whenever the cases would."""
         text = repr([self.max_elements, self.fit, sorted(self.draw.allowed.items()), self.include])
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return files.digest(text)
 
 
 def shipped() -> list[str]:

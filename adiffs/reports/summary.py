@@ -6,7 +6,7 @@ from typing import Any
 
 from attncheck.adiffs import audit
 from attncheck.adiffs.entry import Entry
-from attncheck.adiffs.gate import Gate, subject
+from attncheck.adiffs.gate import Gate, grouped
 from attncheck.adiffs.reports import statistics
 from attncheck.adiffs.reports.statistics import Data
 from attncheck.adiffs.results import Failure, Results, counted, examples
@@ -109,13 +109,10 @@ def _kernel(gate: Gate, results: Results) -> Data:
 
 
 def _failure_groups(results: Results) -> list[tuple[Data, list[Failure]]]:
-    groups: dict[tuple[str, str], list[Failure]] = {}
-    for failure in results.failures:
-        groups.setdefault((failure.ruling.outcome, subject(failure)), []).append(failure)
     where = {"architecture": results.architecture, "kernel": results.kernel}
     return [
         (where | {"outcome": outcome, "subject": text, "cases": cases}, examples(failures))
-        for (outcome, text), failures in groups.items()
+        for (outcome, text), failures in grouped(results.failures).items()
         if (cases := len([*counted(failures)])) or outcome != "known"
     ]
 
