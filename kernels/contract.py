@@ -51,6 +51,12 @@ class Kernel:
     arithmetic: Arithmetic
     devices: tuple[str, ...]
     cases_per_shape: int
+    interleaved: bool  # query head h uses KV head h % heads_kv
+    exclusive_window: str  # the sides whose bound is itself hidden
+    scaled_sinks: bool
+    deterministic: str  # the passes that give the same bits each time: none, forward or both
+    cuda_graphs: bool
+    exempt: tuple[str, ...]  # properties, or groups of them
     versions: Mapping[str, str]
     declarations: Mapping[str, Any]  # as they were given
     #: The `--kernel` value that finds it in a fresh process, where that is known.
@@ -89,8 +95,9 @@ def kernel(
     """Declare what an attention function accepts and how it computes.
 
     `docs/kernels.md` describes each declaration: name, dtypes, head_dims, value_dims, layout,
-    align, gqa, unequal_lengths, strides, accepts, gradients, lse_base, empty_rows, empty_lse,
-    arithmetic, devices, cases_per_shape and versions.
+    align, exclusive_window, gqa, scaled_sinks, unequal_lengths, strides, accepts, gradients,
+    lse_base, empty_rows, empty_lse, arithmetic, deterministic, cuda_graphs, exempt, devices,
+    cases_per_shape and versions.
     """
     if function is None:
         return lambda function: kernel(function, **declarations)
@@ -112,7 +119,9 @@ _DEFAULTS: dict[str, Any] = {
     "value_dims": None,
     "layout": "bhsd",
     "align": "bottom_right",
+    "exclusive_window": "none",
     "gqa": True,
+    "scaled_sinks": False,
     "unequal_lengths": True,
     "strides": "free",
     "accepts": {},
@@ -121,6 +130,9 @@ _DEFAULTS: dict[str, Any] = {
     "empty_rows": True,
     "empty_lse": None,
     "arithmetic": Arithmetic(),
+    "deterministic": False,
+    "cuda_graphs": False,
+    "exempt": (),
     "devices": ("cpu", "cuda"),
     "cases_per_shape": 1,
     "versions": {},
@@ -153,6 +165,8 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
     if declared["gradients"] is not None:
         gradients = read("gradients", each_of(*DIFFERENTIABLE[:3], *named & {*DIFFERENTIABLE}))
 
+    interleaved = word(declared["gqa"]) == "interleaved"
+    declared["gqa"] = interleaved or declared["gqa"]
     formats = read("dtypes", lambda values: [format_name(each) for each in _listed(values)])
     fp8 = [each for each in formats if each in FP8_FORMATS]
     limits: dict[str, Any] = {
@@ -188,6 +202,12 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
         arithmetic=read("arithmetic", _arithmetic),
         devices=read("devices", each_of("cpu", "cuda")),
         cases_per_shape=read("cases_per_shape", integer(1, 1000)),
+        interleaved=interleaved,
+        exclusive_window=read("exclusive_window", choice("none", "left", "right", "both")),
+        scaled_sinks=read("scaled_sinks", flag),
+        deterministic=read("deterministic", choice("none", "forward", "both", on="both")),
+        cuda_graphs=read("cuda_graphs", flag),
+        exempt=read("exempt", lambda values: tuple(map(word, _listed(values)))),
         versions=read("versions", lambda given: {word(k): str(v) for k, v in dict(given).items()}),
         declarations=declarations,
     )

@@ -1,0 +1,96 @@
+"""From a kernel's results to a verdict on them, with what the errors look like."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from attncheck.properties import precision
+from attncheck.properties.measurement import Measurement
+from attncheck.properties.result import Result, explain
+from attncheck.properties.verdict import heat_map, measure
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.reference.expected import Expectation, Expected, expect
+from attncheck.reference.problem import Problem
+
+Got = Mapping[str, Tensor]  # results by name, shaped as the reference's are
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Of one kernel's results, wherever they came from."""
+
+    name: str
+    arithmetic: Arithmetic
+    empty_lse: float | None = None  # in natural log
+    #: Looser arithmetics to try first on a failure.
+    suspects: Sequence[Arithmetic] = ()
+
+    def expect(self, problem: Problem) -> Expectation:
+        expectation = expect(problem, self.arithmetic)
+        if self.empty_lse is None or problem.sink_logits is not None:
+            return expectation
+        lse, empty = expectation.tensors["lse"], expectation.empty_rows
+        sigma = 2.0**-23 * abs(self.empty_lse) if math.isfinite(self.empty_lse) else 0
+        declared = Expected(
+            lse.value.masked_fill(empty, self.empty_lse), lse.sigma.masked_fill(empty, sigma)
+        )
+        return Expectation(expectation.tensors | {"lse": declared}, empty)
+
+    def fits(self, problem: Problem, got: Got) -> bool:
+        return all(x.passed for x in measured(got, self.expect(problem), problem.case).values())
+
+    def verdict(self, problem: Problem, got: Got, expectation: Expectation) -> Result:
+        """A pass, an uninformative pass, or a failure of the kind wrong, nan or imprecise."""
+        found = measured(got, expectation, problem.case)
+        result = partial(
+            Result,
+            kernel=self.name,
+            case=problem.case,
+            measurements=found,
+            empty_rows=bool(expectation.empty_rows.any()),
+        )
+        if not (failing := [name for name, each in found.items() if not each.passed]):
+            if "out" in found and not found["out"].informative:
+                message = "an all-zero output would have passed"
+                return result(status="uninformative", message=message)
+            return result(status="pass")
+
+        name, first = failing[0], found[failing[0]]
+        in_empty_row = name in ("out", "lse", "dq") and bool(
+            expectation.empty_rows[first.index[:3]]
+        )
+        lines = [explain(name, first)]
+        if failing[1:]:
+            lines.append(f"Also failing: {', '.join(failing[1:])}.")
+        return result(
+            status="fail",
+            kind="wrong" if math.isfinite(first.got) else "nan",
+            tensor=name,
+            message="\n".join(lines),
+            heat_map=heat_map(name, got[name], expectation.tensors[name], first.index),
+            in_empty_row=in_empty_row,
+        )
+
+    def excused(self, failure: Result, problem: Problem, got: Got) -> Result:
+        """The failure, as merely imprecise if a looser arithmetic accounts for it."""
+        if failure.in_empty_row or any(math.isinf(x.worst) for x in failure.measurements.values()):
+            return failure
+
+        def fits(arithmetic: Arithmetic) -> bool:
+            return dataclasses.replace(self, arithmetic=arithmetic).fits(problem, got)
+
+        fitting = precision.fitting(self.arithmetic, problem.case, fits, self.suspects)
+        return dataclasses.replace(failure, kind="imprecise", fits=fitting) if fitting else failure
+
+
+def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measurement]:
+    return {
+        name: measure(name, got[name], expected, case)
+        for name, expected in expectation.tensors.items()
+        if name in got
+    }
