@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attncheck import strategies
     from attncheck.api import CheckFailed, as_tests, check, check_case
+    from attncheck.compare import assert_attention_close
     from attncheck.kernels.contract import kernel
     from attncheck.reference.arithmetic import Arithmetic
     from attncheck.reference.case import Case
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "Unsupported",
     "as_tests",
+    "assert_attention_close",
     "check",
     "check_case",
     "kernel",
@@ -35,6 +37,7 @@ _HOMES = {
     "InputError": "reference.errors",
     "Unsupported": "reference.errors",
     "as_tests": "api",
+    "assert_attention_close": "compare",
     "check": "api",
     "check_case": "api",
     "kernel": "kernels.contract",

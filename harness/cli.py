@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from attncheck import release_commands
+from attncheck import compare_command, release_commands
 from attncheck.options import (
     BAD_INPUT,
     FAILED,
@@ -160,6 +160,7 @@ def list_all(device: Device = None) -> None:
     say(page)
 
 
+app.command()(compare_command.compare)
 app.command()(release_commands.report)
 app.command()(release_commands.gate)
 app.add_typer(release_commands.adiffs_app, name="adiffs")

@@ -1,7 +1,7 @@
 """Failures, verdicts and summaries as plain text."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from attncheck.kernels.keywords import KEYWORDS
 from attncheck.plan import Plan
 from attncheck.properties import precision
 from attncheck.properties.causes import Cause
-from attncheck.properties.measurement import WORST_LIMIT
+from attncheck.properties.measurement import WORST_LIMIT, Measurement
 from attncheck.properties.result import KINDS, UNREPEATED, Result, replay_command
 from attncheck.reference.fields import TENSORS
 from attncheck.reference.wording import count, paragraph, table
@@ -64,20 +64,24 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
     if result.fits:
         lines.append(precision.advice(kernel.arithmetic, result.fits))
     if result.measurements:
-        rows = [("tensor", "worst (limit)", "RMS (limit)", "mean (limit)", "largest error", "")]
-        rows += [
-            (
-                name,
-                f"{each.worst:.3g} ({WORST_LIMIT:g})",
-                f"{each.rms:.3g} ({each.rms_limit:.2f})",
-                f"{each.mean:+.2g} ({each.mean_limit:.2f})",
-                f"{each.max_abs_error:.2e}",
-                "FAIL" if not each.passed else "ok" if each.informative else "uninformative",
-            )
-            for name, each in result.measurements.items()
-        ]
-        lines += ["", "Errors in sigmas, and the largest as a plain number:", table(rows)]
+        lines += ["", errors_table(result.measurements)]
     return paragraph(headline, lines)
+
+
+def errors_table(measurements: Mapping[str, Measurement]) -> str:
+    rows = [("tensor", "worst (limit)", "RMS (limit)", "mean (limit)", "largest error", "")]
+    rows += [
+        (
+            name,
+            f"{each.worst:.3g} ({WORST_LIMIT:g})",
+            f"{each.rms:.3g} ({each.rms_limit:.2f})",
+            f"{each.mean:+.2g} ({each.mean_limit:.2f})",
+            f"{each.max_abs_error:.2e}",
+            "FAIL" if not each.passed else "ok" if each.informative else "uninformative",
+        )
+        for name, each in measurements.items()
+    ]
+    return f"Errors in sigmas, and the largest as a plain number:\n{table(rows)}"
 
 
 def summary(tallies: Sequence[Tally], unaccepted: int) -> str:
