@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import plain_kernels
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +10,7 @@ from judging import CPU, judge, tiled_with
 
 import attncheck
 from attncheck import Arithmetic, InputError, strategies
-from attncheck.kernels import tiled
+from attncheck.kernels import sound, tiled
 from attncheck.properties import inputs
 from attncheck.properties.verdict import measure
 from attncheck.reference.expected import expect
@@ -151,7 +150,7 @@ def test_plain_pytorch_is_told_about_its_scores():
 @pytest.mark.parametrize("name", ["fp32_softmax", "eager", "prescaled", "online"])
 @given(data=st.data())
 def test_plain_kernels_meet_what_they_declare(name, data):
-    kernel = getattr(plain_kernels, name)
+    kernel = sound.SOUND[name]
     result = judge(kernel, data.draw(strategies.cases(claimed_by=kernel, max_elements=50_000)))
     assert not result.failed, result.message
 
@@ -165,7 +164,7 @@ def test_plain_kernels_meet_what_they_declare(name, data):
     ],
 )
 def test_cases_that_need_a_term_of_their_own(name, case):
-    assert judge(getattr(plain_kernels, name), case).status == "pass"
+    assert judge(sound.SOUND[name], case).status == "pass"
 
 
 def test_heads_that_round_alike_add_their_errors():

@@ -1,0 +1,13 @@
+"""Sound kernels that round in different places, and declare it truthfully.
+
+Each is `attncheck.kernels.sound:NAME`. None shares code with `tiled` or the reference, so they show
+whether the budget and the checks fit more than the kernels that they were derived from.
+"""
+
+from attncheck.kernels.sound import plain, roundings, storage  # noqa: F401 - each lists its kernels
+from attncheck.kernels.sound.catalogue import SOUND
+
+__all__ = ["SOUND"]
+
+# As real attributes, the names are among those that `--kernel` suggests after a typo.
+globals().update(SOUND)

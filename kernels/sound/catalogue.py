@@ -1,0 +1,24 @@
+"""The list of sound kernels, and the decorator that adds to it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from attncheck.kernels.contract import Function, Kernel, kernel
+
+EVERY_DTYPE = ("bf16", "fp16", "fp32")
+DIMS = (8, 16, 40, 64, 128)
+
+SOUND: dict[str, Kernel] = {}
+
+
+def sound(**declarations: Any) -> Callable[[Function], Kernel]:
+    """`@kernel`, which also lists the result in `SOUND`."""
+
+    def declare(function: Function) -> Kernel:
+        declared = kernel(function, head_dims=DIMS, **declarations)
+        address = f"{__package__}:{declared.name}"
+        SOUND[declared.name] = dataclasses.replace(declared, address=address)
+        return SOUND[declared.name]
+
+    return declare
