@@ -1,0 +1,172 @@
+"""Judging tensors that a kernel gave somewhere else: in a model, or in another language."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from attncheck import text
+from attncheck.api import CheckFailed
+from attncheck.properties import memory, precision
+from attncheck.properties.captured import REQUIRED, SETTINGS, TENSOR_NAMES, read_settings
+from attncheck.properties.captured_values import as_tensor
+from attncheck.properties.captured_verdict import Comparison
+from attncheck.properties.result import KINDS, STATUSES, Result
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError, Unavailable, brief
+from attncheck.reference.fields import write_value
+from attncheck.reference.wording import paragraph
+from attncheck.run import Report
+from attncheck.suites import devices
+
+Array = Tensor | ArrayLike
+
+# Fields that name recipes for making tensors, and so say nothing of a user's.
+_NOT_SHOWN = ("seed", "grad", "mask", "mask_dims", "bias", "bias_dims", "bias_dtype")
+
+
+def assert_attention_close(
+    out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] = (None, None),
+    align: str = "bottom_right",
+    sink_tokens: int = 0,
+    sink_logits: Array | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    alibi_slopes: Array | None = None,
+    dropout_p: float = 0.0,
+    keep: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    seqlens_q: Array | None = None,
+    seqlens_k: Array | None = None,
+    block_table: Array | None = None,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    layout: str = "bhsd",
+    lse: Array | None = None,
+    lse_base: str | int = "e",
+    dout: Array | None = None,
+    dq: Array | None = None,
+    dk: Array | None = None,
+    dv: Array | None = None,
+    dbias: Array | None = None,
+    dsink: Array | None = None,
+    arithmetic: Arithmetic | None = None,
+    device: str | torch.device | None = None,
+) -> Report:
+    """Raise `CheckFailed` unless `out` is the attention of q, k and v, within the error budget.
+
+    The keywords from `scale` to `v_descale` are those of a kernel, and `keep` is True for the
+    weights that dropout kept. `lse` is checked if it is given, and so are the gradients, which need
+    `dout`. Give the inputs in the dtype that the kernel read, since the budget follows from it.
+    The reference runs on `device`: by default q's GPU, or else the CPU.
+
+    A result that zeros would also have passed raises `CheckFailed` too. Tensors that do not make
+    an attention problem raise `InputError`.
+    """
+    given = dict(locals())
+    __tracebackhide__ = True
+    if arithmetic is not None and not isinstance(arithmetic, Arithmetic):
+        raise InputError(f"arithmetic must be an attncheck.Arithmetic, got {brief(arithmetic)}")
+    if device is None:
+        device = q.device if isinstance(q, Tensor) and q.is_cuda else "cpu"
+    try:
+        report = compare(
+            {x: given[x] for x in TENSOR_NAMES if x in REQUIRED or given[x] is not None},
+            {name: given[name] for name in SETTINGS},
+            arithmetic or Arithmetic(),
+            devices.resolve(device),
+        )
+    except (InputError, Unavailable) as error:
+        raise InputError(str(error)) from None  # without this package's frames
+    if not report.passed:
+        raise CheckFailed(report)
+    return report
+
+
+def compare(
+    arrays: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    arithmetic: Arithmetic,
+    device: torch.device,
+    *,
+    as_command: bool = False,
+    notes: Sequence[str] = (),
+) -> Report:
+    """The report on tensors by name. Its advice names keywords, or options `as_command`."""
+    spell = _as_option if as_command else _as_keyword
+    tensors = {name: as_tensor(name, each) for name, each in arrays.items()}
+    try:
+        result = Comparison(tensors, read_settings(settings), arithmetic, device, spell).verdict()
+    except (MemoryError, RuntimeError) as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"q is {tuple(tensors['q'].shape)} and k is {tuple(tensors['k'].shape)}, which is too "
+            f"large for the memory of {device}; give fewer sequences or heads at a time"
+        ) from None
+
+    lines = [f"Read as: {_described(result.case, tensors)}", *filter(None, [result.message])]
+    if result.fits:
+        matches = ", or ".join(precision.described(arithmetic, each) for each in result.fits)
+        lines += [
+            f"The errors match {matches}.",
+            "A small fault, such as a scale that is slightly off, can look the same.",
+            "If the kernel is meant to compute so, declare it:",
+            *(f"  {spell('arithmetic', each)}" for each in result.fits),
+        ]
+    lines += [*notes, "", text.errors_table(result.measurements)]
+    return Report(
+        counts={status: int(status == result.status) for status in STATUSES},
+        failures=[result.case] if result.failed else [],
+        passed=result.status == "pass",
+        text=paragraph(_headline(result), lines),
+    )
+
+
+def _headline(result: Result) -> str:
+    if result.failed:
+        return f"FAIL {result.tensor}: {KINDS[str(result.kind)]}"
+    checked = f"{result.status.upper()} {', '.join(result.measurements)}"
+    if result.status != "pass":
+        return checked
+    return f"{checked}: the closest used {result.load:.0%} of its limit"
+
+
+def _described(case: Case, tensors: Mapping[str, Tensor]) -> str:
+    def items() -> Iterator[str]:
+        for name, value in case.written().items():
+            if name not in _NOT_SHOWN and (name != "align" or case.alignment_matters):
+                many = isinstance(value, tuple) and len(value) > 8
+                yield f"{name}={write_value((*value[:8], '...') if many else value)}"
+        for name in ("mask", "bias"):
+            if name in tensors:
+                yield f"{name}=({write_value(tuple(tensors[name].shape))})"
+
+    return " ".join(items())
+
+
+def _as_keyword(name: str, value: Any) -> str:
+    prefix = "attncheck." if isinstance(value, Arithmetic) else ""
+    return f"{name}={prefix}{value!r}".replace("'", '"')
+
+
+def _as_option(name: str, value: Any) -> str:
+    option = name.replace("_", "-")
+    if isinstance(value, Arithmetic):
+        return " ".join(f"--{option} {x}={write_value(y)}" for x, y in value.departures().items())
+    if isinstance(value, bool):
+        return f"--{option}" if value else f"--no-{option}"
+    return f"--{option} {value}"
