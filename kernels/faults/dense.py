@@ -35,7 +35,7 @@ class Call:
         return keyed.float().repeat_interleave(self.q.shape[1] // keyed.shape[1], 1)
 
     def per_kv_head(self, gradient: Tensor) -> Tensor:
-        return gradient.unflatten(1, (self.k.shape[1], -1)).sum(2)
+        return torch.unflatten(gradient, 1, (self.k.shape[1], -1)).sum(2)
 
     def products(self) -> Tensor:
         return self.q.float() @ self.per_query_head(self.k).mT

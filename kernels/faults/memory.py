@@ -57,5 +57,5 @@ def up_to(keyed: Tensor, lengths: Tensor) -> Tensor:
 
 def _locate(tensor: Tensor, at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
-    index = at + tensor.storage_offset()
+    index = at + int(tensor.storage_offset())
     return tensor.data.as_strided((size,), (1,), 0), index, (index >= 0) & (index < size)
