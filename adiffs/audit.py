@@ -47,7 +47,7 @@ def audit(adiffs: Adiffs, all_results: Sequence[Results]) -> Iterator[Remark]:
 def exercised(entry: Entry, results: Results) -> Rows:
     """The cases that could have shown the entry's problem."""
     rows = results.under(entry)
-    if tensors := [name for name in entry.tensors if name != "dropout"]:
+    if not entry.properties and (tensors := [x for x in entry.tensors if x != "dropout"]):
         rows &= np.any([np.isfinite(results.number(name, "rms")) for name in tensors], 0)
     return rows
 

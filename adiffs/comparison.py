@@ -65,6 +65,9 @@ class Comparison:
             blunt = had & ran & ~new.checked(tensor)[self.after]
             if gone.any() or blunt.sum() > (1 - LEAST_SHARE_REPEATED) * had.sum():
                 yield f"{tensor} is no longer checked in {count(int(blunt.sum()), 'case')}"
+        for name in (each for each in old.properties if each not in new.properties):
+            if (old.tried([name])[self.before] & ran).any():
+                yield f"the {name} property is no longer tried"
         total = len({*itertools.compress(old.cases, old.tested)})
         repeated = len({old.cases[row] for row in self.before[was].tolist()})
         if repeated < LEAST_SHARE_REPEATED * total:

@@ -10,6 +10,7 @@ from typing import Any
 from attncheck.adiffs.predicate import Predicate
 from attncheck.adiffs.versions import Versions
 from attncheck.properties.result import KINDS
+from attncheck.properties.scope import Scope, members, read_names
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import TENSORS, Reader, choice, flag, real
@@ -32,6 +33,7 @@ class Entry:
     kernel: tuple[str, ...]
     versions: Versions = field(default_factory=lambda: Versions({}))
     when: Predicate = field(default_factory=lambda: Predicate({}))
+    properties: tuple[str, ...] = ()  # if it shows only under these
     symptoms: tuple[str, ...] = ()
     message: str = ""  # part of the error that the kernel raises
     tensors: tuple[str, ...] = ()
@@ -66,8 +68,17 @@ class Entry:
     def applies(self, kernel: str, versions: Mapping[str, str]) -> bool:
         return self.names(kernel) and self.versions.hold(versions)
 
+    def is_about(self, trial: str | None) -> bool:
+        return not self.properties or bool(
+            trial and Scope(names=members(self.properties)).has(trial)
+        )
+
     def effect(self) -> str:
         """What a user of the kernel would see."""
+        under = f", under {' or '.join(self.properties)}" if self.properties else ""
+        return self._symptoms() + under
+
+    def _symptoms(self) -> str:
         if self.is_gap:
             return "; ".join(f"{name} {_size(each)}" for name, each in self.error.items())
         values = " or ".join(x for key, x in _IN_VALUES.items() if key in self.symptoms)
@@ -86,6 +97,7 @@ class Entry:
             "kernel": self.kernel[0] if len(self.kernel) == 1 else list(self.kernel),
             "versions": self.versions.written(),
             "when": self.when.written(),
+            "properties": list(self.properties),
             "symptoms": list(self.symptoms),
             "message": self.message,
             "tensors": list(self.tensors),
@@ -186,6 +198,7 @@ _READERS: dict[str, Reader] = {
     "kernel": _each(_text),
     "versions": Versions.read,
     "when": Predicate.read,
+    "properties": read_names,
     "symptoms": _each(choice(*SYMPTOMS)),
     "message": _text,
     "tensors": _each(choice(*TENSORS, "dropout")),

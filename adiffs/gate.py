@@ -149,7 +149,7 @@ class Gate:
             if not cases and any(x.ruling.left for x in counted(results.failures)):
                 continue  # the failure that it was shrunk from is listed
             example = min(failures, key=lambda failure: failure.size)
-            details = [example.result.message]
+            details = [example.result.message, *example.result.diagnosis]
             if outcome == "grown":
                 example = max(failures, key=_worst)
                 limit = f"Recorded: {example.ruling.outgrown[0].effect()}"
@@ -256,6 +256,8 @@ def _subject(failure: Failure) -> str:
         return entries[0].name
     tensor, symptom = ruling.left[0]
     unsteady = {"flaky": ", flaky", "order": ", after other calls"}.get(str(result.repeats), "")
+    if result.trial:
+        unsteady = f", found by the {result.broken} property{unsteady}"
     if tensor is None:
         return KINDS[symptom] + ("" if symptom == "hang" else f" ({result.gist})") + unsteady
     place = "the gradients" if tensor in ("dq", "dk", "dv") else tensor

@@ -63,7 +63,6 @@ class _Recorder:
         self._options, self._results, self._draft = options, results, draft
         self._entries = {entry.name: entry for entry in results.entries}
         self._wrong: set[str] = set()  # tensors whose small errors may be a refused defect's
-        self._passing = results.facts(results.status == "pass")
 
     def record(self) -> None:
         groups: dict[str, list[Failure]] = {}
@@ -71,11 +70,14 @@ class _Recorder:
             if not failure.ruling.is_slight:
                 tensor, symptom = next(x for x in failure.ruling.left if x[1] != "imprecise")
                 key = _GROUPS.get(tensor, tensor) if tensor else failure.result.gist
-                groups.setdefault(key if symptom in ("wrong", "nan") else symptom + key, []).append(
-                    failure
-                )
-        for failures in groups.values():
-            for when, members in self._condensed(failures):
+                key = key if symptom in ("wrong", "nan") else symptom + key
+                groups.setdefault(f"{key} {failure.result.broken}", []).append(failure)
+        # What the comparison of values finds may account for what the trials do.
+        by_trial = sorted(groups.values(), key=lambda each: bool(each[0].result.trial))
+        for failures in by_trial:
+            if failures[0].result.trial:
+                failures = self._uncovered(failures)
+            for when, members in self._condensed(failures, _trials(failures)):
                 self._new_defect(when, members)
         # What a defect explains is its faint echo, and no gap, whether or not it was accepted.
         grown: dict[str, list[Failure]] = {}
@@ -90,10 +92,12 @@ class _Recorder:
             if entry.blocks and (failures := self._results.covered_by(entry)):
                 self._accept(entry, failures)
 
-    def _uncovered(self) -> list[Failure]:
+    def _uncovered(self, among: Sequence[Failure] = ()) -> list[Failure]:
         """The failures, as they stand with the entries made so far."""
         left = []
-        for failure in (each for each in self._results.failures if not each.ruling.covered):
+        for failure in (
+            each for each in among or self._results.failures if not each.ruling.covered
+        ):
             kernel = self._results.kernel
             versions = failure.run.versions(kernel)
             entries = [each for each in self._entries.values() if each.applies(kernel, versions)]
@@ -101,9 +105,12 @@ class _Recorder:
                 left.append(dataclasses.replace(failure, ruling=ruling))
         return left
 
-    def _condensed(self, failures: list[Failure]) -> list[tuple[Predicate, list[Failure]]]:
+    def _condensed(
+        self, failures: list[Failure], trials: Sequence[str] = ()
+    ) -> list[tuple[Predicate, list[Failure]]]:
         facts = [facts_of(each.result.case, each.result.empty_rows) for each in failures]
-        found = condense(facts, self._passing) if failures else []
+        passing = (self._results.status == "pass") & self._results.tried(trials)
+        found = condense(facts, self._results.facts(passing)) if failures else []
         return [(when, [failures[n] for n in members]) for when, members in found]
 
     def _new_defect(self, when: Predicate, failures: list[Failure]) -> None:
@@ -112,6 +119,7 @@ class _Recorder:
         tensors = tuple(each for each in (*TENSORS, "dropout") if each in dict(left))
         entry = dataclasses.replace(
             self._entry("defect", tensors[0] if tensors else symptoms[0], when, failures),
+            properties=_trials(failures),
             symptoms=symptoms,
             tensors=tensors,
             message=""
@@ -162,7 +170,13 @@ class _Recorder:
     def _offer(self, what: str, entry: Entry, failures: list[Failure], allowed: bool) -> None:
         self._entries[entry.name] = entry
         results = self._results
-        passing = int((results.matching(entry.when) & (results.status == "pass")).sum())
+        passing = int(
+            (
+                results.matching(entry.when)
+                & results.tried(entry.properties)
+                & (results.status == "pass")
+            ).sum()
+        )
         covers = (
             f"{count(len([*counted(failures)]), 'failure')} and {count(passing, 'passing case')}"
         )
@@ -226,6 +240,10 @@ class _Recorder:
         most = [looser for looser, cases in fits.items() if cases == max(fits.values())]
         matches = ", or ".join(precision.described(declared, each) for each in most)
         return "No reason was given." + (f" The errors match {matches}." if matches else "")
+
+
+def _trials(failures: Iterable[Failure]) -> tuple[str, ...]:
+    return tuple(sorted({each.result.trial for each in failures if each.result.trial}))
 
 
 def _largest(failures: Iterable[Failure], keys: Sequence[str]) -> Errors:

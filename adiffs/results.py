@@ -3,6 +3,7 @@
 import gc
 import itertools
 import math
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +22,7 @@ from attncheck.adiffs.predicate import FACTS, Facts, Predicate, facts_of
 from attncheck.adiffs.ruling import Ruling, rule
 from attncheck.properties.measurement import WORST_LIMIT
 from attncheck.properties.result import TESTED, Result, replay_command
+from attncheck.properties.scope import PROPERTIES, Scope, members, property_of
 from attncheck.reference.case import Case
 from attncheck.reference.features import OFF, family
 from attncheck.reference.fields import TENSORS
@@ -70,6 +72,7 @@ class Results:
         self.unchecked: Counter[tuple[str, str]] = Counter()  # by result and reason
         self._facts: list[Facts] = []
         self._statuses: list[str] = []
+        self._trials: list[tuple[str, ...]] = []
         self.run_numbers: list[int] = []
         self._entries: list[Entry] = []  # those that apply to the run being read
         self._measured = {name: (array("q"), array("d")) for name in TENSORS}
@@ -92,13 +95,14 @@ class Results:
             return
         self.cases.append(case)
         self._statuses.append(status)
+        self._trials.append(tuple(map(sys.intern, record.get("trials", ()))))
         self.run_numbers.append(len(self.runs) - 1)
         self._facts.append(_facts_of(case, "empty_rows" in record))
         if status not in TESTED:
             self.reasons[status, str(record.get("message", ""))] += 1
         elif "unchecked" in record:
             self.unchecked.update(record["unchecked"].items())
-        for name, stored in record.get("measurements", {}).items():
+        for name, stored in record.get("measurements", {}).items() if "trial" not in record else ():
             rows, numbers = self._measured[name]
             rows.append(row)
             numbers.extend(map(float, _numbers_of(stored)))
@@ -117,7 +121,8 @@ class Results:
         rows: Rows = self.status == "pass"
         for failure in self.failures:
             if failure.row is not None and failure.result.kind == "imprecise":
-                rows[failure.row] = all(entry.is_gap for entry in failure.ruling.entries)
+                is_gap = all(entry.is_gap for entry in failure.ruling.entries)
+                rows[failure.row] = is_gap and not failure.result.trial
         return rows
 
     @property
@@ -176,11 +181,26 @@ class Results:
             rows &= self.where(fact, condition.holds)
         return rows
 
+    def tried(self, names: Sequence[str]) -> Rows:
+        """The results on which one of these properties or trials was made. With none named, all."""
+        if not names:
+            return np.ones(len(self.cases), bool)
+        made = set(filter(Scope(names=members(names)).has, {*itertools.chain(*self._trials)}))
+        return np.array([not made.isdisjoint(each) for each in self._trials], bool)
+
+    @cached_property
+    def properties(self) -> dict[str, int]:
+        """On how many cases each was tried."""
+        cases: Counter[str] = Counter()
+        for trials, times in Counter(self._trials).items():
+            cases.update(dict.fromkeys(map(property_of, trials), times))
+        return {name: cases[name] for name in PROPERTIES if cases[name]}
+
     def under(self, entry: Entry) -> Rows:
         """The tested cases that an entry is about."""
         runs = [entry.applies(self.kernel, run.versions(self.kernel)) for run in self.runs]
         applies: Rows = np.array(runs, bool)[self.run_numbers]
-        return applies & self.tested & self.matching(entry.when)
+        return applies & self.tested & self.matching(entry.when) & self.tried(entry.properties)
 
     @cached_property
     def entries(self) -> list[Entry]:

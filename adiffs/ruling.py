@@ -39,8 +39,10 @@ class Ruling:
 
 def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
     """`entries` are those for the failure's kernel and toolchain. Each tensor needs its own."""
-    facts = facts_of(failure.case, failure.empty_rows)
-    near = sorted((x for x in entries if x.when.holds(facts)), key=lambda entry: entry.blocks)
+    # A trial that gives the kernel another case can meet that case's known problem.
+    facts = [facts_of(x, failure.empty_rows) for x in (failure.case, failure.variant) if x]
+    near = [x for x in entries if x.is_about(failure.trial) and any(map(x.when.holds, facts))]
+    near.sort(key=lambda entry: entry.blocks)
     symptoms = _symptoms(failure)
     if not near:
         return Ruling("new", left=tuple(symptoms.items()))

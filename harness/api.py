@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ def check(
     time: float | None = None,
     cases: int | None = None,
     seed: int = 0,
+    properties: str | Sequence[str] | None = None,
     workers: int | None = None,
     timeout: float | None = None,
     adiffs: str | Path | None = None,
@@ -57,6 +58,7 @@ def check(
         time=time,
         cases=cases,
         seed=seed,
+        properties=properties,
         workers=workers,
         timeout=timeout,
         adiffs=adiffs,
@@ -78,7 +80,11 @@ def check(
 
 
 def check_case(
-    kernel: Function | str, case: Case | str, *, device: str | torch.device | None = None
+    kernel: Function | str,
+    case: Case | str,
+    *,
+    device: str | torch.device | None = None,
+    properties: str | Sequence[str] | None = None,
 ) -> Report:
     """Check one case as `attncheck replay` does, and raise `CheckFailed` if the kernel fails.
 
@@ -88,7 +94,7 @@ def check_case(
     if registry.LOADING.get():
         return _SKIPPED
     try:
-        report = replay(kernel, case, device)
+        report = replay(kernel, case, device, properties=properties)
     except Unavailable as error:
         raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
     if report.failures:
@@ -102,6 +108,7 @@ def as_tests(
     *,
     cases: int | None = None,
     seed: int | None = None,
+    properties: str | Sequence[str] | None = None,
 ) -> Callable[..., None]:
     """A pytest test with an item for each of the suite's cases. Name it `test_something`."""
 
@@ -109,7 +116,13 @@ def as_tests(
         __tracebackhide__ = True
         attncheck_unit()
 
-    vars(test)["attncheck"] = {"kernels": [kernel], "suite": suite, "cases": cases, "seed": seed}
+    vars(test)["attncheck"] = {
+        "kernels": [kernel],
+        "suite": suite,
+        "cases": cases,
+        "seed": seed,
+        "properties": properties,
+    }
     return test
 
 

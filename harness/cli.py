@@ -1,15 +1,17 @@
 """The command line. torch is imported inside the commands, behind the status line."""
 
+import itertools
 import shlex
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from attncheck import compare_command, release_commands
+from attncheck import compare_command, release_commands, selftest_command
 from attncheck.options import (
     BAD_INPUT,
     FAILED,
@@ -26,6 +28,7 @@ from attncheck.terminal import say, status
 
 app = typer.Typer(help="Fuzz attention kernels against a float64 reference.", **PLAIN)
 
+_SCRIPT = "reproduce.py"
 _KERNEL = "A registered name, file.py:function or module:function."
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.")
@@ -33,6 +36,14 @@ Device = Annotated[
 Timeout = Annotated[
     float | None,
     typer.Option(help="Seconds for one call of the kernel, without compiling. Default: 30."),
+]
+Properties = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--property",
+        metavar="NAME",
+        help="Only this property or group; `list` shows them. Repeatable. Default: all.",
+    ),
 ]
 InProcess = Annotated[
     bool, typer.Option("--in-process", help="Use no worker, for debuggers and sanitizers.")
@@ -58,6 +69,7 @@ def run(
     seed: Annotated[
         int | None, typer.Option(help="Another seed draws other cases. Default: 0.")
     ] = None,
+    properties: Properties = None,
     workers: Annotated[
         int | None, typer.Option(help="Processes on each device. Default: 1.")
     ] = None,
@@ -93,6 +105,7 @@ def run(
             time=time,
             cases=cases,
             seed=seed,
+            properties=properties or None,
             workers=workers,
             timeout=timeout,
             shard=shard,
@@ -120,8 +133,15 @@ def replay(
     case: Annotated[list[str], typer.Argument(help="Fields such as seq_q=128 causal=true.")],
     kernel: Annotated[str, typer.Option(help=_KERNEL)],
     device: Device = None,
+    properties: Properties = None,
     after: Annotated[
         list[str] | None, typer.Option(metavar="CASE", help="A case to run first. Repeatable.")
+    ] = None,
+    script: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="[FILE]", help=f"Write a standalone reproducer. Default file: {_SCRIPT}."
+        ),
     ] = None,
     timeout: Timeout = None,
     in_process: InProcess = False,
@@ -140,8 +160,10 @@ def replay(
             kernel,
             " ".join(case),
             device,
+            properties=properties or None,
             after=after or [],
             timeout=None if in_process else seconds,
+            script=script,
             show_output=printed.append,
         )
     if output := "".join(printed).rstrip():
@@ -152,7 +174,7 @@ def replay(
 
 @app.command("list")
 def list_all(device: Device = None) -> None:
-    """Show the kernels, suites and devices, and why a kernel is unavailable."""
+    """Show the kernels, suites, properties and devices, and why a kernel is unavailable."""
     with status("Loading torch"):
         from attncheck.listing import listing
 
@@ -161,9 +183,18 @@ def list_all(device: Device = None) -> None:
 
 
 app.command()(compare_command.compare)
+app.command()(selftest_command.selftest)
 app.command()(release_commands.report)
 app.command()(release_commands.gate)
 app.add_typer(release_commands.adiffs_app, name="adiffs")
+
+
+def _with_default_script(words: list[str]) -> Iterator[str]:
+    """typer has no option whose value may be left out."""
+    for word, following in itertools.zip_longest(words, words[1:], fillvalue="-"):
+        yield word
+        if word == "--script" and (following.startswith("-") or "=" in following):
+            yield _SCRIPT
 
 
 def main() -> None:
@@ -172,7 +203,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="attncheck-") as scratch:
         set_hypothesis_home_dir(scratch)  # or it leaves a cache in the user's folder
         try:
-            app(prog_name="attncheck")
+            app(list(_with_default_script(sys.argv[1:])), prog_name="attncheck")
         except InputError as error:
             say(f"error: {error}", error=True)
             sys.exit(BAD_INPUT)

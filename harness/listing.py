@@ -6,6 +6,7 @@ import torch
 
 from attncheck.kernels import registry
 from attncheck.kernels.architecture import architecture
+from attncheck.properties.scope import GROUPS, PROPERTIES
 from attncheck.reference.errors import Unavailable
 from attncheck.reference.wording import table
 from attncheck.suites import devices, suite
@@ -19,6 +20,10 @@ def listing(given_device: str | None) -> str:
             for name, (description, _) in registry.REGISTERED.items()
         ],
         "Suites": [(name, suite.load(name).description) for name in suite.shipped()],
+        "Properties": [
+            (name, next((x for x, each in GROUPS.items() if name in each and x != "all"), ""), text)
+            for name, text in PROPERTIES.items()
+        ],
         "Devices": [
             (str(each), devices.name(each), architecture(each)) for each in devices.available()
         ],

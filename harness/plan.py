@@ -15,7 +15,8 @@ from attncheck.kernels import registry
 from attncheck.kernels.architecture import architecture
 from attncheck.kernels.contract import Function, Kernel
 from attncheck.known import KnownHere
-from attncheck.properties import memory
+from attncheck.properties import memory, trials
+from attncheck.properties.scope import DRAWN_TRIALS
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about
@@ -42,6 +43,7 @@ class Request:
     seed: int | None = None
     workers: int | None = None  # on each device; 0 is this process
     timeout: float | None = None
+    properties: str | Sequence[str] | None = None
     shard: str | None = None
     like: str | Path | None = None
     adiffs: str | Path | None = None
@@ -73,12 +75,18 @@ class Plan:
         if not given and self.suite.cases:  # of the defaults, those that the suite is for
             kernels = [x for x in kernels if not stream.mismatch(self.suite, x)] or kernels
         self.kernels = list({kernel.name: kernel for kernel in kernels}.values())
+        for kernel in self.kernels:
+            trials.exemptions(kernel)
 
     def _settings(self, device: torch.device) -> tuple[Suite, int | None]:
         request = self.request
         if self.earlier:
             suite = Suite(
-                name=f"like {request.like}", cases=0, draw=Choices(), timeout=self.earlier.timeout
+                name=f"like {request.like}",
+                cases=0,
+                draw=Choices(),
+                timeout=self.earlier.timeout,
+                trials=DRAWN_TRIALS,
             )
         else:
             suite = load(
@@ -87,6 +95,9 @@ class Plan:
         most = _read("cases", request.cases, integer(0, 10**9), None)
         time = _read("time", request.time, read_seconds, None)
         changes = {"timeout": _read("timeout", request.timeout, read_seconds, suite.timeout)}
+        changes["properties"] = _read(
+            "property", request.properties, trials.read_selection, suite.properties
+        )
         draws = suite.cases or not (self.earlier or suite.include)
         if most is not None or time is not None:  # either one lifts the suite's other limit
             changes["time"] = math.inf if time is None else time
@@ -96,14 +107,14 @@ class Plan:
 
     def units(self, kernel: Kernel, done: Container[int] = ()) -> Iterator[units.Unit]:
         registry.require_device(kernel, self.devices[0])
-        fixed: Sequence[Case] = (
-            self.earlier.cases(kernel.name) if self.earlier else self.suite.include
-        )
+        earlier = self.earlier.cases(kernel.name) if self.earlier else {}
+        fixed: Sequence[Case] = [*earlier] or self.suite.include
         if self.suite.fit:
             fixed = list(dict.fromkeys(fitted(kernel, case) for case in fixed))
-        return units.units(
+        found = units.units(
             self.suite, kernel, fixed[: self._most_fixed], self.seed, self.shard, done
         )
+        return (dataclasses.replace(x, trials=earlier[x.case]) for x in found) if earlier else found
 
     def runners(self, kernel: Kernel, sharers: int = 1) -> list[Runner]:
         """`sharers` counts the processes like this one among which the CPU is divided."""
@@ -114,7 +125,9 @@ class Plan:
         return [Worker(kernel, device, patience, threads) for device in places]
 
     def tally(self, kernel: Kernel) -> Tally:
-        return Tally(kernel, Combinations(self._families(kernel)))
+        return Tally(
+            kernel, Combinations(self._families(kernel)), asked=self.suite.properties or ()
+        )
 
     def _families(self, kernel: Kernel) -> list[str]:
         return possible_families(self.suite.draw & kernel.choices)
@@ -130,6 +143,7 @@ class Plan:
             "cases": request.cases,
             "time": request.time,
             "timeout": self.suite.timeout,
+            "properties": self.suite.properties and list(self.suite.properties),
             "workers": request.workers,
             "adiffs": request.adiffs and str(request.adiffs),
             "shard": request.shard and [self.shard.index, self.shard.count],
@@ -144,6 +158,7 @@ class Plan:
                     "source_digest": _source_digest(kernel),
                     "arithmetic": dataclasses.asdict(kernel.arithmetic),
                     "versions": kernel.versions,
+                    "exempt": list(kernel.exempt),
                     "features": self._families(kernel),
                     "like": self.earlier and self.earlier.counterpart(kernel.name),
                 }

@@ -22,6 +22,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "cases": (int, "cases to draw for each kernel"),
     "seed": (int, "another seed draws other cases"),
     "timeout": (float, "seconds for one call of the kernel"),
+    "properties": (str, "only these, with commas between them"),
     "shard": (str, "run part I of N, as I/N"),
     "like": (str, "repeat that run's cases"),
     "adiffs": (str, "your known problems; by default ./adiffs"),

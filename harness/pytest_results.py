@@ -21,6 +21,8 @@ class _Kernel:
     combinations: "Combinations"
     counts: Counter[str] = field(default_factory=Counter)
     sound: int = 0
+    trials: set[str] = field(default_factory=set)
+    asked: set[str] = field(default_factory=set)  # properties that were chosen by name
     planned: dict[str, int] = field(default_factory=dict)  # units, by test
     done: set[tuple[str, int]] = field(default_factory=set)
 
@@ -62,6 +64,7 @@ class Results:
         kernel = kernels[name]
         if sent["test"] not in kernel.planned:
             kernel.planned[sent["test"]] = sent["units"]
+            kernel.asked.update(header["properties"] or ())
             suites = dict.fromkeys([*folder.header["suite"].split(" and "), header["suite"]])
             folder.header["kernels"] |= header["kernels"]
             folder.header["suite"] = " and ".join(suites)
@@ -78,6 +81,7 @@ class Results:
                 status = record["status"]
                 kernel.counts[status] += 1
                 kernel.done.add(unit)
+                kernel.trials.update(record.get("trials", ()))
                 kernel.sound += status in ("pass", "fail") or record.get("kind") == "imprecise"
                 if status in ("pass", "fail", "known"):
                     kernel.combinations.add(families_of(Case.stored(record["case"])))
@@ -98,6 +102,8 @@ class Results:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         for folder, kernels in self._runs.values():
+            from attncheck.properties.scope import unmet
+
             summary = {}
             for name, kernel in kernels.items():
                 note = f"{kernel.left:,} of its cases have no result" if kernel.left else None
@@ -109,6 +115,9 @@ class Results:
                 }
                 if note or len(kernel.combinations.families) > 1:
                     self._lines.append(f"{name}: {note or f'reached {kernel.combinations}'}")
+                for untried in () if kernel.left else unmet(sorted(kernel.asked), kernel.trials):
+                    self._lines.append(f"NOT TESTED: {untried} was never tried on {name}")
+                    session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
                 tested = sum(kernel.counts[status] for status in ("pass", "fail", "known"))
                 if not (kernel.left or (kernel.sound and tested > kernel.counts["oom"])):
                     self._lines.append(f"NOT TESTED: too few cases showed that {name} works")

@@ -18,6 +18,7 @@ from attncheck.suites.tally import Tally
 _SAME = {
     "suite_digest": "the suite's cases",
     "seed": "the seed",
+    "properties": "the properties",
     "shard": "the shard",
     "architecture": "the architecture",
     "versions": "the toolchain",
@@ -40,7 +41,8 @@ def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
     if "suite_digest" not in header or header.get("by") == "pytest":
         raise InputError(f"{run.path} was not made by `attncheck run`, so that cannot resume it")
     stored: dict[str, Any] = {
-        key: header.get(key) for key in ("seed", "cases", "time", "timeout", "workers", "adiffs")
+        key: header.get(key)
+        for key in ("seed", "cases", "time", "timeout", "workers", "adiffs", "properties")
     }
     stored["shard"] = header.get("shard") and "{}/{}".format(*header["shard"])
     stored["device"] = ",".join(device for each in runs for device in each.header["devices"])
@@ -54,7 +56,8 @@ def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
 
 def require_same(run: StoredRun, header: dict[str, Any]) -> None:
     for key, what in _SAME.items():
-        before, now = run.header[key], header[key]
+        before: Any = run.header.get(key)
+        now = header[key]
         if key == "kernels":  # a checkout may have moved
             before, now = ({k: v | {"address": None} for k, v in x.items()} for x in (before, now))
         if before != now:

@@ -12,7 +12,9 @@ from attncheck.plan import Plan
 from attncheck.properties import precision
 from attncheck.properties.causes import Cause
 from attncheck.properties.measurement import WORST_LIMIT, Measurement
-from attncheck.properties.result import KINDS, UNREPEATED, Result, replay_command
+from attncheck.properties.result import UNREPEATED, Result, replay_command
+from attncheck.properties.scope import PROPERTIES, members, property_of
+from attncheck.properties.trials import exemptions
 from attncheck.reference.fields import TENSORS
 from attncheck.reference.wording import count, paragraph, table
 from attncheck.suites.tally import Tally
@@ -27,7 +29,7 @@ def opening(plan: Plan) -> str:
 
 def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
     example = cause.example
-    lines = [example.message]
+    lines = [example.message, *_diagnosis(example)]
     if cause.fits:
         lines.append(precision.advice(kernel.arithmetic, cause.fits))
     if example.repeats in UNREPEATED:
@@ -37,8 +39,20 @@ def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
         label = "Smallest case" if cause.minimal else "Case (not fully shrunk)"
         lines.append(f"{label}: {example.case}")
     lines.append(f"Replay: {replay_command(example, kernel.address, str(device))}")
-    headline = f"FAIL {kernel.name}: {KINDS[str(example.kind)]}"
-    return paragraph(headline, lines)
+    return paragraph(f"FAIL {kernel.name}: {example.title}", lines)
+
+
+def _diagnosis(failure: Result) -> list[str]:
+    return [*failure.diagnosis, *(failure.key_map.lines() if failure.key_map else ())]
+
+
+def untried(kernel: Kernel, name: str) -> str:
+    """Of a property that was asked for."""
+    if members([name]) <= exemptions(kernel):
+        return f"{name} was not tried, since the kernel is declared exempt"
+    if name == "graphs":
+        return "graphs was not tried: it needs a GPU, and @attncheck.kernel(cuda_graphs=True)"
+    return f"{name} was not tried, since it applied to no case that passed"
 
 
 def known(tally: Tally, entry: Entry) -> str:
@@ -57,8 +71,12 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
     """One case in full."""
     headline = f"{result.status.upper()} {kernel.name}"
     if result.kind:
-        headline += f": {KINDS[result.kind]}"
-    lines = [f"Case: {result.case}", *filter(None, [result.message])]
+        headline += f": {result.title}"
+    lines = [f"Case: {result.case}", *filter(None, [result.message]), *_diagnosis(result)]
+    if result.trials and not result.kind:
+        lines.append(
+            f"Properties that hold: {', '.join(dict.fromkeys(map(property_of, result.trials)))}."
+        )
     lines += [f"Not checked: {name}; {reason}." for name, reason in result.unchecked.items()]
     lines += [f"Known as {x.label} {x.name}: {x.reason} {x.source}".strip() for x in entries]
     if result.fits:
@@ -103,6 +121,9 @@ def _coverage(tally: Tally) -> Iterator[str]:
         yield f"tested with {', '.join(sorted(tally.features)) or 'no optional feature'}"
         if len(tally.combinations.families) > 1:
             yield f"reached {tally.combinations}"
+    if tally.properties:
+        tried = (f"{x} {tally.properties[x]:,}" for x in PROPERTIES if tally.properties[x])
+        yield f"cases for each property: {', '.join(tried)}"
     if tally.probes:
         yield f"tried {count(tally.probes, 'more case')} near those that were close to a limit"
 
@@ -112,6 +133,10 @@ def caveats(tally: Tally) -> list[str]:
     notes = [tally.note] if tally.note else []
     if tally.tested and not tally.sound and not tally.counts["fail"]:
         notes.append("every case hit a known defect, so nothing was shown to work")
+    if tally.sound:
+        notes += [untried(tally.kernel, name) for name in tally.untried]
+    if tally.kernel.exempt:
+        notes.append(f"declared exempt from {', '.join(tally.kernel.exempt)}")
     for who, cases in tally.ran_out.most_common():
         notes.append(f"the {who} ran out of memory in {count(cases, 'case')}")
     if tally.reasons and tally.reasons.total() >= tally.tested:

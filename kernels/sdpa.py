@@ -34,6 +34,40 @@ _REFUSALS = (
     "No execution plans support",
     "cannot produce valid seed and offset outputs when the batch size exceeds",
 )
+_STANDALONE = """\
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class KeepLse(TorchDispatchMode):
+    '''The public function does not return the LSE that its fused operator computes.'''
+
+    lse = None
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **(kwargs or {{}}))
+        if func.__name__.startswith("_scaled_dot_product") and results[1] is not None:
+            self.lse = results[1] if results[1].numel() else None
+        return results
+
+
+def attention(q, k, v, *, scale, causal, mask, bias, dropout_p, seed):
+{joined}    if bias is not None:
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+    torch.manual_seed(seed)
+    with sdpa_kernel(SDPBackend.{backend}), KeepLse() as kept:
+        out = scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=q.shape[1] > k.shape[1]
+        )
+    return out, None if kept.lse is None else kept.lse.flatten(2)[:, :, : q.shape[2]]
+"""
+_JOINED = """\
+    if causal and (mask is not None or bias is not None):
+        lower = q.new_ones((q.shape[2], k.shape[2]), dtype=torch.bool).tril()
+        mask, causal = lower if mask is None else mask & lower, False
+"""
 
 
 def math(device: torch.device) -> Kernel:
@@ -89,7 +123,7 @@ def cudnn(device: torch.device) -> Kernel:
         value_dims=dims,
         gradients=("q", "k", "v"),
         devices="cuda",
-        cases_per_shape=17,  # it builds a plan for each shape, so each gets every value recipe
+        cases_per_shape=18,  # it builds a plan for each shape, so each gets every value recipe
     )
 
 
@@ -122,6 +156,10 @@ def _adapter(backend: SDPBackend, **declarations: Any) -> Kernel:
         # cuDNN adds an axis of size 1, and the efficient backend pads the rows.
         return out, lse.flatten(2)[:, :, : q.shape[2]]
 
+    # For reproducers.
+    vars(attention)["standalone"] = _STANDALONE.format(
+        backend=backend.name, joined=_JOINED * (backend == SDPBackend.MATH)
+    )
     return kernel(attention, align="top_left", **declarations)
 
 

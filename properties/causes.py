@@ -16,7 +16,8 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.features import FEATURES, features_of, without
 
-Symptom = tuple[str | None, str | None]  # what went wrong, and where
+# What went wrong, where, and under which property.
+Symptom = tuple[str | None, str | None, str | None]
 
 
 @dataclass(eq=False)
@@ -29,14 +30,20 @@ class Cause:
 
 
 def symptom(failure: Result) -> Symptom:
-    if failure.kind in ("error", "crash"):
-        return (failure.kind, failure.gist)
-    if failure.kind in ("imprecise", "hang"):
-        return (failure.kind, None)
+    if failure.kind in ("error", "crash", "overwrite"):
+        return (failure.kind, failure.gist, failure.broken)
+    if failure.kind in ("imprecise", "hang", "nondeterministic"):
+        return (failure.kind, None, failure.broken)
     if failure.misaligned:
-        return ("misaligned", None)
+        return ("misaligned", None, failure.broken)
     place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
-    return ("empty row" if failure.in_empty_row else failure.kind, place)
+    # What a trial finds in memory is NaN in one case, and merely wrong in the next.
+    kind = "wrong" if failure.trial and failure.kind == "nan" else failure.kind
+    return (
+        "empty row" if failure.in_empty_row and not failure.trial else kind,
+        place,
+        failure.broken,
+    )
 
 
 def suspects_of(causes: Sequence[Cause]) -> list[Arithmetic]:
@@ -44,12 +51,12 @@ def suspects_of(causes: Sequence[Cause]) -> list[Arithmetic]:
 
 
 class Causes:
-    """The causes found in one kernel. `check` runs a case on it, trying some suspects first."""
+    """The causes found in one kernel. `check` runs a case, to see if it fails like another."""
 
     def __init__(
         self,
         kernel: Kernel,
-        check: Callable[[Case, Sequence[Arithmetic]], Result],
+        check: Callable[[Case, Result], Result],
         found: list[Cause],
     ) -> None:
         self._kernel, self._check, self.found = kernel, check, found
@@ -59,14 +66,14 @@ class Causes:
         if failure.kind != "imprecise" or {*suspects_of(self.found)} & {*failure.fits}:
             return failure
         plain = changed(self._kernel, failure.case, {"values": "normal", "scale": None})
-        result = self._check(plain, failure.fits) if plain else failure
+        result = self._check(plain, failure) if plain else failure
         return result if result.kind == "wrong" and result.failed else failure
 
     def explaining(self, failure: Result) -> Cause | None:
         """The cause that accounts for a failure. One that does not repeat accounts for none."""
         for cause in self.found:
             if cause.example.repeats not in UNREPEATED and self._explains(cause, failure):
-                if cause.fits:
+                if cause.fits and failure.fits:
                     cause.fits = common(self._kernel.arithmetic, cause.fits, failure.fits)
                 return cause
         return None
@@ -87,17 +94,19 @@ class Causes:
         return cause
 
     def _is_faint_echo(self, cause: Cause) -> bool:
-        return bool(cause.fits) and any(_echoes(each, cause.example) for each in self.found)
+        return any(_echoes(each, cause.example) for each in self.found if each is not cause)
 
     def _reproduce(self, case: Case, failure: Result) -> Result | None:
-        result = self._check(case, failure.fits)
+        result = self._check(case, failure)
         same = result.failed and symptom(result) == symptom(failure)
         return result if same and set(result.fits) >= set(failure.fits) else None
 
     def _explains(self, cause: Cause, failure: Result) -> bool:
         """Whether the failure stays when it has only the features that the cause needs."""
+        if _echoes(cause, failure):
+            return True
         if failure.kind == "imprecise":
-            return _echoes(cause, failure) or bool(cause.fits)
+            return bool(cause.fits)
         if symptom(failure)[0] not in ("wrong", "nan") and symptom(failure) == symptom(
             cause.example
         ):
@@ -114,11 +123,26 @@ class Causes:
         return False
 
 
-def _echoes(cause: Cause, imprecise: Result) -> bool:
-    """Where a wrong result is only slightly wrong, it looks like a lack of accuracy."""
+def _echoes(cause: Cause, failure: Result) -> bool:
+    """Whether it may be the cause's fault, seen faintly or from another side.
+
+    A result that is only slightly wrong looks like a lack of accuracy. And a fault that the
+    comparison of values finds in one case is found by some trial in another.
+    """
     example = cause.example
-    steady = example.kind == "wrong" and example.repeats not in UNREPEATED
-    return steady and features_of(example.case) <= features_of(imprecise.case)
+    if example.repeats in UNREPEATED:
+        return False
+    has_its_features = any(
+        features_of(example.case) <= features_of(case)
+        for case in (failure.case, failure.variant)
+        if case
+    )
+    if failure.kind == "imprecise":
+        return example.kind == "wrong" and has_its_features
+    if not failure.trial or example.trial or failure.tensor == "dropout":
+        return False
+    is_alike = {failure.kind, example.kind} <= {"wrong", "nan"}
+    return has_its_features and (is_alike or symptom(failure)[:2] == symptom(example)[:2])
 
 
 def _related(cause: Cause, example: Result, minimal: bool) -> bool:
@@ -128,6 +152,10 @@ def _related(cause: Cause, example: Result, minimal: bool) -> bool:
     for shown, known in cause.forms:
         if shown[0] not in ("wrong", "nan", "empty row") or not (known <= needs or needs <= known):
             continue
+        if shown[2] != example.broken:
+            continue
+        if example.trial:
+            return True
         shared, alike = len(known & needs), shown == symptom(example)
         # One fault can give NaN here and a wrong gradient there. Two common features say that it
         # is one fault, and so does the same single feature when both results are simply wrong.

@@ -2,12 +2,15 @@
 
 import dataclasses
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from scipy import special
 from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.call import Call
+from attncheck.properties.level import is_nonzero, levelled, one_hot, with_values
 from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
 
@@ -17,34 +20,34 @@ RATE_STEP = 1 / 256
 FALSE_ALARM = 1e-12
 
 
-def recover_keep(kernel: Kernel, problem: Problem) -> Tensor:
-    """bool (batch, heads_q, q, k). It is False, too, for the keys that a query does not see.
+def recover_keep(kernel: Kernel, problem: Problem, keys: int | None = None) -> Tensor:
+    """bool (batch, heads_q, q, k), for the first `keys`. It is False where a key is hidden, too.
 
     With equal scores and one-hot rows of V, each element of the output is one weight after
     dropout. A call reads `value_dim` keys.
     """
-    case, device = problem.case, problem.q.device
-    level = dataclasses.replace(
-        problem,
-        q=torch.zeros(problem.q.shape, device=device).to(problem.q.dtype),
-        descales={name: torch.ones_like(each) for name, each in problem.descales.items()},
-        bias=_zeroed(problem.bias),
-        alibi_slopes=_zeroed(problem.alibi_slopes),
-        sink_logits=_zeroed(problem.sink_logits),
-    )
-    carrier = problem.k if case.shared_kv else problem.v
-    keys = torch.arange(case.max_k, device=device)[:, None]
-    columns = torch.arange(carrier.shape[3], device=device)
-    parts = []
-    for start in range(0, case.max_k, case.value_dim):
-        one_hot = (keys - start == columns).float().to(carrier.dtype).expand_as(carrier)
-        probe = dataclasses.replace(level, v=one_hot, k=one_hot if case.shared_kv else level.k)
-        parts.append(Call(kernel, probe).run(backward=False)["out"] != 0)
-    return torch.cat(parts, 3)[..., : case.max_k]
+    case, level, parts = problem.case, levelled(problem), []
+    for some in torch.arange(keys or case.max_k, device=problem.q.device).split(case.value_dim):
+        probe = with_values(level, one_hot(some, case.max_k, case.value_dim))
+        call = Call(kernel, probe)
+        call.reads_dropout = True
+        parts.append(is_nonzero(call.run(backward=False)["out"][..., : len(some)]))
+    return torch.cat(parts, 3)
 
 
-def _zeroed(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else torch.zeros_like(tensor)
+def with_keep(kernel: Kernel, problem: Problem) -> Problem:
+    """As the reference needs it."""
+    if not problem.case.dropout_p:
+        return problem
+    return dataclasses.replace(problem, keep=recover_keep(kernel, problem))
+
+
+def is_unlikely(dropped: ArrayLike, count: ArrayLike, p: float, slack: float) -> NDArray[np.bool_]:
+    """Whether no rate within `slack` of p would drop that many of so many weights."""
+    dropped, count = np.asarray(dropped, np.int64), np.asarray(count, np.int64)
+    so_few = special.bdtr(dropped, count, max(p - slack, 0))
+    so_many = special.bdtr(count - dropped, count, max(1 - p - slack, 0))
+    return np.asarray((count > 0) & (np.minimum(so_few, so_many) <= FALSE_ALARM))
 
 
 def rate_fault(problem: Problem) -> str | None:
@@ -53,8 +56,6 @@ def rate_fault(problem: Problem) -> str | None:
     visible = Visibility(problem).visible(slice(None)).expand_as(problem.keep)
     count, dropped = int(visible.sum()), int((visible & ~problem.keep).sum())
     p = problem.case.dropout_p
-    so_few = special.bdtr(dropped, count, max(p - RATE_STEP, 0))
-    so_many = special.bdtr(count - dropped, count, max(1 - p - RATE_STEP, 0))
-    if not count or min(so_few, so_many) > FALSE_ALARM:
+    if not is_unlikely(dropped, count, p, RATE_STEP):
         return None
     return f"dropout removed {dropped:,} of {count:,} weights ({dropped / count:.1%}) at p={p}"

@@ -51,6 +51,9 @@ def operands(case: Case, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
             size = math.sqrt(96 * root)  # one channel moves whole rows past the range of exp
             q[..., 0] = noise.signs("rows", shapes["q"][:3]) * size
             k[..., 0] = size
+        case "abyss":
+            size = math.sqrt(80_000 * root)  # below the finite numbers that some kernels mask with
+            q[..., 0], k[..., 0] = -size, size
         case "huge_equal":
             q, k = q + 8, torch.full_like(k, 16)
         case "sharp":

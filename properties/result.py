@@ -5,7 +5,9 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
+from attncheck.properties.key_map import KeyMap
 from attncheck.properties.measurement import AXES, WORST_LIMIT, HeatMap, Measurement
+from attncheck.properties.scope import property_of
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 
@@ -17,6 +19,8 @@ KINDS = {
     "nan": "NaN or infinity",
     "shape": "malformed result",
     "dtype": "malformed result",
+    "overwrite": "memory overwritten",
+    "nondeterministic": "not deterministic as declared",
     "error": "the kernel raised an error",
     "crash": "the kernel crashed",
     "hang": "the kernel hung",
@@ -45,6 +49,15 @@ class Result:
     unchecked: dict[str, str] = field(default_factory=dict)
     #: For an imprecise result: the looser arithmetics that it fits, the tightest first.
     fits: tuple[Arithmetic, ...] = ()
+    #: The trials that were made after the comparison of values.
+    trials: tuple[str, ...] = ()
+    #: The one that failed. The measurements are then its own.
+    trial: str | None = None
+    #: The case that this trial gave the kernel, if it was another.
+    variant: Case | None = None
+    #: Sentences on what is wrong, as far as further calls showed it.
+    diagnosis: tuple[str, ...] = ()
+    key_map: KeyMap | None = None
     #: Where the first tensor at fault is wrong.
     heat_map: HeatMap | None = None
     #: Some query of the case sees no key.
@@ -67,6 +80,16 @@ class Result:
         return self.status == "fail"
 
     @property
+    def broken(self) -> str | None:
+        """The property that failed, unless it was the comparison of values."""
+        return self.trial and property_of(self.trial)
+
+    @property
+    def title(self) -> str:
+        """Of a failure."""
+        return KINDS[str(self.kind)] + (f", found by the {self.broken} property" * bool(self.trial))
+
+    @property
     def load(self) -> float:
         """The largest share of a limit that is used."""
         return max((each.load for each in self.measurements.values()), default=0.0)
@@ -82,6 +105,8 @@ def replay_command(failure: Result, address: str | None, device: str) -> str:
     if address is None:
         return f"attncheck.check_case(kernel, {str(failure.case)!r}, device={device!r})"
     words = ["attncheck", "replay", str(failure.case), "--kernel", address, "--device", device]
+    if failure.trial:
+        words += ["--property", failure.trial]
     for case in failure.before if failure.repeats == "order" else ():
         words += ["--after", case]
     return shlex.join(words)

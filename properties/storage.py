@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from attncheck.properties.layouts import junk_like, lay_out
+from attncheck.properties.layouts import junk_like, lay_out, nan_byte
 from attncheck.properties.noise import Noise
 from attncheck.reference.case import Case
 from attncheck.reference.problem import in_use
@@ -17,22 +17,24 @@ class Storage:
     """The query side or the key side of a case, as one kernel wants it.
 
     `put` takes a tensor from the reference's (batch, heads, longest length, dim) to the kernel's
-    form, and `take` brings one back.
+    form, and `take` brings one back. If it is `poisoned`, what belongs to no token is NaN.
     """
 
     _slots: Tensor  # (batch, longest length): each token's row, in flat or paged storage
 
-    def __init__(self, case: Case, side: str, kernel_layout: str, device: torch.device) -> None:
-        self._case, self._noise = case, Noise(case.seed, device)
+    def __init__(
+        self, case: Case, side: str, kernel_layout: str, device: torch.device, poisoned: bool
+    ) -> None:
+        self._case, self._noise, self._poisoned = case, Noise(case.seed, device), poisoned
         self.lengths = case.lengths_q if side == "q" else case.lengths_k
         self.paged = side == "k" and case.paging != "none"
         self.flat = not self.paged and case.varlen in ("packed", "strided")
         heads_first = case.page_layout == "hnd" if self.paged else kernel_layout == "bhsd"
-        self._head_axis, self._token_axis = (1, 2) if heads_first else (2, 1)
+        self.head_axis, self.token_axis = (1, 2) if heads_first else (2, 1)
         if self.paged:
             self._draw_pages()
         elif self.flat:
-            self._head_axis, self._token_axis = 1, 0
+            self.head_axis, self.token_axis = 1, 0
             self._draw_starts(side)
         if self.paged or self.flat:
             self._in_use = in_use(self.lengths, device)[:, 0, :, 0]
@@ -71,33 +73,39 @@ class Storage:
         outer, tokens = len(self.lengths), max(self.lengths)
         if self.paged:
             outer, tokens = self.page_count, self._case.page_size
-        return (outer, heads, tokens, dim) if self._head_axis == 1 else (outer, tokens, heads, dim)
+        return (outer, heads, tokens, dim) if self.head_axis == 1 else (outer, tokens, heads, dim)
 
     def put(self, dense: Tensor, layout: str, *, zero_gaps: bool = False) -> Tensor:
         dtype = dense.dtype
         values = dense.view(torch.uint8) if dtype.itemsize == 1 else dense
+        nan = nan_byte(dtype) if dtype.itemsize == 1 else torch.nan
+        filler = 0 if zero_gaps else nan if self._poisoned else None
         if self.paged or self.flat:
             slots = junk_like(values, (self._slot_count, values.shape[1], values.shape[3]))
-            if zero_gaps:
-                slots.zero_()
+            if filler is not None:
+                slots.fill_(filler)
             slots[self._slots[self._in_use]] = values.transpose(1, 2)[self._in_use]
             values = slots
             if self.paged:
-                values = slots.unflatten(0, (self.page_count, -1)).movedim(2, self._head_axis)
+                values = slots.unflatten(0, (self.page_count, -1)).movedim(2, self.head_axis)
         else:
-            values = values.movedim(1, self._head_axis)
-        laid = lay_out(values, layout, head_axis=self._head_axis, token_axis=self._token_axis)
+            if self._poisoned and filler is not None:
+                values = values.masked_fill(~in_use(self.lengths, values.device), filler)
+            values = values.movedim(1, self.head_axis)
+        laid = lay_out(values, layout, head_axis=self.head_axis, token_axis=self.token_axis)
         return laid.view(dtype) if dtype.itemsize == 1 else laid
 
     def take(self, stored: Tensor) -> Tensor:
         if self.paged:
-            stored = stored.movedim(self._head_axis, 2).flatten(0, 1)
+            stored = stored.movedim(self.head_axis, 2).flatten(0, 1)
         if self.paged or self.flat:
             return stored[self._slots].transpose(1, 2)
-        return stored.movedim(self._head_axis, 1)
+        return stored.movedim(self.head_axis, 1)
 
     def put_page_descale(self, descale: Tensor) -> Tensor:
         """From (batch, heads_kv, pages of a sequence) to (pages of the pool, heads_kv)."""
         pool = junk_like(descale, (self.page_count, descale.shape[1]))
+        if self._poisoned:
+            pool.fill_(torch.nan)
         pool[self.page_indices.long()] = descale.mT[self._pages_in_use]
         return pool

@@ -28,6 +28,7 @@ from attncheck.reference.roundings import (
 
 # A recomputed weight is not bounded by 1. Past e^100 it is out of every format's range.
 _LARGEST_LOG_WEIGHT = 100.0
+_TIE = 1e-6  # scores as near as this may be equal in fp32
 
 
 class BackwardBudget:
@@ -240,6 +241,7 @@ def _at_running_maxima(log_weights: Tensor, variance: Tensor) -> Tensor:
 
     The maximum's gradient is the row's sum of dS, which is 0 but for its rounding errors. So a key
     that is the maximum so far, at the end of some tile, collects the errors of the keys so far.
+    Keys that tie with it share those among them.
     """
     spare = (0, -log_weights.shape[3] % SMALLEST_TILE)
     tiles = pad(log_weights, spare, value=-torch.inf).unflatten(3, (-1, SMALLEST_TILE))
@@ -249,4 +251,8 @@ def _at_running_maxima(log_weights: Tensor, variance: Tensor) -> Tensor:
     leading_tile = (numbers * (tops > earlier)).cummax(3).values
     leader = leading_tile * SMALLEST_TILE + within.gather(3, leading_tile)
     so_far = pad(variance, spare).unflatten(3, (-1, SMALLEST_TILE)).sum(4).cumsum(3)
-    return torch.zeros_like(variance).scatter_reduce_(3, leader, so_far, "amax")
+    collected = torch.zeros_like(variance).scatter_reduce_(3, leader, so_far, "amax")
+    tied = (tiles >= tops.cummax(3).values[..., None] - _TIE) & (tiles > -torch.inf)
+    ties = torch.zeros_like(variance).scatter_add_(3, leader, tied.sum(4, dtype=variance.dtype))
+    shares = (collected / ties.clamp_min(1)).gather(3, leader)[..., None] * tied
+    return torch.maximum(collected, shares.flatten(3)[..., : variance.shape[3]])

@@ -48,6 +48,7 @@ EXTREME_VALUES = (
     "signs",
     "tiny",
     "large",
+    "abyss",
 )
 
 _YES = ("true", "yes", "on", "1")

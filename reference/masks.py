@@ -6,7 +6,7 @@ from torch import Tensor
 from attncheck.reference.problem import Problem, in_use
 
 
-def take_rows(tensor: Tensor, rows: slice) -> Tensor:
+def take_rows(tensor: Tensor, rows: slice | Tensor) -> Tensor:
     """Some query rows of a tensor that may be broadcast along them."""
     return tensor if tensor.shape[2] == 1 else tensor[:, :, rows]
 
@@ -25,11 +25,11 @@ class Visibility:
             diagonal = diagonal + self.keys_in_use.sum(2, True) - self.queries_in_use.sum(2, True)
         self._diagonal = diagonal
 
-    def offsets(self, rows: slice) -> Tensor:
+    def offsets(self, rows: slice | Tensor) -> Tensor:
         """How far each key lies to the right of each row's diagonal."""
         return self._keys - self._diagonal[:, :, rows]
 
-    def visible(self, rows: slice) -> Tensor:
+    def visible(self, rows: slice | Tensor) -> Tensor:
         """bool, broadcastable to (batch, heads_q, rows, keys)."""
         problem, case = self._problem, self._problem.case
         offsets = self.offsets(rows)
@@ -47,6 +47,14 @@ class Visibility:
         if problem.bias is not None:
             visible = visible & (take_rows(problem.bias, rows) != -torch.inf)
         return visible
+
+    def keys_seen(self) -> Tensor:
+        """How many each query sees, broadcastable to (batch, heads_q, queries, 1)."""
+        blocks = (slice(start, start + 256) for start in range(0, self._problem.case.max_q, 256))
+        return torch.cat([self.visible(rows).sum(3, keepdim=True) for rows in blocks], 2)
+
+    def has_empty_rows(self) -> bool:
+        return bool((self.queries_in_use & (self.keys_seen() == 0)).any())
 
 
 def indices_to_mask(indices: Tensor, keys: int) -> Tensor:

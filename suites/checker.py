@@ -10,10 +10,12 @@ from typing import Protocol
 
 from attncheck.properties.causes import Cause, Causes, suspects_of, symptom
 from attncheck.properties.result import FATAL, UNREPEATED, Result
+from attncheck.properties.scope import VALUES_ONLY, Scope, scope_of_trial
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.suites import probes
 from attncheck.suites.confirming import Confirming
+from attncheck.suites.explaining import explained
 from attncheck.suites.runners import InProcess, Runner, Worker
 from attncheck.suites.suite import Suite
 from attncheck.suites.tally import Tally
@@ -50,7 +52,7 @@ class Checker:
     def do(self, runner: Runner, unit: Unit, store: Store) -> Cause | None:
         """Store the unit's results as they come, and return the cause if one failed."""
         try:
-            result = self._check(runner, unit.case)
+            result = self._check(runner, unit.case, scope=self._scope_of(unit))
             if result.failed:
                 return self._settle(runner, result, store)
             store(result)
@@ -62,11 +64,28 @@ class Checker:
             self.tally.causes.append(Cause(stop.result, minimal=False))
             raise
 
-    def _check(self, runner: Runner, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:
+    def _scope_of(self, unit: Unit) -> Scope:
+        if unit.trials is not None and self.suite.properties is None:
+            return Scope(names=frozenset(unit.trials))
+        scope = self.suite.scope(is_drawn=unit.is_drawn)
+        # It failed before, in any of the trials.
+        return dataclasses.replace(scope, most=None) if unit.number is None else scope
+
+    def _again(self, runner: Runner, case: Case, like: Result) -> Result:
+        """Another case, checked as far as it takes to show that failure."""
+        return self._check(runner, case, like.fits, scope_of_trial(like.trial))
+
+    def _check(
+        self,
+        runner: Runner,
+        case: Case,
+        suspects: Sequence[Arithmetic] = (),
+        scope: Scope = VALUES_ONLY,
+    ) -> Result:
         likely = suspects or suspects_of(self.tally.causes) or self._known_fits
         if isinstance(runner, Worker) and runner.may_be_spoiled:
             self._replace_if_spoiled(runner)
-        result = runner.check(case, likely)
+        result = runner.check(case, likely, scope)
         if result.status == "pass" and (not self._canary or case.scores < self._canary.scores):
             self._canary = case
         if result.kind == "crash" and isinstance(runner, InProcess):
@@ -104,7 +123,7 @@ class Checker:
 
     def _settle(self, runner: Runner, failure: Result, store: Store) -> Cause:
         before = list(runner.history)[:-1] if isinstance(runner, Worker) else []
-        causes = Causes(self.tally.kernel, partial(self._check, runner), self.tally.causes)
+        causes = Causes(self.tally.kernel, partial(self._again, runner), self.tally.causes)
         is_stored, cause = False, None
         try:
             store(failure, unconfirmed=True)
@@ -121,8 +140,10 @@ class Checker:
                     return self._unrepeated(failure)
                 if cause is None:
                     start = failure if plain.case == failure.case else plain
+                    start = self._variant_alone(runner, start) or start
                     example, minimal = self._shrunk(runner, causes, start)
-                    if example.case != failure.case:
+                    example = self._diagnosed(runner, example, start.case)
+                    if example.case != failure.case or example.diagnosis:
                         store(example, shrunk=True)
                     cause = causes.add(example, minimal, start.fits)
                 return cause
@@ -134,6 +155,23 @@ class Checker:
             raise
         finally:
             self.tally.shrinking = False
+
+    def _variant_alone(self, runner: Runner, failure: Result) -> Result | None:
+        """A trial may only have met another case that fails, which is then the simpler story."""
+        if failure.variant is None or failure.broken == "mask":
+            return None
+        if isinstance(runner, Worker):
+            runner.retire()
+        elif failure.broken == "stale":  # this process may still hold what went stale
+            return None
+        alone = self._check(runner, failure.variant, failure.fits)
+        return dataclasses.replace(alone, repeats=failure.repeats) if alone.failed else None
+
+    def _diagnosed(self, runner: Runner, example: Result, found_as: Case) -> Result:
+        if not self.suite.shrink_time:
+            return example
+        deadline = time.monotonic() + self.suite.shrink_time
+        return explained(runner, example, deadline, found_as)
 
     def _needs_confirming(self, failure: Result, cause: Cause | None) -> bool:
         """Not one more failure of a confirmed cause, unless earlier calls may be to blame."""
@@ -167,7 +205,7 @@ class Checker:
             return example, minimal
         # Shrinking shared a process, and the smallest case must fail without one.
         runner.retire()
-        again = self._check(runner, example.case, failure.fits)
+        again = self._again(runner, example.case, example)
         if again.failed:
             return dataclasses.replace(
                 again if example.kind in FATAL else example, repeats="confirmed"

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from attncheck.properties.result import Result
+from attncheck.properties.scope import scope_of_trial
 from attncheck.reference.case import Case
 from attncheck.suites.runners import Worker
 
@@ -17,7 +18,7 @@ class Confirming:
     def __init__(
         self,
         worker: Worker,
-        check: Callable[[Case], Result],
+        check: Callable[..., Result],
         failure: Result,
         before: Sequence[str],
     ) -> None:
@@ -29,7 +30,8 @@ class Confirming:
             self._worker.retire()
             for text in after:
                 self._check(Case.stored(text))
-            if not self._check(self._failure.case).failed:
+            scope = scope_of_trial(self._failure.trial)
+            if not self._check(self._failure.case, scope=scope).failed:
                 return False
         return True
 

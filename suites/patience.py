@@ -38,7 +38,8 @@ class Patience:
 class Deadline:
     """For one answer from a worker. `limit` is for a call, or None while the kernel is loaded."""
 
-    def __init__(self, pid: int, clock: Any, limit: float | None) -> None:
+    def __init__(self, pid: int, clock: Any, limit: float | None, timeout: float) -> None:
+        self._longest_asleep = max(timeout, _LEAST_GRACE)
         self._pid, self._clock, self._limit = pid, clock, limit
         self._began = self._compiled = self._worked = time.monotonic()
         self._own = 0.0
@@ -56,9 +57,12 @@ class Deadline:
             if own > self._own + 1:  # its watchers alone never use a second
                 self._worked, self._own = now, own
             return now - self._worked > _LONGEST_IDLE or now - self._began > _AN_HOUR + self._limit
-        self._worked = now
+        if own > self._own + 1 or entered > self._worked:
+            self._worked, self._own = now, own
         if (self._clock.compiling or has_busy_child) and now - entered < _AN_HOUR:
             self._compiled = now
+        if now - max(self._worked, self._compiled) > self._longest_asleep:
+            return True  # the grace is for compiling, and that takes a processor
         return bool(now - max(entered, self._compiled) > self._limit)
 
 

@@ -6,7 +6,9 @@ from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
 from attncheck.suites import files
 from attncheck.suites.patience import DEFAULT_TIMEOUT
-from attncheck.suites.stored_run import namesake, open_runs
+from attncheck.suites.stored_run import Record, namesake, open_runs
+
+Trials = tuple[str, ...] | None
 
 
 class Earlier:
@@ -15,7 +17,7 @@ class Earlier:
         runs = open_runs([path])
         self._runs = [run for run in runs if run.architecture == architecture] or runs
         self.timeout = max(run.header.get("timeout") or DEFAULT_TIMEOUT for run in self._runs)
-        self._cases: dict[str, dict[Case, None]] = {}
+        self._cases: dict[str, dict[Case, Trials]] = {}
         for run in self._runs:
             for line, record in run.records():
                 if not record.get("shrunk"):
@@ -23,7 +25,7 @@ class Earlier:
                         case = Case.parse(record["case"])
                     except InputError as error:
                         raise run.damaged(line, error) from None
-                    self._cases.setdefault(record["kernel"], {})[case] = None
+                    self._cases.setdefault(record["kernel"], {})[case] = _trials(record)
         if not self._cases:
             raise InputError(f"{path} has no case to repeat")
 
@@ -49,8 +51,17 @@ class Earlier:
             return name
         return next(iter(self._cases)) if len(self._cases) == 1 else None
 
-    def cases(self, kernel: str) -> tuple[Case, ...]:
+    def cases(self, kernel: str) -> dict[Case, Trials]:
         """Its counterpart's. A kernel without one gets them all."""
         name = self.counterpart(kernel)
         chosen = [self._cases[name]] if name else self._cases.values()
-        return tuple(dict.fromkeys(case for cases in chosen for case in cases))
+        return {case: trials for cases in chosen for case, trials in cases.items()}
+
+
+def _trials(record: Record) -> Trials:
+    """A case that did not pass did not get as far as it may now."""
+    return (
+        tuple(map(str, record.get("trials", ())))
+        if record["status"] == "pass" or "trial" in record
+        else None
+    )

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 import torch
 
 from attncheck.kernels.contract import Kernel
+from attncheck.properties import agreement
 from attncheck.properties.result import FATAL, Result
+from attncheck.properties.scope import VALUES_ONLY, Scope
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unavailable
@@ -43,10 +45,12 @@ class InProcess:
         if devices.poison(self.device):
             raise Unavailable("an earlier case left the GPU unusable in this process")
 
-    def check(self, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:
+    def check(
+        self, case: Case, suspects: Sequence[Arithmetic] = (), scope: Scope = VALUES_ONLY
+    ) -> Result:
         self.note(case)
         with devices.current(self.device):
-            return worker.check(self.kernel, case, self.device, suspects)
+            return worker.check(self.kernel, case, self.device, suspects, scope)
 
     def close(self) -> None:
         pass
@@ -61,7 +65,12 @@ class Worker:
     """One process at a time. If it dies or hangs, that is the case's result; another starts."""
 
     def __init__(
-        self, kernel: Kernel, device: torch.device, patience: Patience, threads: int
+        self,
+        kernel: Kernel,
+        device: torch.device,
+        patience: Patience,
+        threads: int,
+        check_case: worker.CheckCase = agreement.check_case,
     ) -> None:
         import fcntl
 
@@ -78,6 +87,7 @@ class Worker:
             device="cuda:0" if device.type == "cuda" else "cpu",
             environment={**os.environ, **devices.pinning(device, os.environ)},
             threads=threads,
+            check_case=check_case,
         )
         self._live: _Live | None = None
         self._clock: Any = RawValue(worker.Clock)
@@ -108,13 +118,15 @@ class Worker:
             raise Unavailable(f"its worker could not load it: {problem}")
         return live
 
-    def check(self, case: Case, suspects: Sequence[Arithmetic] = ()) -> Result:
+    def check(
+        self, case: Case, suspects: Sequence[Arithmetic] = (), scope: Scope = VALUES_ONLY
+    ) -> Result:
         patience = self._patience
         self.start()
         limit = patience.limit(first_call=not self.history, hurried=self.hurried)
-        result = self._attempt(case, suspects, limit)
+        result = self._attempt(case, suspects, scope, limit)
         if (took := self._clock.longest) > patience.timeout and not result.failed:
-            result = self._attempt(case, suspects, patience.timeout)
+            result = self._attempt(case, suspects, scope, patience.timeout)
             patience.was_late_once |= result.kind not in FATAL
         self.may_be_spoiled = result.failed and self._live is not None
         if result.kind == "hang":
@@ -148,20 +160,21 @@ class Worker:
         data = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         return data.decode(errors="replace")
 
-    def _attempt(self, case: Case, suspects: Sequence[Arithmetic], limit: float) -> Result:
+    def _attempt(
+        self, case: Case, suspects: Sequence[Arithmetic], scope: Scope, limit: float
+    ) -> Result:
         live, kills = self.start(), endings.kills_for_memory()
         self.note(case)
         self.history.append(str(case))
         self._log.truncate(0)
-        self._clock.longest = 0
-        failure = Result(kernel=self.kernel.name, case=self.kernel.adopt(case), status="fail")
+        self._clock.longest, self._clock.trial, self._clock.variant = 0, b"", b""
         try:
             with contextlib.suppress(ConnectionError):  # the wait will find it dead
-                live.connection.send((case, list(suspects)))
+                live.connection.send((case, list(suspects), scope))
             result = self._receive(live, limit)
         except TimeoutError:
             assert live.process.pid is not None
-            inside = bool(self._clock.entered)
+            inside, failure = bool(self._clock.entered), self._unanswered(case)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(live.process.pid, signal.SIGABRT)  # it prints its stack
             self.retire(patience=1)
@@ -172,6 +185,7 @@ class Worker:
             )
         except EOFError:
             status, inside = self.retire(patience=5), bool(self._clock.entered)
+            failure = self._unanswered(case)
             if status == -signal.SIGKILL and endings.kills_for_memory() > kills:
                 who = "kernel" if inside else "harness"
                 message = f"the {who} ran out of memory, and the system killed its worker"
@@ -191,8 +205,19 @@ class Worker:
             return dataclasses.replace(result, message=self._with_output(result.message))
         return result
 
+    def _unanswered(self, case: Case) -> Result:
+        trial, variant = self._clock.trial.decode(), self._clock.variant.decode()
+        return Result(
+            kernel=self.kernel.name,
+            case=self.kernel.adopt(case),
+            status="fail",
+            trials=(trial,) if trial else (),
+            trial=trial or None,
+            variant=Case.stored(variant) if variant else None,
+        )
+
     def _receive(self, live: _Live, limit: float | None) -> object:
-        deadline = Deadline(live.process.pid or 0, self._clock, limit)
+        deadline = Deadline(live.process.pid or 0, self._clock, limit, self._patience.timeout)
         while not (ready := wait([live.connection, live.process.sentinel], TICK)):
             if self._stopped:
                 raise Stopped

@@ -9,6 +9,7 @@ from operator import itemgetter
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from attncheck.properties.key_map import KeyMap
 from attncheck.properties.measurement import HeatMap, Measurement
 from attncheck.properties.result import KINDS, STATUSES, Result
 from attncheck.reference.arithmetic import Arithmetic
@@ -187,6 +188,11 @@ def result_of(record: Record, case: Case, *, failing_only: bool = False) -> Resu
         message=str(record.get("message", "")),
         measurements=measurements,
         unchecked=record.get("unchecked", {}),
+        trials=tuple(record.get("trials", ())),
+        trial=record.get("trial"),
+        variant=Case.stored(record["variant"]) if "variant" in record else None,
+        diagnosis=tuple(map(str, record.get("diagnosis", ()))),
+        key_map=KeyMap(**record["key_map"]) if "key_map" in record else None,
         ran_out=record.get("ran_out"),
         repeats=record.get("repeats"),
         before=tuple(record.get("before", ())),

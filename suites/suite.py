@@ -6,7 +6,9 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
+from attncheck.properties.scope import DRAWN_TRIALS, Scope, members
 from attncheck.properties.strategies.picker import DEFAULT_MAX_ELEMENTS
+from attncheck.properties.trials import read_selection
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about, brief, unknown
@@ -31,12 +33,19 @@ class Suite:
     timeout: float = DEFAULT_TIMEOUT  # for one call of the kernel
     fit: bool = False  # whether the included cases are fitted to what each kernel claims
     max_elements: int = DEFAULT_MAX_ELEMENTS
+    properties: tuple[str, ...] | None = None  # None is all that apply
+    trials: int | None = None  # for each case. None is a few if it is drawn, and else all
     include: tuple[Case, ...] = ()
     draw: Choices
 
     def admits(self, case: Case) -> bool:
         """Whether it might draw the case."""
         return case.scores <= self.max_elements and not self.draw.refusal(case)
+
+    def scope(self, *, is_drawn: bool) -> Scope:
+        most = DRAWN_TRIALS if self.trials is None and is_drawn else self.trials
+        names = members(self.properties or ["all"])
+        return Scope(names=names, most=most, within=self.draw if is_drawn else Choices())
 
     @property
     def digest(self) -> str:
@@ -89,6 +98,8 @@ _READERS: dict[str, Reader] = {
     "timeout": read_seconds,
     "fit": flag,
     "max_elements": integer(1, 2**40),
+    "properties": read_selection,
+    "trials": integer(0, 1000),
     "include": _included,
     "draw": lambda value: Choices(files.table(value)),
 }

@@ -1,12 +1,14 @@
 """What a run has found out about one kernel so far. It does not grow with the number of cases."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.causes import Cause
 from attncheck.properties.result import STATUSES, TESTED, Result
+from attncheck.properties.scope import property_of, unmet
 from attncheck.reference.case import Case
 from attncheck.suites.combinations import Combinations, families_of
 
@@ -24,6 +26,8 @@ class Tally:
     ran_out: Counter[str] = field(default_factory=Counter)  # of memory: the kernel or the harness
     features: set[str] = field(default_factory=set)  # of the cases that were tested
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
+    properties: Counter[str] = field(default_factory=Counter)  # cases that each was tried on
+    asked: Sequence[str] = ()  # properties that were chosen by name
     known: dict[str, tuple[int, Case]] = field(default_factory=dict)  # how many, and the smallest
     sound: int = 0  # cases that passed, or were within a known gap
     probes: int = 0  # cases that were tried near a limit, and did not fail
@@ -32,6 +36,7 @@ class Tally:
     cut_short: bool = False  # it did not do all that was asked
     shrinking: bool = False
     done: bool = False
+    _trials: set[str] = field(default_factory=set)
 
     @property
     def tested(self) -> int:
@@ -40,11 +45,19 @@ class Tally:
     @property
     def counts_as_tested(self) -> bool:
         """When memory ran out on most cases, those that are left are the trivial ones."""
-        return self.tested > self.counts["oom"] and bool(self.sound or self.counts["fail"])
+        is_shown = (self.sound and not self.untried) or self.counts["fail"]
+        return self.tested > self.counts["oom"] and bool(is_shown)
+
+    @property
+    def untried(self) -> list[str]:
+        """Of those that were asked for."""
+        return unmet(self.asked, self._trials)
 
     def add(self, result: Result) -> None:
         self.counts[result.status] += 1
         self.tensors.update(name for name, x in result.measurements.items() if x.informative)
+        self.properties.update({*map(property_of, result.trials)})
+        self._trials.update(result.trials)
         for name in result.known:
             cases, smallest = self.known.get(name, (0, result.case))
             self.known[name] = cases + 1, min(smallest, result.case, key=lambda case: case.scores)
@@ -62,10 +75,11 @@ class Tally:
 
     def summary(self) -> dict[str, Any]:
         """For `run.json`."""
+        is_short = bool(self.untried and not self.counts["fail"])
         return {
             **{status: self.counts[status] for status in STATUSES},
-            "note": self.note,
-            "cut_short": self.cut_short,
+            "note": self.note or (f"{self.untried[0]} was never tried" if is_short else None),
+            "cut_short": self.cut_short or is_short,
             **self.combinations.summary(),
         }
 

@@ -21,6 +21,7 @@ class Unit:
     number: int | None  # None for a case that is tried again because it failed before
     case: Case
     is_drawn: bool = False
+    trials: tuple[str, ...] | None = None  # those of an earlier run; None leaves them to the suite
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,18 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties import agreement, call
+from attncheck.properties import agreement, call, subject
 from attncheck.properties.result import Result
+from attncheck.properties.scope import Scope
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.suites import devices, portable
@@ -36,6 +38,9 @@ _COMPILERS = (
 _MOST_CACHED_BYTES = 2**31  # more would starve the other workers of a shared GPU
 
 
+CheckCase = Callable[[Kernel, Case, torch.device, Sequence[Arithmetic], Scope], Result]
+
+
 class Clock(ctypes.Structure):
     """In shared memory, so that it can be read while the worker is stuck or after it has died."""
 
@@ -43,6 +48,8 @@ class Clock(ctypes.Structure):
         ("entered", ctypes.c_double),  # when the call in progress began, or 0 outside the kernel
         ("longest", ctypes.c_double),  # of the finished calls of this case, or 0 before the first
         ("compiling", ctypes.c_bool),
+        ("trial", ctypes.c_char * 64),  # the one in progress
+        ("variant", ctypes.c_char * 2048),  # the case that it runs, if that is another
     )
 
 
@@ -53,6 +60,7 @@ class Job:
     device: str
     environment: Mapping[str, str]
     threads: int
+    check_case: CheckCase
 
 
 def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> None:
@@ -79,15 +87,16 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
         connection.send(f"{type(error).__name__}: {error}".removeprefix("InputError: "))
         return
     call.WATCH.set(lambda: _timed(clock))
+    subject.ANNOUNCE.set(partial(_announce, clock))
     threading.Thread(target=_watch_for_compilers, args=(clock,), daemon=True).start()
     connection.send(None)
     while True:
         try:
-            case, suspects = connection.recv()
+            case, suspects, scope = connection.recv()
         except EOFError:
             os._exit(0)
         try:
-            connection.send(check(kernel, case, device, suspects))
+            connection.send(check(kernel, case, device, suspects, scope, job.check_case))
         except Exception:
             connection.send(traceback.format_exc())
         if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
@@ -103,24 +112,33 @@ class _Log(io.FileIO):
 
 
 def check(
-    kernel: Kernel, case: Case, device: torch.device, suspects: Sequence[Arithmetic]
+    kernel: Kernel,
+    case: Case,
+    device: torch.device,
+    suspects: Sequence[Arithmetic],
+    scope: Scope,
+    check_case: CheckCase = agreement.check_case,
 ) -> Result:
     """`check_case`, with a fault that leaves the device unusable reported as a crash."""
     try:
-        result = agreement.check_case(kernel, case, device, suspects)
-        if result.measurements or not (fault := devices.poison(device)):
+        result = check_case(kernel, case, device, suspects, scope)
+        is_settled = result.measurements and not scope.diagnose
+        if is_settled or not (fault := devices.poison(device)):
             return result
     except RuntimeError:
         if not (fault := devices.poison(device)):
             raise
+        result = Result(kernel=kernel.name, case=kernel.adopt(case), status="fail")
     # Whichever call happened to come next raised some error of its own, which says less.
-    return Result(
-        kernel=kernel.name,
-        case=kernel.adopt(case),
-        status="fail",
-        kind="crash",
-        message=f"{fault}\nIt left the GPU unusable in its process.",
+    message = f"{fault}\nIt left the GPU unusable in its process."
+    return dataclasses.replace(
+        result, status="fail", kind="crash", tensor=None, measurements={}, message=message
     )
+
+
+def _announce(clock: Clock, trial: str | None, variant: Case | None) -> None:
+    text = str(variant or "").encode()
+    clock.trial, clock.variant = (trial or "").encode(), text * (len(text) < Clock.variant.size)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import jinja2
 from attncheck.adiffs.gate import Gate
 from attncheck.adiffs.reports import junit, markdown, pictures
 from attncheck.adiffs.reports.summary import summarise
+from attncheck.properties.key_map import LEGEND
 from attncheck.properties.measurement import HEAT_LEVELS
 from attncheck.reference.wording import count, printable
 
@@ -22,7 +23,11 @@ def page(gate: Gate) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"count": count, "heat_map_image": pictures.heat_map_image}
+    environment.filters |= {
+        "count": count,
+        "heat_map_image": pictures.heat_map_image,
+        "key_map_image": pictures.key_map_image,
+    }
     template = environment.from_string((folder / "page.html").read_text("utf-8"))
     summary = summarise(gate, _MOST_FAILURES_ON_A_PAGE)
     while True:
@@ -32,6 +37,8 @@ def page(gate: Gate) -> str:
             chart=pictures.chart,
             heat_colours=pictures.HEAT_COLOURS,
             heat_levels=HEAT_LEVELS,
+            key_colours=pictures.KEY_COLOURS,
+            key_legend=LEGEND,
         )
         shown = [group for group in summary["failures"] if group["examples"]]
         if len(text.encode(errors="replace")) <= MOST_PAGE_BYTES or not shown:

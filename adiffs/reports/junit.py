@@ -37,7 +37,7 @@ def _suite(results: Results) -> Element:
         case = _case(suite, name, text)
         if failure := failures.get(row):
             message = failure.result.message
-            detail = f"{message}\nReplay: {failure.replay}"
+            detail = "\n".join([message, *failure.result.diagnosis, f"Replay: {failure.replay}"])
             if failure.ruling.outcome == "known":
                 reasons = (f"{x.name}: {x.reason} {x.source}" for x in failure.ruling.entries)
                 _outcome(case, "skipped", f"known: {' '.join(reasons)}".strip(), detail)

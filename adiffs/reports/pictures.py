@@ -1,4 +1,4 @@
-"""The geometry of the page's charts, and its heat maps as images."""
+"""The geometry of the page's charts, and its maps as images."""
 
 import base64
 import math
@@ -7,18 +7,28 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from attncheck.adiffs.reports.statistics import Data
+from attncheck.properties.key_map import EXTRA, HIDDEN, MISSED, SEEN, TWICE
 
 # One for each digit of a heat map: blues within the limit, reds beyond it, and black for NaN.
 HEAT_COLOURS = (
     *("f4f7fb", "d5e3f3", "a9c6e8", "6f9fd4"),
     *("fdc374", "f98e45", "e5502c", "b3171b", "6d0a2a", "111111"),
 )
+KEY_COLOURS = {HIDDEN: "f4f7fb", SEEN: "a9c6e8", EXTRA: "b3171b", MISSED: "f98e45", TWICE: "111111"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 38, 350, 10, 150
 
 
 def heat_map_image(cells: str) -> str:
+    return _image([bytes(map(int, row)) for row in cells.split()], HEAT_COLOURS)
+
+
+def key_map_image(cells: str) -> str:
+    rows = [bytes(map([*KEY_COLOURS].index, row)) for row in cells.split()]
+    return _image(rows, [*KEY_COLOURS.values()])
+
+
+def _image(rows: Sequence[bytes], colours: Sequence[str]) -> str:
     """A data URI of a PNG with a pixel for each cell."""
-    rows = [bytes(map(int, row)) for row in cells.split()]
 
     def chunk(kind: bytes, data: bytes) -> bytes:
         return (
@@ -28,7 +38,7 @@ def heat_map_image(cells: str) -> str:
     image = b"\x89PNG\r\n\x1a\n" + b"".join(
         (
             chunk(b"IHDR", struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0)),
-            chunk(b"PLTE", bytes.fromhex("".join(HEAT_COLOURS))),
+            chunk(b"PLTE", bytes.fromhex("".join(colours))),
             chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows))),
             chunk(b"IEND", b""),
         )

@@ -113,6 +113,7 @@ def coverage(results: Results) -> Data:
     return {
         "statuses": {status: int((results.status == status).sum()) for status in STATUSES},
         "tensors": {name: int(results.checked(name).sum()) for name in results.tensors},
+        "properties": results.properties,
         "sizes": {fact: [each[0], each[-1]] for fact, each in sizes.items() if each},
         "features_not_tested": [
             name for name, rows in results.features.items() if not (rows & results.tested).any()

@@ -21,6 +21,9 @@ _LENGTHS = (
     _TILES[:6],
 )
 _ORDINARY_LENGTH = 4200
+# Most faults show in a small case, which takes a fraction of the time. So a case is given one of
+# these shares of `max_elements`, but no less than _SMALL.
+_SHARES, _SMALL = (1 / 64, 1 / 32, 1 / 32, 1 / 16, 1 / 16, 1 / 8, 1 / 4, 1), 2**16
 _GROUPS = (2, 4, 2, 3, 8, 5, 7, 16)
 _COUNTS = {"heads_kv": (1, 2, 1, 2, 3, 4, 8), "batch": (1, 2, 1, 2, 3, 4, 5)}
 
@@ -31,8 +34,11 @@ def draw_shape(pick: Picker) -> Case:
     sizes = _Sizes(pick, max(head_dim, value_dim))
     # Whichever axis is drawn first has the most room, so they take turns.
     turns = [sizes.draw_lengths, sizes.draw_heads, sizes.draw_batch]
+    share = pick.one_of(_SHARES)
     if pick.chance(4):
         sizes.lengthen(pick.one_of(("seq_k", "seq_q", "batch", "heads_q")))
+    else:
+        sizes.most = max(min(sizes.most, _SMALL), int(sizes.most * share))
     for draw in turns[::-1] if pick.chance(50) else turns:
         draw()
     return Case(
@@ -104,7 +110,7 @@ class _Sizes:
     """
 
     def __init__(self, pick: Picker, dim: int) -> None:
-        self._pick, self._dim = pick, dim
+        self._pick, self._dim, self.most = pick, dim, pick.max_elements
         self.now = {field: _allowed(pick, field)[0] for field in ("batch", "seq_q", "seq_k")}
         self._equal = not pick.may_be_on("unequal_lengths")
         if self._equal:
@@ -138,7 +144,7 @@ class _Sizes:
         sizes = self.now | changes
         queries, keys = sizes["seq_q"], sizes["seq_k"]
         each_head = queries * keys + (queries + keys) * self._dim
-        return sizes["batch"] * sizes["heads_q"] * each_head <= self._pick.max_elements
+        return sizes["batch"] * sizes["heads_q"] * each_head <= self.most
 
     def _room(self, *fields: str) -> int:
         """The largest size that these axes can have together."""

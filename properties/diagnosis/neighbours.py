@@ -1,0 +1,211 @@
+"""Is the kernel right under another convention?
+
+A shrunk case fits many by chance. So a convention is named only if it also fits some roomier cases
+with the same features, at least one of which fails as it stands.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties import dropout, inputs
+from attncheck.properties.call import Call
+from attncheck.properties.judging import Got
+from attncheck.properties.shrink import changed
+from attncheck.properties.subject import Subject, as_far_as
+from attncheck.reference.case import DEFAULTS, Case
+from attncheck.reference.errors import InputError, Unsupported
+from attncheck.reference.fields import ALIGNMENTS
+from attncheck.reference.masks import Visibility
+from attncheck.reference.problem import Problem
+
+_ROOMY_LENGTHS = ((37, 53), (53, 37), (45, 45))
+_ROOMY = {"window_left": 7, "window_right": 3, "sink_tokens": 2, "softcap": 1.0, "scale": 0.3}
+_MOST_NAMED = 2
+_IGNORED = "Implement it, or take it out of the signature so that it is not claimed."
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    fit: str  # what the results fit
+    remedy: str = ""
+    #: What the kernel computes when it is given a problem.
+    instead: Callable[[Problem], Problem] = lambda problem: problem
+    #: Or how it would have to be called, as fields of `Kernel`.
+    called: Mapping[str, Any] = field(default_factory=dict)
+
+
+def sentences(subject: Subject) -> list[str]:
+    witnesses = list(_witnesses(subject))
+    if all(_fits(subject, Neighbour(""), *each) for each in witnesses):
+        return []
+    witnesses.append((subject.problem, subject.got))
+    fitting = [
+        neighbour
+        for neighbour in (*_declarable(subject.kernel, subject.case), *_slips(subject))
+        if all(_fits(subject, neighbour, *each) for each in witnesses)
+    ]
+    fitting = [each for each in fitting if each.called] or fitting
+    if len(fitting) > _MOST_NAMED:
+        return []
+    return [
+        f"The results {'also ' * bool(n)}fit {each.fit}. {each.remedy}".strip()
+        for n, each in enumerate(fitting)
+    ]
+
+
+def _witnesses(subject: Subject) -> Iterator[tuple[Problem, Got]]:
+    kernel, case = subject.kernel, subject.case
+    changes: list[dict[str, Any]] = [{"values": "normal"}, {"batch": 1}]
+    changes.append({"heads_q": 6, "heads_kv": 2} if case.gqa else {"heads_q": 2, "heads_kv": 2})
+    changes += [{x: each} for x, each in _ROOMY.items() if getattr(case, x) != DEFAULTS[x]]
+    lengths = [{"seq_q": q, "seq_k": k} for q, k in (*_ROOMY_LENGTHS, (case.max_q, 53))]
+    starts = [changed(kernel, case, each) for each in lengths]
+    for roomy in [each for each in starts if each][: len(_ROOMY_LENGTHS)] or [case]:
+        for each in changes:
+            roomy = changed(kernel, roomy, each) or roomy
+        problem = inputs.build(roomy, subject.device)
+        if kernel.empty_rows or not Visibility(problem).has_empty_rows():
+            try:
+                got = {name: each.clone() for name, each in Call(kernel, problem).run().items()}
+                yield dropout.with_keep(kernel, problem), got
+            except Unsupported:
+                continue
+
+
+def _fits(subject: Subject, neighbour: Neighbour, problem: Problem, got: Got) -> bool:
+    try:
+        if neighbour.called:
+            kernel = dataclasses.replace(subject.kernel, **neighbour.called)
+            got = {name: each.clone() for name, each in Call(kernel, problem).run().items()}
+            problem = dropout.with_keep(kernel, problem)
+        problem = neighbour.instead(problem)
+    except (InputError, Unsupported):
+        return False
+    if not subject.kernel.empty_rows and Visibility(problem).has_empty_rows():
+        return True  # anything may come of those
+    return subject.judge.fits(as_far_as(problem, got), got)
+
+
+def _with(changes: Callable[[Case], dict[str, Any]], problem: Problem) -> Problem:
+    return dataclasses.replace(problem, case=problem.case.replace(**changes(problem.case)))
+
+
+def _declare(declaration: str) -> str:
+    return f"If that is meant, declare @attncheck.kernel({declaration})."
+
+
+def _declarable(kernel: Kernel, case: Case) -> Iterator[Neighbour]:
+    if case.alignment_matters and "align" not in kernel.keywords:
+        other = next(each for each in ALIGNMENTS if each != kernel.align)
+        instead = partial(_with, lambda _: {"align": other})
+        yield Neighbour("the other alignment", _declare(f'align="{other}"'), instead)
+    base, declared = ("2", "2") if kernel.lse_base == "e" else ("e", '"e"')
+    yield Neighbour(
+        f"an LSE in base {base}", _declare(f"lse_base={declared}"), called={"lse_base": base}
+    )
+    if case.gqa:
+        heads = "head // group" if kernel.interleaved else "head % heads_kv"
+        yield Neighbour(
+            f"{'grouped' if kernel.interleaved else 'interleaved'} GQA heads, with KV head {heads}",
+            _declare("gqa=True" if kernel.interleaved else 'gqa="interleaved"'),
+            called={"interleaved": not kernel.interleaved},
+        )
+    if case.sink_logits:
+        yield Neighbour(
+            f"sink logits that are {'not ' * kernel.scaled_sinks}multiplied by the scale",
+            _declare(f"scaled_sinks={not kernel.scaled_sinks}"),
+            called={"scaled_sinks": not kernel.scaled_sinks},
+        )
+    sides = [x for x in ("left", "right") if getattr(case, f"window_{x}") is not None]
+    for side in [*sides, "both"] if len(sides) == 2 else sides:
+        declared = side if kernel.exclusive_window == "none" else "both"
+        ends = "both ends" if side == "both" else f"its {side} end"
+        fit = f"a window that leaves out {ends}, and so is one key narrower there"
+        if kernel.exclusive_window in (side, "both"):
+            fit = f"a window that includes {ends}"
+            others = {"left": "right", "right": "left"}
+            declared = others.get(side, "none") if kernel.exclusive_window == "both" else "none"
+        remedy = _declare(f'exclusive_window="{declared}"')
+        yield Neighbour(fit, remedy, called={"exclusive_window": declared})
+
+
+def _slips(subject: Subject) -> Iterator[Neighbour]:
+    """What no declaration should excuse."""
+    case, problem = subject.case, subject.problem
+
+    def of_case(fit: str, changes: Callable[[Case], dict[str, Any]], remedy: str = "") -> Neighbour:
+        return Neighbour(fit, remedy, partial(_with, changes))
+
+    def ignored(keyword: str, **off: Any) -> Neighbour:
+        return of_case(f"a kernel that ignores {keyword}", lambda _: off, _IGNORED)
+
+    def wider(side: str, by: int, x: Case) -> dict[str, Any]:
+        return {side: getattr(x, side) + by}
+
+    for side in ("left", "right"):
+        if getattr(case, name := f"window_{side}") is not None:
+            fit = f"a window that is one key too wide on the {side}"
+            yield of_case(fit, partial(wider, name, 1), "Both of its bounds are inclusive.")
+            remedy = f'Implement it, or declare @attncheck.kernel(accepts={{"{name}": None}}).'
+            off: dict[str, Any] = {name: None}
+            yield of_case(f"a window with no {side} bound", partial(_constant, off), remedy)
+    if case.window_left is not None or case.window_right is not None:
+        yield of_case(
+            "a right bound taken from the left one", lambda x: {"window_right": x.window_left}
+        )
+        yield of_case(
+            "a window whose sides are swapped",
+            lambda x: {"window_left": x.window_right, "window_right": x.window_left},
+        )
+    if case.window_left is not None and case.window_right is not None:
+        yield ignored("window", window_left=None, window_right=None)
+    for name in ("scale", "causal", "sink_tokens", "softcap", "dropout_p"):
+        if getattr(case, name) != DEFAULTS[name]:
+            yield ignored(name, **{name: DEFAULTS[name]})
+    if case.alignment_matters and "align" in subject.kernel.keywords:
+        yield ignored("align", align=next(each for each in ALIGNMENTS if each != case.align))
+    yield of_case("scores that are not scaled", lambda _: {"scale": 1.0})
+    yield of_case("scores that are scaled twice", lambda x: {"scale": x.softmax_scale**2})
+    for name in ("sink_logits", "bias", "mask", "topk_indices", "alibi_slopes"):
+        if getattr(problem, name) is not None:
+            yield Neighbour(f"a kernel that ignores {name}", _IGNORED, partial(_without, name))
+    for name in problem.descales:
+        yield Neighbour(f"a kernel that ignores {name}_descale", _IGNORED, partial(_unscaled, name))
+    if problem.mask is not None:
+        yield Neighbour("an inverted mask", "True means visible.", _inverted)
+    if problem.bias is not None and case.softmax_scale > 0:
+        yield Neighbour(
+            "a bias that is multiplied by the scale", "It is added after.", _scaled_bias
+        )
+
+
+def _constant(changes: dict[str, Any], _: Case) -> dict[str, Any]:
+    return changes
+
+
+def _without(name: str, problem: Problem) -> Problem:
+    nothing: dict[str, Any] = {name: None}
+    return dataclasses.replace(problem, **nothing)
+
+
+def _unscaled(operand: str, problem: Problem) -> Problem:
+    ones = torch.ones_like(problem.descales[operand])
+    return dataclasses.replace(problem, descales=problem.descales | {operand: ones})
+
+
+def _inverted(problem: Problem) -> Problem:
+    assert problem.mask is not None
+    return dataclasses.replace(problem, mask=~problem.mask)
+
+
+def _scaled_bias(problem: Problem) -> Problem:
+    """Its gradient is scaled too, so only the forward pass is compared."""
+    assert problem.bias is not None
+    bias = problem.bias.double() * problem.case.softmax_scale
+    return dataclasses.replace(problem, bias=bias, dout=None)

@@ -1,0 +1,107 @@
+"""A failure as a script that needs only torch and the kernel's library."""
+
+import dataclasses
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.call import Call
+from attncheck.properties.result import Result
+from attncheck.properties.scope import Scope
+from attncheck.properties.script import calls_text, kernel_text
+from attncheck.properties.script.calls_text import Step
+from attncheck.properties.script.data import Data
+from attncheck.properties.script.recording import Recording
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError
+from attncheck.reference.wording import printable
+
+FIRST_LINE = "# An attention kernel's failure, as attncheck found it."
+REPRODUCED = "REPRODUCED"
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    """Its `check_case` runs where the kernel does, and answers with the script as the message."""
+
+    failure: Result
+    notes: Sequence[str]
+
+    def check_case(
+        self,
+        kernel: Kernel,
+        case: Case,
+        device: torch.device,
+        suspects: Sequence[Arithmetic],
+        scope: Scope,
+    ) -> Result:
+        try:
+            text = self._script(kernel, device)
+        except InputError as error:
+            return Result(kernel=kernel.name, case=case, status="declined", message=str(error))
+        return Result(kernel=kernel.name, case=case, status="pass", message=text)
+
+    def _script(self, kernel: Kernel, device: torch.device) -> str:
+        source, data = kernel_text.text_of(kernel), Data()
+        body = "\n".join(_body(kernel, self.failure, device, data))
+        case = self.failure.case
+        v = f"k[..., : {case.value_dim}]" if case.shared_kv else "v"
+        passes = [calls_text.PASSES.format(v=v), *[calls_text.BACKWARD] * ("backward(" in body)]
+        function = "\n".join([data.helpers(), *passes, body])
+        return "\n".join(
+            [
+                FIRST_LINE,
+                *(f"# {x}".rstrip() for x in printable("\n".join(["", *self.notes])).splitlines()),
+                "",
+                source.code,
+                "",
+                f"def shows_the_failure(kernel, DATA, device={device.type!r}):",
+                "    import base64, zlib\n\n    import torch\n",
+                textwrap.indent(function, "    "),
+                "\n",
+                data.table().replace("DATA", "EXACT_INPUTS", 1),
+                '\nif __name__ == "__main__":',
+                f"    if shows_the_failure({source.name}, EXACT_INPUTS):",
+                f"        raise SystemExit({REPRODUCED!r})",
+                '    print("It did not fail.")\n',
+            ]
+        )
+
+
+def _body(kernel: Kernel, failure: Result, device: torch.device, data: Data) -> Iterator[str]:
+    recording = Recording(kernel, failure, device)
+
+    def steps(*chosen: Call) -> list[Step]:
+        return [
+            Step(x.call, x.direction, calls_text.described(x.call, x.arguments, data), x.leaves)
+            for x in recording.passes
+            if x.call in chosen
+        ]
+
+    calls = list(dict.fromkeys(each.call for each in recording.passes))
+    if failure.tensor == "dropout":
+        yield from calls_text.showing_dropout(steps(*(x for x in calls if x.reads_dropout)), data)
+        return
+    base, *further = (each for each in calls if not each.reads_dropout)
+    last, company = (further or [base])[-1], further * (failure.broken in ("stale", "graphs"))
+    if failure.kind == "overwrite":
+        yield from calls_text.checking_memory(steps(last))
+    elif failure.kind == "nondeterministic":
+        yield from calls_text.checking_bits(steps(base), kernel.deterministic)
+    elif not failure.measurements:
+        yield from calls_text.making(steps(last, *company), last, failure.trial, device.type)
+        yield from ["torch.cuda.synchronize()"] * (device.type == "cuda")
+        yield from calls_text.checking_form(last)
+    else:
+        # The last calls of a mask's reading are the plainest, and of a blamed `freed` the first.
+        order = further[::-1] if failure.broken in ("mask", "stale", "graphs") else further
+        call, tensor, measured, sigma = recording.first_wrong(order or [base])
+        passes = steps(call, *company)
+        if not company and tensor in ("out", "lse"):
+            passes = passes[:1]
+        yield from calls_text.making(passes, call, failure.trial, device.type)
+        yield ""
+        yield from calls_text.comparing(kernel, call, tensor, measured, sigma, data)

@@ -1,0 +1,197 @@
+"""The calls that a reproducer makes, and how it tells that they went wrong."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.call import GRADIENT_NAMES, Call
+from attncheck.properties.level import is_nonzero
+from attncheck.properties.measurement import WORST_LIMIT, Measurement
+from attncheck.properties.script import reference_text
+from attncheck.properties.script.data import Data
+from attncheck.reference.errors import InputError
+
+_MOST_SCORES = 2**28  # in one sequence, which the script's reference holds whole
+
+PASSES = """\
+def forward(given, needs_grad=()):
+    leaves = {{name: given[name].detach().requires_grad_() for name in needs_grad}}
+    keywords = {{**given, **leaves}}
+    q, k, v, dout = (keywords.pop(name, None) for name in ("q", "k", "v", "dout"))
+    results = kernel(q, k, {v}, **keywords)
+    out, lse = results if isinstance(results, (tuple, list)) else (results, None)
+    return {{"out": out, "lse": lse, "leaves": leaves, "dout": dout}}
+"""
+BACKWARD = """\
+def backward(results):
+    leaves = results["leaves"]
+    found = torch.autograd.grad(
+        results["out"], [*leaves.values()], results["dout"], materialize_grads=True
+    )
+    results.update({"d" + name.removesuffix("_logits"): x for name, x in zip(leaves, found)})
+"""
+_DIRTY = {
+    "cpu": "torch.use_deterministic_algorithms(True, warn_only=True)  # torch.empty then gives NaN",
+    "cuda": (
+        "# Leave NaN in the memory that is allocated next.\n"
+        "junk = [torch.full((2**n,), torch.nan, device=device) for n in [*range(7, 24)] * 8]\n"
+        "del junk"
+    ),
+}
+_REFILL = """\
+for name, each in given.items():
+    if torch.is_tensor(each):  # the same tensors, with new contents
+        earlier[name].untyped_storage().copy_(each.untyped_storage())
+        given[name] = earlier[name]"""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One pass of a call, with its arguments as they were."""
+
+    call: Call
+    direction: str
+    arguments: dict[str, str]  # as expressions
+    leaves: tuple[str, ...]
+
+
+def described(call: Call, arguments: dict[str, Any], data: Data) -> dict[str, str]:
+    keys = call.translation.keys
+    pages = keys.page_count if keys.paged else None
+    return {
+        name: data.expression(name, each, pages if name in "kv" else None)
+        for name, each in arguments.items()
+        if each is not None or name not in ("v", "dout")
+    }
+
+
+def given(step: Step, name: str = "given") -> str:
+    return "\n".join(
+        [f"{name} = dict(", *(f"    {x}={y}," for x, y in step.arguments.items()), ")"]
+    )
+
+
+def running(step: Step, arguments: str, results: str) -> str:
+    if step.direction == "backward":
+        return f"backward({results})"
+    return f"{results} = forward({arguments}{f', {[*step.leaves]}' * bool(step.leaves)})"
+
+
+def making(steps: Sequence[Step], judged: Call, trial: str | None, device: str) -> Iterator[str]:
+    """The judged call has `given` and `results`. Another may come before or between its passes."""
+    names = {
+        x.call: ("given", "results") if x.call is judged else ("earlier", "other") for x in steps
+    }
+    if trial == "graphs":
+        yield from _in_a_graph(steps, judged)
+        return
+    for step in steps:
+        if step.direction == "forward":
+            yield given(step, names[step.call][0])
+            if step.call is judged and trial == "stale:contents":
+                yield _REFILL
+        if trial == "freed":
+            yield _DIRTY[device]
+        yield running(step, *names[step.call])
+
+
+def _in_a_graph(steps: Sequence[Step], judged: Call) -> Iterator[str]:
+    first = [each for each in steps if each.call is steps[0].call]
+    passes = {x.direction: running(x, "earlier", "results") for x in first}.values()
+    yield given(steps[0], "earlier")
+    yield "stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()\ntorch.cuda.synchronize()"
+    for context in ("torch.cuda.stream(stream)", "torch.cuda.graph(graph, stream=stream)"):
+        yield "\n    ".join([f"with {context}:", *passes])
+    yield given(next(each for each in steps if each.call is judged))
+    yield _REFILL
+    yield "graph.replay()"
+
+
+def comparing(
+    kernel: Kernel, call: Call, tensor: str, measured: Measurement, sigma: Tensor, data: Data
+) -> Iterator[str]:
+    """With the float64 reference, by the one rule that the tensor broke."""
+    case = call.problem.case
+    if case.scores // case.batch > _MOST_SCORES:
+        raise InputError("the case is too large for a script's plain reference; use a smaller one")
+    yield reference_text.reference(kernel, call, tensor, data) + "\n"
+    sigma = call.translation.regrouped(tensor, sigma) if kernel.interleaved else sigma
+    sigma = sigma / (math.log(2) if tensor == "lse" and kernel.lse_base == "2" else 1)
+    sigma = sigma * (abs(case.softmax_scale) if tensor == "dsink" and kernel.scaled_sinks else 1)
+    is_local, result = measured.worst > WORST_LIMIT, f'results["{tensor}"]'
+    if tensor in ("dbias", "dsink"):
+        yield f"got, wanted = {result}.double(), sum(map(expected, range({case.batch})))"
+    else:
+        lengths = case.lengths_k if tensor in ("dk", "dv") else case.lengths_q
+        chosen = [measured.index[0]] if is_local else [*range(case.batch)]
+        sigma = torch.cat([sigma[b, :, : lengths[b]] for b in chosen], 1)
+        sequences = f"{chosen}" if is_local else f"range({case.batch})"
+        taken = reference_text.taken(call, tensor, result)
+        yield f"got = torch.cat([{taken} for b in {sequences}], 1)"
+        yield f"wanted = torch.cat([expected(b) for b in {sequences}], 1)"
+    yield "# For each element, the error that the roundings of a sound kernel can bring."
+    yield f"sigma = {data.compact('sigma', sigma.float().clamp_min(2.0**-126))}"
+    yield "errors = torch.where((got == wanted) | sigma.isinf(), 0, (got - wanted) / sigma)"
+    yield "errors = errors.detach().nan_to_num(torch.inf, torch.inf, torch.inf)"
+    yield "place = tuple(map(int, torch.unravel_index(errors.abs().argmax(), errors.shape)))"
+    yield "found, right = got[place].item(), wanted[place].item()"
+    yield f'print(f"{tensor}{{list(place)}}: got {{found:.7g}}, expected {{right:.7g}}")'
+    live = "errors[(got != 0) | (wanted != 0)]"
+    name, figure, limit = "largest", "errors.abs().max()", WORST_LIMIT
+    if not is_local and measured.rms > measured.rms_limit:
+        name, figure, limit = "RMS", f"{live}.square().mean().sqrt()", measured.rms_limit
+    elif not is_local:
+        signed = "(errors * wanted.sign())" if measured.mean == measured.bias else "errors"
+        name, figure, limit = "mean", f"{signed}{live[6:]}.mean().abs()", measured.mean_limit
+    yield f"error = {figure}.item()"
+    yield f'print(f"The {name} error is {{error:,.1f}} sigma, where {limit:.2g} is allowed.")'
+    yield f"return error > {limit:.4g}"
+
+
+def checking_form(call: Call) -> Iterator[str]:
+    for name, (shape, dtype) in call.forms().items():
+        yield f'each, form = results["{name}"], ({shape}, {dtype})'
+        yield "if each is not None and (each.shape, each.dtype) != form:"
+        yield f'    print("{name} is", (tuple(each.shape), each.dtype), "and should be", form)'
+        yield "    return True"
+
+
+def checking_memory(steps: Sequence[Step]) -> Iterator[str]:
+    yield given(steps[0])
+    yield "memory = {name: x.untyped_storage() for name, x in given.items() if torch.is_tensor(x)}"
+    yield "before = {name: each.tolist() for name, each in memory.items()}"
+    yield from (running(step, "given", "results") for step in steps)
+    yield "changed = [name for name, each in memory.items() if each.tolist() != before[name]]"
+    yield 'print("The memory of these inputs changed:", changed)'
+    yield "return bool(changed)"
+
+
+def checking_bits(steps: Sequence[Step], deterministic: str) -> Iterator[str]:
+    gradients = [GRADIENT_NAMES[name] for name in steps[-1].leaves if len(steps) > 1]
+    names = ["out", "lse", *gradients * (deterministic == "both")]
+    yield given(steps[0])
+    yield "runs = []\nfor _ in range(20):"
+    yield from (f"    {running(step, 'given', 'results')}" for step in steps)
+    yield f"    names = [x for x in {names} if results[x] is not None]"
+    yield "    runs.append({x: results[x].detach().nan_to_num() for x in names})"
+    yield "differ = {x for run in runs for x in run if not run[x].equal(runs[0][x])}"
+    yield 'print("Not the same in every call:", sorted(differ))'
+    yield "return bool(differ)"
+
+
+def showing_dropout(steps: Sequence[Step], data: Data) -> Iterator[str]:
+    yield "# Q is 0 and V is one-hot, so an element of out is 0 where its weight is dropped."
+    yield "same = True"
+    for step in steps:
+        kept = is_nonzero(step.call.given["out"].detach())
+        yield given(step)
+        yield running(step, "given", "results")
+        yield 'print((results["out"] != 0).int())'
+        yield f'same &= (results["out"] != 0).equal({data.compact("kept", kept)})'
+    yield 'print("These are the masks that the comment above describes:", same)'
+    yield "return same"

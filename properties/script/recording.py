@@ -1,0 +1,71 @@
+"""The calls in which a failure showed."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.kernels.contract import DIFFERENTIABLE, Kernel
+from attncheck.properties import agreement, dropout, inputs
+from attncheck.properties.call import RECORD, Call
+from attncheck.properties.layouts import bytes_of
+from attncheck.properties.measurement import Measurement
+from attncheck.properties.result import FATAL, Result
+from attncheck.properties.scope import scope_of_trial
+from attncheck.properties.script.data import SPREAD
+from attncheck.properties.subject import as_far_as
+from attncheck.reference.errors import InputError
+
+
+@dataclass(frozen=True)
+class Pass:
+    call: Call
+    direction: str
+    arguments: dict[str, Any]  # as they were before the call
+    leaves: tuple[str, ...]
+
+
+class Recording:
+    def __init__(self, kernel: Kernel, failure: Result, device: torch.device) -> None:
+        self._kernel = kernel
+        self.passes: list[Pass] = []
+        if failure.kind in FATAL:  # it cannot be run, so this is what would be
+            call = Call(kernel, inputs.build(failure.variant or failure.case, device))
+            wanted = DIFFERENTIABLE if kernel.gradients is None else kernel.gradients
+            has_backward = "dout" in call.tensors() and wanted
+            leaves = tuple(x for x in wanted if x in call.tensors() and has_backward)
+            for direction in ("forward", "backward")[: 1 + bool(leaves)]:
+                self.passes.append(Pass(call, direction, call.arguments, leaves))
+            return
+        with contextlib.ExitStack() as stack:
+            stack.callback(RECORD.reset, RECORD.set(self._note))
+            scope = scope_of_trial(failure.trial)
+            if not agreement.check_case(kernel, failure.case, device, failure.fits, scope).failed:
+                raise InputError("the case did not fail again, so there is nothing to write")
+
+    def _note(self, call: Call, direction: str) -> None:
+        earlier = next((each for each in self.passes if each.call is call), None)
+        if earlier and direction == "forward" and earlier.leaves != tuple(call.leaves):
+            self.passes.remove(earlier)  # it refused to be differentiated
+        copies = earlier.arguments if earlier else {x: _kept(y) for x, y in call.arguments.items()}
+        self.passes.append(Pass(call, direction, copies, tuple(call.leaves)))
+
+    def first_wrong(self, calls: Sequence[Call]) -> tuple[Call, str, Measurement, Tensor]:
+        """With its first tensor at fault, what was measured of that, and its sigmas."""
+        judge = agreement.judge_of(self._kernel)
+        for call, got in [(x, {n: t.clone() for n, t in x.results().items()}) for x in calls]:
+            call.problem = dropout.with_keep(self._kernel, call.problem)
+            expectation = judge.expect(as_far_as(call.problem, got))
+            if name := (result := judge.verdict(call.problem, got, expectation)).tensor:
+                return call, name, result.measurements[name], expectation.tensors[name].sigma
+        raise InputError("no single call shows this failure, so there is nothing to write")
+
+
+def _kept(value: Any) -> Any:
+    if not isinstance(value, Tensor) or value.untyped_storage().nbytes() >= SPREAD:
+        return value
+    memory = bytes_of(value).clone().untyped_storage()
+    return value.new_empty(0).set_(memory, value.storage_offset(), value.shape, value.stride())

@@ -1,0 +1,147 @@
+"""Attention in float64 as a few lines of plain torch, with only the features that a case has."""
+
+import textwrap
+from collections.abc import Iterator
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.call import GRADIENT_NAMES, Call
+from attncheck.properties.script.data import Data
+from attncheck.properties.storage import Storage
+
+_LEAVES = {gradient: name for name, gradient in GRADIENT_NAMES.items()}
+
+
+def reference(kernel: Kernel, call: Call, tensor: str, data: Data) -> str:
+    """It defines `queries(x, b)`, `keys(x, b)` and `expected(b)`, of the arguments in `given`."""
+    case, translation = call.problem.case, call.translation
+    parts = [
+        f"lengths_q, lengths_k = {_listed(case.lengths_q)}, {_listed(case.lengths_k)}",
+        _taking("queries", "lengths_q", translation.queries, call),
+        _taking("keys", "lengths_k", translation.keys, call),
+        "def expected(b):\n"
+        + textwrap.indent("\n".join(_steps(kernel, call, tensor, data)), "    "),
+    ]
+    return "\n\n".join(parts)
+
+
+def taken(call: Call, tensor: str, of: str) -> str:
+    """An expression for sequence `b` of a result as the kernel gave it."""
+    if tensor != "lse":
+        return f"{'keys' if tensor in ('dk', 'dv') else 'queries'}({of}, b)"
+    if call.translation.queries.flat:
+        return f"queries({of}.T[..., None], b)"
+    return f"{of}[b, :, : lengths_q[b], None].double()"
+
+
+def _listed(numbers: tuple[int, ...]) -> str:
+    return (
+        f"[{numbers[0]}] * {len(numbers)}"
+        if len({*numbers}) == 1 < len(numbers)
+        else f"{[*numbers]}"
+    )
+
+
+def _taking(name: str, lengths: str, storage: Storage, call: Call) -> str:
+    lines = [f"def {name}(x, b):", '    """(heads, length, dim)"""']
+    turned = ".transpose(0, 1)" * (storage.head_axis > storage.token_axis)
+    if storage.paged:
+        lines.append(f"    pages = [x[page].double(){turned} for page in {_pages(call)}]")
+        lines.append(
+            f"    return torch.cat(pages or [x[0].double(){turned}], 1)[:, : {lengths}[b]]"
+        )
+    elif storage.flat:
+        lines.append(f"    start = {storage.starts[:-1].tolist()}[b]")
+        lines.append(f"    return x[start : start + {lengths}[b]].double(){turned}")
+    else:
+        lines.append(f"    return x[b].double(){turned}[:, : {lengths}[b]]")
+    return "\n".join(lines)
+
+
+def _pages(call: Call) -> str:
+    if call.problem.case.paging == "csr":
+        return 'given["kv_indices"][given["kv_indptr"][b] : given["kv_indptr"][b + 1]].tolist()'
+    return f'given["block_table"][b, : -(-lengths_k[b] // {call.problem.case.page_size})].tolist()'
+
+
+def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]:
+    case, tensors = call.problem.case, call.tensors()
+    each_head = (
+        f".repeat({case.group}, 1, 1)"
+        if kernel.interleaved
+        else f".repeat_interleave({case.group}, 0)"
+    )
+    each_head *= case.gqa
+    for name in "qkv"[: 3 - case.shared_kv]:
+        yield f'{name} = {"queries" if name == "q" else "keys"}(given["{name}"], b)'
+        if f"{name}_descale" in tensors:
+            scales = f'given["{name}_descale"][b, :, None, None]{each_head * (name == "q")}'
+            yield f"{name} = {name} * {scales}"
+        if f"{name}_page_descale" in tensors:
+            yield f'scales = given["{name}_page_descale"][{_pages(call)}]'
+            each_key = f"repeat_interleave({case.page_size}, 1)[:, : lengths_k[b], None]"
+            yield f"{name} = {name} * scales.T.{each_key}"
+    yield from (f'{x} = given["{x}"].double()' for x in ("bias", "sink_logits") if x in tensors)
+    if tensor in _LEAVES:
+        yield f"{_LEAVES[tensor]} = leaf = {_LEAVES[tensor]}.detach().requires_grad_()"
+    if case.shared_kv:
+        yield f"v = k[..., : {case.value_dim}]"
+    yield f"scores = q @ k{each_head}.mT * {case.softmax_scale!r}"
+    yield from _scores(call, each_head)
+    if case.sink_logits:
+        scaled = f" * {case.softmax_scale!r}" * kernel.scaled_sinks
+        yield f"sink = sink_logits[:, None, None]{scaled}"
+        yield "scores = torch.cat([scores, sink.expand(-1, lengths_q[b], 1)], 2)"
+    if tensor == "lse":
+        lse = "scores.logsumexp(2, keepdim=True)" + " / 0.6931471805599453" * (
+            kernel.lse_base == "2"
+        )
+        if kernel.empty_lse is not None and not case.sink_logits:
+            lse = f'({lse}).nan_to_num(neginf=float("{kernel.empty_lse}"))'
+        yield f"return {lse}"
+        return
+    yield "empty = scores.isneginf().all(2, keepdim=True)  # such a row gives 0"
+    yield "weights = scores.masked_fill(empty, 0).softmax(2).masked_fill(empty, 0)"
+    if case.sink_logits:
+        yield "weights = weights[..., :-1]"
+    if (keep := call.problem.keep) is not None:
+        keep = call.translation.regrouped("mask", keep) if kernel.interleaved else keep
+        yield "# The weights that the kernel kept, read from its output with Q = 0 and one-hot V."
+        yield f"keep = {data.compact('keep', keep)}[b, :, : lengths_q[b], : lengths_k[b]]"
+        yield f"weights = weights * keep / (1 - {case.dropout_p!r})"
+    yield f"out = weights @ v{each_head}"
+    if tensor == "out":
+        yield "return out"
+    else:
+        yield 'return torch.autograd.grad(out, leaf, queries(given["dout"], b))[0]'
+
+
+def _scores(call: Call, each_head: str) -> Iterator[str]:
+    case, tensors = call.problem.case, call.tensors()
+    part = f".expand({case.batch}, -1, -1, -1)[b, :, : lengths_q[b], : lengths_k[b]]"
+    if case.softcap is not None:
+        yield f"scores = {case.softcap!r} * torch.tanh(scores / {case.softcap!r})"
+    if "bias" in tensors:
+        yield f"scores = scores + bias{part}"
+    right, left, hidden = 0 if case.causal else case.window_right, case.window_left, []
+    if right is not None or left is not None or case.alibi or "topk_indices" in tensors:
+        yield "i = torch.arange(lengths_q[b], device=device)[:, None]"
+        yield "j = torch.arange(lengths_k[b], device=device)"
+        if case.align == "bottom_right":
+            yield "i = i + lengths_k[b] - lengths_q[b]  # the last query stands at the last key"
+    if case.alibi:
+        yield 'scores = scores - given["alibi_slopes"].double()[:, None, None] * (i - j).abs()'
+    if right is not None:
+        hidden.append(f"j > i + {right}" if right else "j > i")
+    if left is not None:
+        hidden.append(
+            f"(j < i - {left}) & (j >= {case.sink_tokens})"
+            if case.sink_tokens
+            else f"j < i - {left}"
+        )
+    if "mask" in tensors:
+        hidden.append(f'~given["mask"]{part}')
+    if "topk_indices" in tensors:
+        hidden.append(
+            f'(given["topk_indices"][b, :, : lengths_q[b], :, None] != j).all(2){each_head}'
+        )
+    yield from (f"scores = scores.masked_fill({each}, -torch.inf)" for each in hidden)

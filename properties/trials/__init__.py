@@ -1,0 +1,116 @@
+"""The properties beyond the comparison of values. Each is made of trials on a case that passed."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Iterator
+
+import torch
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.memory import is_out_of_memory
+from attncheck.properties.raised import is_from_a_call, result_of_raising
+from attncheck.properties.result import Result
+from attncheck.properties.scope import DRAWN_TRIALS, Scope, members, property_of, read_names
+from attncheck.properties.subject import NotApplicable, Subject, Trial
+from attncheck.properties.trials import independence, invariance, offsets, poison, readback, state
+from attncheck.reference.case import Case
+from attncheck.reference.errors import Unsupported, about, unknown
+
+# `inputs` is not among them: it watches the call whose values are compared.
+TRIALS: dict[str, Trial] = {
+    **independence.TRIALS,
+    **readback.TRIALS,
+    **poison.TRIALS,
+    **invariance.TRIALS,
+    **state.TRIALS,
+    **offsets.TRIALS,
+}
+# The scores and elements that the trials of one case may go through, in some seconds.
+_WORK = {"cpu": 2**24, "cuda": 2**30}
+
+
+def read_selection(given: object) -> tuple[str, ...]:
+    names = read_names(given)
+    for name in names:
+        if ":" in name and name not in TRIALS:
+            raise unknown("trial", name, TRIALS)
+    return names
+
+
+def exemptions(kernel: Kernel) -> frozenset[str]:
+    with about(f"kernel {kernel.name}: exempt"):
+        return members(read_selection(kernel.exempt)) if kernel.exempt else frozenset()
+
+
+def fitted(scope: Scope, kernel: Kernel, case: Case, device: torch.device) -> Scope:
+    """Without what the kernel is exempt from. Unless they were named, a large case gets few."""
+    if scope.most is None and scope.names == Scope().names:
+        tokens = case.batch * (case.heads_q * case.max_q + case.heads_kv * case.max_k)
+        affordable = _WORK[device.type] // (case.scores + tokens * (case.head_dim + case.value_dim))
+        if affordable < len(TRIALS):
+            scope = dataclasses.replace(scope, most=max(affordable, DRAWN_TRIALS))
+    if not (exempt := Scope(names=exemptions(kernel))).names:
+        return scope
+    names = frozenset(x for x in (*TRIALS, "inputs") if scope.has(x) and not exempt.has(x))
+    return dataclasses.replace(scope, names=names)
+
+
+def made(subject: Subject, compared: Result, scope: Scope) -> Result:
+    """The result of the comparison with the trials that passed, or else the first that failed."""
+    done, left = list(compared.trials), math.inf if scope.most is None else scope.most
+    if compared.failed and compared.measurements and scope.has("freed"):
+        trials: Iterator[tuple[str, Trial, bool]] = iter([("freed", poison.BLAME_FREED, True)])
+    else:
+        trials = _in_order(subject, scope) if compared.status == "pass" else iter(())
+    try:
+        for name, trial, always in trials:
+            if left <= 0 and not always:
+                break
+            try:
+                failure = _make(subject, name, trial)
+            except NotApplicable:
+                continue
+            done.append(name)
+            left -= not always
+            if failure and (failure.measurements or not compared.failed):
+                return dataclasses.replace(
+                    failure,
+                    case=subject.case,
+                    trials=tuple(done),
+                    trial=name,
+                    variant=subject.variant,
+                    unchecked=compared.unchecked,
+                )
+    finally:
+        subject.begin(None)
+    return compared if compared.failed else dataclasses.replace(compared, trials=tuple(done))
+
+
+def _in_order(subject: Subject, scope: Scope) -> Iterator[tuple[str, Trial, bool]]:
+    """Those that are always made, and then a draw by weight that the case decides."""
+    generator, ranks = random.Random(str(subject.case)), {}
+    for name, trial in TRIALS.items():
+        wait = generator.expovariate(1)
+        if scope.has(name):
+            weight = trial.weight(subject) if callable(trial.weight) else trial.weight
+            ranks[name] = wait / weight
+    for name in ranks if scope.most is None else sorted(ranks, key=ranks.__getitem__):
+        yield name, TRIALS[name], not ranks[name]
+
+
+def _make(subject: Subject, name: str, trial: Trial) -> Result | None:
+    subject.begin(name)
+    try:
+        return trial.make(subject)
+    except NotApplicable:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Unsupported) or is_out_of_memory(error):
+            raise NotApplicable from None
+        if not is_from_a_call(error):
+            raise
+        failure = result_of_raising(subject.kernel.name, subject.case, error)
+        on = f", on {subject.variant}" if subject.variant else ""
+        when = f"That was in a further call for the {property_of(name)} property{on}."
+        return dataclasses.replace(failure, message=f"{failure.message}\n{when}")

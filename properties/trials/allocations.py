@@ -1,0 +1,118 @@
+"""Reaching the memory that a kernel allocates for itself: to fill it, and to guard its end."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from attncheck.properties.layouts import bytes_of
+
+BAND = 4096  # bytes
+_BAND_BYTE = 0xFB
+_MOST_GUARDED = 64  # the first allocations of a pass; they are kept alive
+_UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_ZEROED = ("zeros", "zeros_like", "new_zeros")
+_M_PERTURB = -6  # glibc's option to fill what malloc returns with the complement of a byte
+_SMALL_BLOCK = 2**20  # torch's GPU allocator takes a larger request from another pool
+
+
+class _Allocations(TorchDispatchMode):
+    """It sees what Python and C++ extensions ask of torch, but not the inside of an operator."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares each worker the import of torch's compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_plain = type(result) is Tensor and result.layout == torch.strided
+        if is_plain and result.device == self._device and result.numel():
+            self.see(func.__name__.partition(".")[0], result)
+        return result
+
+    def see(self, operator: str, result: Tensor) -> None:
+        raise NotImplementedError
+
+    def where_possible(self) -> contextlib.AbstractContextManager[object]:
+        """`torch.compile` gives up on a function that it meets under a dispatch mode."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        return contextlib.nullcontext() if dynamo and dynamo.counters.get("stats") else self
+
+
+class Guarded(_Allocations):
+    """A band follows each new tensor."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._bands: dict[int, tuple[Tensor, str]] = {}
+
+    def see(self, operator: str, result: Tensor) -> None:
+        if operator in ("resize_", "resize_as_"):  # it may grow into its band
+            self._bands.pop(result.untyped_storage().data_ptr(), None)
+        elif operator in _UNSET + _ZEROED and len(self._bands) < _MOST_GUARDED:
+            own = bytes_of(result)
+            memory = torch.cat([own, own.new_full((BAND,), _BAND_BYTE)])
+            result.set_(memory.untyped_storage(), 0, result.shape, result.stride())
+            what = f"{str(result.dtype).removeprefix('torch.')} tensor of shape {(*result.shape,)}"
+            self._bands[memory.data_ptr()] = memory[-BAND:], what
+
+    def overrun(self) -> str | None:
+        for band, what in self._bands.values():
+            if len(written := (band != _BAND_BYTE).nonzero()):
+                return (
+                    "The kernel wrote past the end of its own memory.\n"
+                    f"It changed bytes {int(written[0])} to {int(written[-1])} after a {what}."
+                )
+        return None
+
+
+class _Filled(_Allocations):
+    def __init__(self, device: torch.device, byte: int) -> None:
+        super().__init__(device)
+        self._byte = byte
+
+    def see(self, operator: str, result: Tensor) -> None:
+        if operator in _UNSET and result.is_floating_point():
+            bytes_of(result).fill_(self._byte)
+
+
+@contextlib.contextmanager
+def filled(device: torch.device, byte: int) -> Iterator[None]:
+    """Memory that is allocated in here holds that byte."""
+    mallopt = None
+    if device.type == "cuda":
+        _fill_cached_blocks(device, byte)
+    elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_PERTURB, 0x100 | (byte ^ 0xFF))  # 0 would switch it off
+    try:
+        with _Filled(device, byte).where_possible():
+            yield
+    finally:
+        if mallopt:
+            mallopt(_M_PERTURB, 0)
+
+
+def _fill_cached_blocks(device: torch.device, byte: int) -> None:
+    """The same call has been made before, so the blocks that it needs are among them."""
+    if torch.cuda.get_allocator_backend() != "native":
+        return
+    stream, sizes = torch.cuda.current_stream(device).cuda_stream, []
+    for segment in torch.cuda.memory_snapshot():
+        if segment["device"] == device.index and segment["stream"] == stream:
+            for size in (x["size"] for x in segment["blocks"] if x["state"] == "inactive"):
+                step = _SMALL_BLOCK if segment["segment_type"] == "small" else size
+                sizes += [min(step, size - start) for start in range(0, size, step)]
+    held = [torch.empty(size, dtype=torch.uint8, device=device) for size in sorted(sizes)[::-1]]
+    for block in held:
+        block.fill_(byte)

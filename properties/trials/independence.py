@@ -1,0 +1,142 @@
+"""Dropout: one weight's fate must say nothing of another's.
+
+For pairs of weights, we take those whose first has the rarer fate, and count the drops among their
+seconds. No weight is in two pairs, so under independence that count is binomial.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from attncheck.properties import dropout
+from attncheck.properties.result import Result
+from attncheck.properties.subject import NotApplicable, Subject, Trial, require
+from attncheck.reference.masks import Visibility
+
+_AXES = ("sequences", "heads", "queries", "keys")
+_MOST_PLANES = 32  # of (sequence, head), which are all compared with each other
+_MOST_WEIGHTS = 2**20  # in the corner of the mask that is looked at
+_STRIPE = 16
+_FEWEST = 64  # visible weights; with fewer, even equal masks could be chance
+
+# Whether each weight was dropped, and whether that is known because its key is visible.
+Fates = tuple[Tensor, Tensor]
+
+
+def _fates(subject: Subject, keep: Tensor) -> Fates:
+    rows = max(64, _MOST_WEIGHTS // keep[:, :, 0].numel())
+    keep = keep[:, :, :rows]
+    known = Visibility(subject.problem).visible(slice(rows))[..., : keep.shape[3]].expand_as(keep)
+    require(known.sum() >= _FEWEST)
+    return (known & ~keep).cpu(), known.cpu()
+
+
+def _at(fates: Fates, index: Sequence[slice | Tensor]) -> Fates:
+    return fates[0][(*index,)], fates[1][(*index,)]
+
+
+def _slack(p: float) -> float:
+    """A generator's slight bias is no fault. A mask that is shared is far beyond this."""
+    return max(dropout.RATE_STEP, min(p, 1 - p) / 4)
+
+
+def _rare(fates: Fates, p: float) -> Tensor:
+    dropped, known = fates
+    return dropped if p <= 0.5 else known & ~dropped
+
+
+def _evidence(dropped: int, count: int, p: float) -> str:
+    fate = "dropped" if p <= 0.5 else "kept"
+    return (
+        f"Of {count:,} weights whose counterpart is {fate}, {dropped / count:.0%} are dropped, "
+        f"at p={p}."
+    )
+
+
+def _dependence(first: Fates, second: Fates, p: float) -> str | None:
+    chosen = _rare(first, p) & second[1]
+    count, dropped = int(chosen.sum()), int((chosen & second[0]).sum())
+    unlikely = dropout.is_unlikely(dropped, count, p, _slack(p))
+    return _evidence(dropped, count, p) if unlikely else None
+
+
+def _between_planes(fates: Fates, p: float) -> Iterator[str]:
+    heads = fates[0].shape[1]
+    rare, dropped, known = (
+        each.flatten(0, 1)[:_MOST_PLANES].flatten(1).float() for each in (_rare(fates, p), *fates)
+    )
+    counts, drops = ((rare @ each.T).triu(1).long() for each in (known, dropped))
+    for first, second in zip(
+        *dropout.is_unlikely(drops.numpy(), counts.numpy(), p, _slack(p)).nonzero(), strict=True
+    ):
+        one, other = ("sequence {}, head {}".format(*divmod(x, heads)) for x in (first, second))
+        evidence = _evidence(int(drops[first, second]), int(counts[first, second]), p)
+        yield f"The dropout masks of {one} and of {other} are not independent.\n{evidence}"
+
+
+def _along_axes(fates: Fates, p: float) -> Iterator[str]:
+    """A counter that misses a term repeats with each step of that axis, or with each tile."""
+    for axis, name in enumerate(_AXES):
+        length = fates[0].shape[axis]
+        for lag in sorted({*(1 << x for x in range(length.bit_length())), 3, 48, 96, 192}):
+            firsts = torch.arange(max(0, length - lag))
+            firsts = firsts[firsts // lag % 2 == 0]
+            one, other = (_at(fates, [*[slice(None)] * axis, firsts + n]) for n in (0, lag))
+            if evidence := _dependence(one, other, p):
+                yield f"The dropout masks of {name} {lag} apart are not independent.\n{evidence}"
+
+
+def _along_diagonals(fates: Fates, p: float) -> Iterator[str]:
+    """A counter that adds two indices repeats where one rises and the other falls."""
+    for one, other in ((0, 1), (1, 2), (1, 3), (2, 3)):
+        for step in (1, -1):
+            first, second = [slice(None)] * 4, [slice(None)] * 4
+            first[one], second[one] = slice(0, fates[0].shape[one] - 1, 2), slice(1, None, 2)
+            first[other], second[other] = (slice(-1), slice(1, None))[::step]
+            if evidence := _dependence(_at(fates, first), _at(fates, second), p):
+                both = f"{_AXES[one]} and {_AXES[other]}"
+                yield f"The dropout mask repeats along a diagonal of {both}.\n{evidence}"
+
+
+def _uneven(fates: Fates, p: float) -> Iterator[str]:
+    for axis, name in enumerate(_AXES):
+        width = 1 if axis < 2 else _STRIPE
+        sums = (each.sum([n for n in range(4) if n != axis]) for each in fates)
+        padded = (torch.nn.functional.pad(each, (0, -len(each) % width)) for each in sums)
+        drops, counts = (each.view(-1, width).sum(1).numpy() for each in padded)
+        for place in dropout.is_unlikely(drops, counts, p, _slack(p)).nonzero()[0]:
+            some = f"{name} {place * width} to {place * width + width - 1}"
+            where = some if width > 1 else f"{name[:-1]} {place}"
+            share = drops[place] / counts[place]
+            yield f"In {where}, dropout removed {share:.0%} of {counts[place]:,} weights at p={p}."
+
+
+def _independent(subject: Subject) -> Result | None:
+    keep, p = subject.problem.keep, subject.case.dropout_p
+    if keep is None:
+        raise NotApplicable
+    fates = _fates(subject, keep)
+    for find in (_uneven, _along_axes, _along_diagonals, _between_planes):
+        if message := next(find(fates, p), None):
+            return subject.failure("wrong", message, tensor="dropout")
+    return None
+
+
+def _reseeded(subject: Subject) -> Result | None:
+    problem, case = subject.problem, subject.case
+    if problem.keep is None:
+        raise NotApplicable
+    keys, other = min(case.max_k, case.value_dim), case.replace(seed=case.seed ^ 1)
+    first = _fates(subject, problem.keep[..., :keys])
+    keep = dropout.recover_keep(subject.kernel, dataclasses.replace(problem, case=other), keys)
+    if evidence := _dependence(first, _fates(subject, keep), case.dropout_p):
+        seeds = f"seeds {case.seed} and {other.seed}"
+        message = f"The dropout masks of {seeds} are not independent.\n{evidence}"
+        return subject.failure("wrong", message, tensor="dropout")
+    return None
+
+
+TRIALS = {"dropout:positions": Trial(_independent, math.inf), "dropout:seed": Trial(_reseeded, 3)}

@@ -1,0 +1,212 @@
+"""Invariance: changes that leave a result as it was, but for rounding.
+
+Both results are held to the one expected value, so that each may round in its own way.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.properties.judging import Got
+from attncheck.properties.level import with_values
+from attncheck.properties.noise import Noise
+from attncheck.properties.result import Result
+from attncheck.properties.subject import Subject, Trial, require
+from attncheck.properties.trials.parts import ALL, part, put_back
+from attncheck.reference.case import Case
+from attncheck.reference.expected import Expectation, Expected
+from attncheck.reference.fields import EXTREME_VALUES, PAGINGS, VARLENS
+from attncheck.reference.masks import Visibility
+from attncheck.reference.problem import Problem
+from attncheck.reference.roundings import Roundings
+
+# What changed keys are multiplied by. The larger one outweighs a mask that only adds -10,000.
+_LOUD, _DEAFENING = -16.0, -2048.0
+_LOUD_VALUES = 64.0  # as in the recipe `large`, within which dP fits fp16
+_LARGEST_KEY = 2.0**13
+
+
+def _pick(subject: Subject, label: str, count: int) -> int:
+    return Noise(subject.case.seed, subject.device).pick(label, count)
+
+
+def _run_with_loud(subject: Subject, keys: Tensor, factor: float) -> Got:
+    """With other, larger K and V at `keys`, which is broadcastable to (batch, heads_kv, keys)."""
+    problem, case = subject.problem, subject.case
+    if Roundings(subject.kernel.arithmetic, case).prescaled:
+        factor = -1.0  # its 16-bit scores or scaled keys would overflow
+
+    def replaced(stored: Tensor, loud: Tensor) -> Tensor:
+        most = min(torch.finfo(stored.dtype).max, _LARGEST_KEY)
+        return torch.where(keys[..., None], loud.clamp(-most, most), stored.float())
+
+    k = replaced(problem.k, problem.k.float() * factor).to(problem.k.dtype)
+    noise = Noise(case.seed, subject.device).normal("loud", problem.v.shape[2:]).float()
+    v = replaced(problem.v, noise * (1 if case.shared_kv else _LOUD_VALUES))
+    loud = with_values(dataclasses.replace(problem, k=k), v)
+    return subject.call(loud).run(backward=not case.dropout_p)  # which would raise dP further
+
+
+def _only_where(subject: Subject, got: Got, where: dict[str, Tensor]) -> Got:
+    return {
+        name: torch.where(chosen, got[name], subject.got[name])
+        for name, chosen in where.items()
+        if name in got and name in subject.got
+    }
+
+
+def _is_broadcast(case: Case, axis: str) -> bool:
+    return f"broadcast_{axis}" in (case.layout_k, case.layout_v)
+
+
+def _hidden_keys(subject: Subject) -> Result | None:
+    case, visibility = subject.case, Visibility(subject.problem)
+    first = _pick(subject, "hidden from", case.max_q)
+    scattered = case.mask != "none" or case.bias == "neg_inf"
+    rows = slice(first, min(first + (1 if scattered else case.max_q // 8 + 1), first + 16))
+    seen = visibility.visible(rows).any(2).expand(case.batch, case.heads_q, -1)
+    seen = seen.unflatten(1, (case.heads_kv, -1)).any(2)
+    for axis, name in enumerate(("batch", "heads")):
+        seen = seen.any(axis, keepdim=True) if _is_broadcast(case, name) else seen
+    require(seen.any() and (~seen & visibility.keys_in_use[..., 0]).any())
+    factor = _DEAFENING if case.values in EXTREME_VALUES else _LOUD
+    chosen = torch.zeros(case.max_q, 1, dtype=torch.bool, device=subject.device)
+    chosen[rows] = True
+    got = _run_with_loud(subject, ~seen, factor)
+    got = _only_where(subject, got, dict.fromkeys(("out", "lse", "dq"), chosen))
+    return subject.unchanged(got, "with much larger K and V at keys that this row does not see")
+
+
+def _others(axis: str, subject: Subject) -> Result | None:
+    case = subject.case
+    count = case.batch if axis == "batch" else case.heads_kv
+    require(count > 1 and not _is_broadcast(case, axis))
+    kept = torch.arange(count, device=subject.device) == _pick(subject, "kept", count)
+    keyed = rowed = kept.view((-1, 1, 1, 1) if axis == "batch" else (1, -1, 1, 1))
+    if axis == "heads":
+        rowed = keyed.repeat_interleave(case.group, 1)
+    where = dict.fromkeys(("out", "lse", "dq"), rowed) | dict.fromkeys(("dk", "dv"), keyed)
+    got = _only_where(subject, _run_with_loud(subject, ~keyed[..., 0], _LOUD), where)
+    others = "sequences" if axis == "batch" else "KV heads"
+    return subject.unchanged(got, f"with much larger K and V in the other {others}")
+
+
+def _stored_otherwise(
+    field: str, options: Callable[[Case], list[Any]], subject: Subject
+) -> Result | None:
+    """A dropout mask may depend on the storage, so this, like the trials below, needs none."""
+    case = subject.case
+    require(not case.dropout_p and (values := options(case)))
+    turn = _pick(subject, field, len(values))
+    other = subject.varied(*({field: each} for each in values[turn:] + values[:turn]))
+    got = subject.call(dataclasses.replace(subject.problem, case=other)).run()
+    if field == "seed":
+        subject.variant = None
+        return subject.unchanged(got, "with the same keys in other pages of the pool")
+    return subject.unchanged(got, f"with the same inputs and {field}={getattr(other, field)}")
+
+
+def _alone(subject: Subject) -> Result | None:
+    case = subject.case
+    lengths = enumerate(zip(case.lengths_q, case.lengths_k, strict=True))
+    require(case.batch > 1 and not case.dropout_p)
+    require(whole := [number for number, both in lengths if all(both)])
+    chosen = whole[_pick(subject, "alone", len(whole))]
+    alone = part(subject, slice(chosen, chosen + 1), ALL, ALL, {"varlen": "none"}, {})
+    got = put_back(subject.got, subject.call(alone).run(), chosen, 0)
+    return subject.unchanged(got, f"with sequence {chosen} in a call of its own")
+
+
+def _has_diagonal(case: Case) -> bool:
+    return case.window_left is not None or case.window_right is not None or case.alibi
+
+
+_FORWARD: dict[str, Any] = {"grad": False, "layout_do": "contiguous"}
+
+
+def _decode(subject: Subject) -> Result | None:
+    case, last, keys = subject.case, subject.case.max_q - 1, ALL
+    require(last and not case.ragged_q and not case.dropout_p)
+    if case.align != "top_left" and subject.kernel.choices.allows("align", "bottom_right"):
+        changes: dict[str, Any] = {"align": "bottom_right"}
+    else:  # the query loses its place, so the keys end where it stood
+        require(not _has_diagonal(case))
+        changes, keys = {"causal": False}, slice(last + 1) if case.causal else ALL
+    step = part(subject, ALL, slice(last, None), keys, changes | _FORWARD, changes)
+    got = put_back(subject.got, subject.call(step).run(backward=False), 0, last)
+    return subject.unchanged(got, "with the last query in a call of its own, as in decoding")
+
+
+def _halves(subject: Subject) -> tuple[Problem, Problem]:
+    """Every query sees all of the first half, as far as causality goes. The second has the sink."""
+    case = subject.case
+    require("lse" in subject.got and not _has_diagonal(case) and not case.dropout_p)
+    room = [
+        k - (q if case.causal else 1) for q, k in zip(case.lengths_q, case.lengths_k, strict=True)
+    ]
+    require(not (case.causal and case.align == "top_left"))
+    step = case.page_size if case.fp8_scale == "page" else 1
+    require((cut := min(*room, case.max_k // 2) // step * step) > 0)
+    return (
+        part(subject, ALL, ALL, slice(cut), {"causal": False, "sink_logits": False}),
+        part(subject, ALL, ALL, slice(cut, None), {}),
+    )
+
+
+def _merge(subject: Subject) -> Result | None:
+    halves, whole = _halves(subject), subject.expectation
+    results = [
+        {name: each.clone() for name, each in subject.call(half).run(backward=False).items()}
+        for half in halves
+    ]
+    require(all("lse" in each for each in results))
+    out, lse = (whole.tensors[name].value for name in ("out", "lse"))
+    lses, outs, sigma, blamed = [], [], whole.tensors["out"].sigma, None
+    for half, got in zip(halves, results, strict=True):
+        own = subject.judge.expect(dataclasses.replace(half, dout=None))
+        own_out, own_lse = own.tensors["out"], own.tensors["lse"]
+        is_empty = own.empty_rows & (half.sink_logits is None)  # its LSE may be anything
+        lses.append(got["lse"].masked_fill(is_empty, -torch.inf))
+        outs.append(got["out"].double())
+        # An error in a half's LSE moves its share. Past 0.1 that is no longer of first order.
+        moved = own_lse.sigma.masked_fill(is_empty, 0)
+        share = (own_lse.value - lse).exp().nan_to_num(0).masked_fill(is_empty, 0)
+        sigma = sigma + share * (own_out.sigma + 2 * moved * (own_out.value - out).abs())
+        sigma = sigma.masked_fill(moved > 0.1, torch.inf).nan_to_num(torch.inf, torch.inf)
+        if subject.judge.verdict(half, got, own).failed:
+            blamed = half.case
+    shares = torch.stack(lses).softmax(0).masked_fill(whole.empty_rows, 0)
+    merged = {"out": (shares * torch.stack(outs)).sum(0)}
+    subject.variant = blamed
+    expectation = Expectation({"out": Expected(out, sigma)}, whole.empty_rows)
+    if not (result := subject.judge.verdict(subject.problem, merged, expectation)).failed:
+        return None
+    when = f"with the first {halves[0].case.max_k} keys and the rest in two calls, merged by LSE"
+    return dataclasses.replace(result, message=f"{result.message}\nThat was {when}.")
+
+
+def _storing(field: str, options: Callable[[Case], list[Any]], weight: float) -> Trial:
+    return Trial(partial(_stored_otherwise, field, options), weight)
+
+
+TRIALS = {
+    "hidden-keys": Trial(_hidden_keys),
+    "other-sequences:batch": Trial(partial(_others, "batch"), 0.6),
+    "other-sequences:heads": Trial(partial(_others, "heads"), 0.3),
+    "page-order:order": _storing("seed", lambda x: [x.seed ^ 1] * (x.paging != "none"), 0.6),
+    "page-order:size": _storing(
+        "page_size",
+        lambda x: [1, 16, 64, 256] * (x.paging != "none" and x.fp8_scale != "page"),
+        0.3,
+    ),
+    "splits": _storing("num_splits", lambda x: [1, 2, 5, 16], 0.7),
+    "decode": Trial(_decode, 0.7),
+    "packing:alone": Trial(_alone, 0.6),
+    "packing:varlen": _storing("varlen", lambda x: [*VARLENS], 0.4),
+    "packing:paging": _storing("paging", lambda x: [*PAGINGS] * (x.fp8_scale != "page"), 0.3),
+    "merge": Trial(_merge, 0.7),
+}

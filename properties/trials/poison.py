@@ -1,0 +1,108 @@
+"""Memory: NaN in what the kernel has no right to use, and a watch on what it may not write."""
+
+import dataclasses
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attncheck.properties.call import Call
+from attncheck.properties.judging import Got
+from attncheck.properties.layouts import bytes_of, nan_byte, placed
+from attncheck.properties.result import Result
+from attncheck.properties.subject import Subject, Trial, require
+from attncheck.properties.trials import allocations
+from attncheck.reference.wording import count
+
+_EXEMPT = 'If its callers must keep those finite, declare @attncheck.kernel(exempt=["padding"]).'
+
+
+class Snapshot:
+    """Of all the memory that a call's tensors lie in."""
+
+    def __init__(self, call: Call) -> None:
+        self._tensors = {name: each.detach() for name, each in call.tensors().items()}
+        self._before = {name: bytes_of(each).clone() for name, each in self._tensors.items()}
+
+    def changes(self, *, inputs: bool = True) -> str | None:
+        """What has been written beside the tensors, or with `inputs` in them too."""
+        for name, tensor in self._tensors.items():
+            now, before = bytes_of(tensor), self._before[name]
+            if torch.equal(now, before):
+                continue
+            size = tensor.element_size()
+            differs = (now[: len(before)] != before).view(-1, size).any(1)
+            own = differs.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            if inputs and len(inside := own.nonzero()):
+                first = (*inside[0].tolist(),)
+                changed = count(len(inside), "element")
+                return f"The kernel changed its input {name}.\n{changed} changed, from {first} on."
+            own.fill_(False)
+            if beside := int(differs.sum()):
+                distance = int(differs.int().argmax()) - tensor.storage_offset()
+                return (
+                    f"The kernel wrote beside its input {name}.\n"
+                    f"{count(beside, 'element')} changed, the first at offset {distance}."
+                )
+        return None
+
+
+def _padding(subject: Subject) -> Result | None:
+    case = subject.case
+    is_ragged = isinstance(case.seq_q, tuple) or isinstance(case.seq_k, tuple)
+    is_paged = case.paging != "none"
+    require(is_paged or case.varlen == "strided" or (case.varlen == "padded" and is_ragged))
+    where = "page tails, unused pages and any padding" if is_paged else "the padding"
+    failure = subject.unchanged(subject.call(poisoned=True).run(), f"with NaN in {where}")
+    return failure and dataclasses.replace(failure, message=f"{failure.message} {_EXEMPT}")
+
+
+def _with_fresh_memory_of(subject: Subject, byte: int) -> Got:
+    call = subject.call()
+    call.around = partial(allocations.filled, subject.device, byte)
+    return {name: each.clone() for name, each in call.run().items()}
+
+
+_FREED = "with NaN in newly allocated memory, so some of it is used without being written"
+
+
+def _freed(subject: Subject) -> Result | None:
+    return subject.unchanged(_with_fresh_memory_of(subject, 0xFF), _FREED)
+
+
+def _blame_freed(subject: Subject) -> Result | None:
+    """For a case that failed: the garbage in unwritten memory would not repeat, and NaN does."""
+
+    def nans(got: Got) -> int:
+        expected = subject.expectation.tensors
+        judged = (
+            got[name].isnan() & x.sigma.isfinite() for name, x in expected.items() if name in got
+        )
+        return sum(int(each.sum()) for each in judged)
+
+    poisoned = _with_fresh_memory_of(subject, 0xFF)
+    require((found := nans(poisoned)) and found > nans(_with_fresh_memory_of(subject, 0)))
+    return subject.unchanged(poisoned, _FREED)
+
+
+def _between_bands(tensor: Tensor) -> Tensor:
+    """The same tensor, with NaN before and after it and in any gaps. Other types get zeros."""
+    byte = nan_byte(tensor.dtype) if tensor.is_floating_point() else 0
+    size = tensor.untyped_storage().nbytes() + 2 * allocations.BAND
+    memory = torch.full((size,), byte, dtype=torch.uint8, device=tensor.device)
+    start = allocations.BAND + int(tensor.storage_offset()) * tensor.element_size()
+    return placed(tensor, memory, start, tensor.stride())
+
+
+def _guards(subject: Subject) -> Result | None:
+    call, own = subject.call(), allocations.Guarded(subject.device)
+    call.arguments |= {name: _between_bands(each) for name, each in call.tensors().items()}
+    call.around, before = own.where_possible, Snapshot(call)
+    got = call.run()
+    if written := before.changes(inputs=False) or own.overrun():
+        return subject.failure("overwrite", written)
+    return subject.unchanged(got, "with NaN before and after each input, and between its rows")
+
+
+BLAME_FREED = Trial(_blame_freed)
+TRIALS = {"padding": Trial(_padding, 2), "freed": Trial(_freed), "guards": Trial(_guards)}

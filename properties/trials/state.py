@@ -1,0 +1,185 @@
+"""State: what a kernel keeps from one call to the next."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from attncheck.properties import inputs
+from attncheck.properties.call import RECORD, WATCH, Call
+from attncheck.properties.layouts import bytes_of
+from attncheck.properties.raised import headline
+from attncheck.properties.result import Result
+from attncheck.properties.subject import Subject, Trial, require
+from attncheck.reference.case import Case
+from attncheck.reference.fields import ALIGNMENTS, LAYOUT_FIELDS, write_value
+from attncheck.reference.formats import DTYPES
+from attncheck.reference.wording import count
+
+Changes = dict[str, Any]
+
+_REPEATS = 3  # of a kernel that declares that it is deterministic
+_MOST_DROPOUT_CALLS = 8
+
+
+def _repeat(subject: Subject) -> Result | None:
+    promised = {"none": (), "forward": ("out", "lse"), "both": subject.got}
+    names = [x for x in promised[subject.kernel.deterministic] if x in subject.got]
+    for _ in range(_REPEATS if names else 1):
+        got = subject.call().run()
+        for name in (x for x in names if x in got):
+            first, again = subject.got[name], got[name]
+            same = (first == again) & (first.signbit() == again.signbit())
+            same |= (first.isnan() & again.isnan()) | ~subject.expectation.tensors[
+                name
+            ].sigma.isfinite()
+            if differing := int((~same).sum()):
+                largest = float((first.double() - again.double())[~same].abs().max())
+                return subject.failure(
+                    "nondeterministic",
+                    f"The same call gave other bits in {name}.\n"
+                    f"{count(differing, 'element')} differed, by up to {largest:.2g}.",
+                )
+    return subject.unchanged(got, "in a second call with the same inputs")
+
+
+def _lengths(case: Case) -> list[Changes]:
+    """Other lengths, in tensors of the same shapes."""
+    queries, keys = case.lengths_q, case.lengths_k
+    options: list[Changes] = [{"seq_q": queries[::-1], "seq_k": keys[::-1]}]
+    if case.varlen == "packed" and case.batch > 1 and queries[0] and keys[0]:
+        moved = [(each[0] - 1, each[1] + 1, *each[2:]) for each in (queries, keys)]
+        options.append({"seq_q": moved[0], "seq_k": moved[1]})
+    if case.paging != "none" and keys[-1] and (keys[-1] - 1) % case.page_size:
+        options.append({"seq_k": (*keys[:-1], keys[-1] - 1)})
+    return options
+
+
+def _either(field: str, *values: Any) -> Callable[[Case], list[Changes]]:
+    return lambda case: [{field: each} for each in values]
+
+
+def _width(field: str) -> Callable[[Case], list[Changes]]:
+    return lambda case: [{field: each} for each in (case.max_k // 3, 1, 0, None)]
+
+
+def _layouts(field: str, case: Case) -> list[Changes]:
+    is_used = case.has_gradients or field != "layout_do"
+    return [{field: each} for each in ("contiguous", "transposed") if is_used]
+
+
+_ATTRIBUTES: dict[str, Callable[[Case], list[Changes]]] = {
+    "scale": _either("scale", 0.3, None, 0.1),
+    "causal": _either("causal", True, False),
+    "align": _either("align", *ALIGNMENTS),
+    "window-left": _width("window_left"),
+    "window-right": _width("window_right"),
+    "sink-tokens": lambda x: _either("sink_tokens", 4, 0)(x) * (x.window_left is not None),
+    "sink-logits": _either("sink_logits", True, False),
+    "softcap": _either("softcap", 5.0, None, 30.0),
+    "alibi": _either("alibi", True, False),
+    "mask": _either("mask", "none", "random"),
+    "bias": _either("bias", "none", "normal"),
+    "dropout": lambda x: [
+        {"dropout_p": p} for p in (0.5, 0.1, 0) if x.max_k <= _MOST_DROPOUT_CALLS * x.value_dim
+    ],
+    "splits": _either("num_splits", 2, 1),
+    "dtype": _either("dtype", *DTYPES),
+    "lengths": _lengths,
+    "seed": lambda x: [{"seed": x.seed ^ 1}],
+    **{field.replace("_", "-"): partial(_layouts, field) for field in LAYOUT_FIELDS},
+}
+
+
+def _difference(first: Case, second: Case) -> str:
+    ours = vars(first)
+    return " ".join(f"{x}={write_value(v)}" for x, v in vars(second).items() if v != ours[x])
+
+
+def _sibling(options: Callable[[Case], list[Changes]], subject: Subject) -> Result | None:
+    """The other call comes between the two passes of this one, as another layer's would."""
+    problem = inputs.build(subject.varied(*options(subject.case)), subject.device)
+    first, second = subject.call(), subject.call(problem)
+    first.forward()
+    got = {name: each.clone() for name, each in second.run().items()}
+    first.backward()
+    own = {name: each.clone() for name, each in first.results().items()}
+    other = f"a call with the same shapes and {_difference(subject.case, problem.case)}"
+    if failure := subject.right_for(problem, got, f"in {other}, made right after this case"):
+        return failure
+    subject.variant = None
+    return subject.unchanged(own, f"when {other} came between this call and the use of its results")
+
+
+def _renewed(subject: Subject) -> tuple[Call, Call]:
+    """This case's call, and one whose tensors differ from its only in their contents."""
+    case = subject.case
+    reseeded = {"seed": case.seed ^ 1}
+    other = subject.varied(reseeded | _lengths(case)[0], reseeded)
+    first, second = subject.call(), subject.call(inputs.build(other, subject.device))
+    theirs = second.tensors()
+    require(all(each.shape == theirs[name].shape for name, each in first.tensors().items()))
+    return first, second
+
+
+def _refill(first: Call, second: Call) -> None:
+    """Give the second call the first one's tensors, with its own contents in them."""
+    for name, tensor in first.tensors().items():
+        bytes_of(tensor).copy_(bytes_of(second.arguments[name]))
+        torch.autograd.graph.increment_version(tensor)
+        second.arguments[name] = tensor
+
+
+def _contents(subject: Subject) -> Result | None:
+    first, second = _renewed(subject)
+    first.run()
+    _refill(first, second)
+    got = {name: each.clone() for name, each in second.run().items()}
+    return subject.right_for(second.problem, got, "in a second call on the same tensors, refilled")
+
+
+def _graph(subject: Subject) -> Result | None:
+    require(subject.kernel.cuda_graphs and subject.device.type == "cuda")
+    require(not subject.case.dropout_p)  # a graph keeps the seed, or moves on, as its library likes
+    first, second = _renewed(subject)
+    graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(subject.device)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        first.run()  # libraries set themselves up for a stream in their first call on it
+        first.given = {}
+        graph.capture_begin()
+        try:
+            try:
+                first.forward()
+                first.backward()
+            finally:
+                graph.capture_end()
+        except RuntimeError as error:
+            cause = error.__context__ or error
+            return subject.failure("error", f"{headline(cause)}\nThat was in a graph's capture.")
+    _refill(first, second)
+    RECORD.get()(second, "replay")
+    with WATCH.get()():
+        graph.replay()
+        torch.cuda.synchronize()
+    second.given = first.given
+    when = "in the replay of a CUDA graph, after its tensors were refilled"
+    return subject.right_for(second.problem, second.results(), when)
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
+
+
+TRIALS = {
+    "repeat": Trial(_repeat, lambda subject: 0.5 if subject.kernel.deterministic == "none" else 1),
+    **{
+        f"stale:{name}": Trial(partial(_sibling, options), 1 if name == "lengths" else 0.25)
+        for name, options in _ATTRIBUTES.items()
+    },
+    "stale:contents": Trial(_contents, 0.7),
+    "graphs": Trial(_graph, 0.5),
+}
