@@ -91,6 +91,12 @@ class Sight:
         keys = self._noise.positions(self.case.max_k)
         return (keys % self.dim if self.tensor == "dq" else keys).remainder(5).float() - 2
 
+    @cached_property
+    def _keys(self) -> Tensor:
+        """All different, for the budget's sake, unless Q carries the code and K must be 0."""
+        k = self._level.k
+        return stored_like(k, self._noise.normal("k", k.shape[2:]) * (self.tensor != "dk"))
+
     def probe(self, code: Tensor, *, dither: bool) -> Problem:
         problem, case, tensor = self._level, self.case, self.tensor
         if dither and (tensor in ("dq", "dk") or case.shared_kv):
@@ -98,8 +104,8 @@ class Sight:
         code = code * _SIZES[tensor]
         if not self.codes_keys:
             code = code.view(case.group, case.max_q, -1).repeat(case.heads_kv, 1, 1)
-        k = code if tensor == "dq" else self._noise.normal("k", problem.k.shape[2:])
-        problem = dataclasses.replace(problem, k=stored_like(problem.k, k * (tensor != "dk")))
+        k = stored_like(problem.k, code) if tensor == "dq" else self._keys
+        problem = dataclasses.replace(problem, k=k)
         if tensor == "out":
             return with_values(problem, code)
         assert problem.dout is not None
@@ -118,7 +124,7 @@ class Sight:
 
     def read(self, batch: int, head: int, queries: Tensor, keys: Tensor) -> Block | None:
         """Exactly, one position to a column. None if the readings are not those of any mask."""
-        readings = self._readings(batch, head, queries, keys, flipped=False)
+        readings = self._readings(batch, head, queries, keys)
         everything = (self.case.batch, self.case.heads_q, len(queries), self.case.max_k)
         visible = self.visibility.visible(queries).expand(everything)[batch, head]
         each = self._reading_of_a_seen_key(batch, head, queries, visible)[:, keys]
@@ -135,11 +141,12 @@ class Sight:
             return None
         twice = seen & visible & (times > 1.5)
         if twice.any() or (seen != visible).any():
-            # What is read from a wrong column or address changes when the columns do.
-            again = self._readings(batch, head, queries, keys, flipped=True)
-            if not ((again - readings).abs() <= readings.abs().amax(1, True) / 4)[
-                (each != 0)
-            ].all():
+            # What comes from a wrong column changes when the columns do, and what comes from
+            # elsewhere is still there without a code.
+            flipped = self._readings(batch, head, queries, keys, flipped=True)
+            blank = self._readings(batch, head, queries, keys, size=0)
+            doubt = torch.maximum((flipped - readings).abs(), blank.abs())
+            if not (doubt <= readings.abs().amax(1, True) / 4)[each != 0].all():
                 return None
         marks = torch.zeros_like(seen, dtype=torch.int64)
         for mark, cells in (
@@ -152,12 +159,19 @@ class Sight:
         return Block(batch, head, queries, keys, marks, strength)
 
     def _readings(
-        self, batch: int, head: int, queries: Tensor, keys: Tensor, *, flipped: bool
+        self,
+        batch: int,
+        head: int,
+        queries: Tensor,
+        keys: Tensor,
+        *,
+        flipped: bool = False,
+        size: int = 1,
     ) -> Tensor:
         head_kv, member = divmod(head, self.case.group)
         coded, parts = keys if self.codes_keys else queries + member * self.case.max_q, []
         for some in coded.split(self.dim):
-            code = one_hot(some, self.length, self.dim)
+            code = one_hot(some, self.length, self.dim) * size
             got = self.run(self.probe(code.flip(1) if flipped else code, dither=False))[batch]
             got = got[head, queries] if self.codes_keys else got[head_kv, keys]
             parts.append((got.flip(1) if flipped else got)[:, : len(some)].float())

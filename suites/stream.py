@@ -11,6 +11,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.strategies.features import draw_case
 from attncheck.properties.strategies.picker import Picker
 from attncheck.properties.strategies.public import Cases, drawn
+from attncheck.properties.strategies.sizes import LONG_FIELDS
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, Unavailable, about
@@ -38,7 +39,7 @@ class Stream:
     def __init__(self, suite: Suite, kernel: Kernel, seed: int) -> None:
         self._suite, self._kernel, self._seed = suite, kernel, seed
         self.choices = suite.draw & kernel.choices
-        self._strategy = drawn(draw_case, self.choices, suite.max_elements)
+        self._strategy = drawn(draw_case, self.choices, suite.max_elements, suite.usual_elements)
         self._seen: set[Case] = set()  # in the steered pages
         self._combinations = Combinations(possible_families(self.choices))
 
@@ -64,6 +65,8 @@ class Stream:
             if missing := sorted(self._combinations.missing):  # two at once, as far as they can be
                 wanted = {*generator.choice(missing), *generator.choice(missing)}
                 yield from self._plain(generator, [x for x in FEATURES if family(x) in wanted])
+        if 0 < number <= len(LONG_FIELDS):  # these cost too much to be left to chance
+            yield from self._plain(generator, [LONG_FIELDS[number - 1]])
         if number < _HYPOTHESIS_PAGES:
             try:
                 with _HYPOTHESIS:
@@ -76,7 +79,13 @@ class Stream:
 
     def _plain(self, generator: random.Random, wanted: Sequence[str] = ()) -> Iterator[Case]:
         """One case, unless its early choices leave a later field no value."""
-        pick = Picker(generator.randrange, self.choices, self._suite.max_elements, wanted)
+        pick = Picker(
+            generator.randrange,
+            self.choices,
+            self._suite.max_elements,
+            wanted,
+            self._suite.usual_elements,
+        )
         with contextlib.suppress(InputError):
             if not self.choices.refusal(case := draw_case(pick)):
                 yield case

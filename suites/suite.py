@@ -33,6 +33,7 @@ class Suite:
     timeout: float = DEFAULT_TIMEOUT  # for one call of the kernel
     fit: bool = False  # whether the included cases are fitted to what each kernel claims
     max_elements: int = DEFAULT_MAX_ELEMENTS
+    usual_elements: int | None = None  # for most cases
     properties: tuple[str, ...] | None = None  # None is all that apply
     trials: int | None = None  # for each case. None is a few if it is drawn, and else all
     include: tuple[Case, ...] = ()
@@ -51,7 +52,7 @@ class Suite:
     def digest(self) -> str:
         """It changes whenever the cases would."""
         text = repr([self.max_elements, self.fit, sorted(self.draw.allowed.items()), self.include])
-        return files.digest(text)
+        return files.digest(text + str(self.usual_elements or ""))
 
 
 def shipped() -> list[str]:
@@ -98,6 +99,7 @@ _READERS: dict[str, Reader] = {
     "timeout": read_seconds,
     "fit": flag,
     "max_elements": integer(1, 2**40),
+    "usual_elements": integer(1, 2**40),
     "properties": read_selection,
     "trials": integer(0, 1000),
     "include": _included,

@@ -7,6 +7,8 @@ import torch
 from attncheck import Case
 from attncheck.kernels import registry, tiled
 from attncheck.properties.agreement import check_case
+from attncheck.properties.scope import Scope, members
+from attncheck.properties.trials import TRIALS
 from attncheck.suites import suite, units
 
 CPU = torch.device("cpu")
@@ -15,6 +17,12 @@ CPU = torch.device("cpu")
 def judge(kernel, case, device=CPU):
     case = case if isinstance(case, Case) else Case.parse(case)
     return check_case(registry.resolve(kernel, device), case, device)
+
+
+def tried(kernel, case, *names, device=CPU):
+    """With every trial of those properties, or of all."""
+    scope = Scope(names=members(names or ["all"]), most=len(TRIALS))
+    return check_case(registry.resolve(kernel, device), Case.parse(case), device, (), scope)
 
 
 def tiled_with(change=lambda arguments: {}, finish=lambda out, lse: (out, lse)):

@@ -19,4 +19,4 @@ def test_a_run_folder_an_adiffs_file_and_a_suite_of_version_1():
     assert gate.passed
     assert all("sdpa-flash" in write(gate) for write in WRITERS.values())
     stored = Earlier(FOLDER / "run", "cpu-avx2").cases("sdpa-flash")
-    assert stored == load(FOLDER / "suite.toml").include
+    assert tuple(stored) == load(FOLDER / "suite.toml").include

@@ -110,7 +110,7 @@ def test_a_poisoned_device_is_blamed_on_one_case(monkeypatch):
         return tiled.attention(q, k, v)
 
     monkeypatch.setattr(devices, "poison", lambda device: "illegal access" * (len(calls) >= 3))
-    report = failing(attention)
+    report = failing(attention, properties="values")
     assert (len(calls), report.counts["pass"], report.counts["fail"]) == (3, 2, 1)
     assert "unusable" in report.text
 

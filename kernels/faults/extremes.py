@@ -22,11 +22,11 @@ CLASS = "extreme values"
 def finite_mask_value(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, window: Window
 ) -> Results:
-    """Hidden keys get a score of -10,000, which real scores can fall below."""
+    """Hidden keys get a score of -50,000, which real scores can fall below."""
 
     def forward(call: Call) -> Results:
         hidden = ~call.visible & call.visible.any(1, keepdim=True)
-        return dense.from_scores(call, call.scores().masked_fill(hidden, -1e4))
+        return dense.from_scores(call, call.scores().masked_fill(hidden, -5e4))
 
     return attend(Call(q, k, v, scale, band(q, k, causal, window)), forward=forward)
 

@@ -159,6 +159,7 @@ def checking_form(call: Call) -> Iterator[str]:
         yield "if each is not None and (each.shape, each.dtype) != form:"
         yield f'    print("{name} is", (tuple(each.shape), each.dtype), "and should be", form)'
         yield "    return True"
+    yield "return False"
 
 
 def checking_memory(steps: Sequence[Step]) -> Iterator[str]:

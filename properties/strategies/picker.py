@@ -28,10 +28,11 @@ class Picker:
         choices: Choices,
         max_elements: int = DEFAULT_MAX_ELEMENTS,
         wanted: Container[str] = (),
+        usual_elements: int | None = None,
     ) -> None:
         """`source(n)` draws a number below n. The `wanted` features are on wherever they can be."""
         self._source, self.choices, self.max_elements = source, choices, max_elements
-        self.wanted = wanted
+        self.wanted, self.usual_elements = wanted, usual_elements or max_elements
 
     def one_of(self, options: Sequence[T]) -> T:
         return options[self.below(len(options))]

@@ -17,9 +17,17 @@ Cases = st.SearchStrategy[Case]
 
 @st.composite
 def drawn(
-    draw: st.DrawFn, step: Callable[[Picker], Case], choices: Choices, max_elements: int
+    draw: st.DrawFn,
+    step: Callable[[Picker], Case],
+    choices: Choices,
+    max_elements: int,
+    usual_elements: int | None = None,
 ) -> Case:
-    case = step(Picker(lambda count: draw(st.integers(0, count - 1)), choices, max_elements))
+    case = step(
+        Picker(
+            lambda count: draw(st.integers(0, count - 1)), choices, max_elements, (), usual_elements
+        )
+    )
     if refusal := choices.refusal(case):
         raise InputError(f"the constraints cannot all be met: {refusal}")
     return case

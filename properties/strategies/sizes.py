@@ -1,11 +1,13 @@
 """Sizes: head dims, lengths, heads and batch, leaning to the edges of tiles."""
 
 import bisect
+import copy
 from collections.abc import Sequence
 
 from attncheck.properties.strategies.picker import Picker
 from attncheck.reference.case import Case
-from attncheck.reference.fields import MAX_AXIS
+from attncheck.reference.choices import Choices
+from attncheck.reference.fields import MAX_AXIS, MAX_HEAD_DIM
 from attncheck.reference.formats import DTYPES
 
 LONG_AXIS = 65_536  # one past a launch grid's limit, and past 16-bit indices
@@ -21,24 +23,34 @@ _LENGTHS = (
     _TILES[:6],
 )
 _ORDINARY_LENGTH = 4200
-# Most faults show in a small case, which takes a fraction of the time. So a case is given one of
-# these shares of `max_elements`, but no less than _SMALL.
-_SHARES, _SMALL = (1 / 64, 1 / 32, 1 / 32, 1 / 16, 1 / 16, 1 / 8, 1 / 4, 1), 2**16
+_USUAL_PERCENT = 85  # of cases that stay within `usual_elements`
+LONG_FIELDS = ("seq_k", "batch", "heads_q", "seq_q")
+# One axis far longer than the others: past where kernels split the keys, and past their limits.
+_LONG = (
+    *(("seq_k", size) for size in (4097, 4200, 5000, 8193, 9000, 16385)),
+    ("seq_q", 4097),
+    *((field, LONG_AXIS) for field in LONG_FIELDS),
+)
 _GROUPS = (2, 4, 2, 3, 8, 5, 7, 16)
 _COUNTS = {"heads_kv": (1, 2, 1, 2, 3, 4, 8), "batch": (1, 2, 1, 2, 3, 4, 5)}
 
 
 def draw_shape(pick: Picker) -> Case:
     """A case with sizes and a dtype, and no feature but GQA and shared K/V."""
-    head_dim, value_dim, shared = _dims(pick)
+    field, size = pick.one_of(_LONG)
+    is_long, past = pick.chance(9), pick.below(2)
+    if wanted := [each for each in LONG_FIELDS if each in pick.wanted]:
+        is_long, field, size = True, wanted[0], LONG_AXIS
+    size += past * (size == LONG_AXIS)
+    is_long = is_long and pick.choices.allows(field, size)
+    head_dim, value_dim, shared = _dims(_with_room(pick, field, size) if is_long else pick)
     sizes = _Sizes(pick, max(head_dim, value_dim))
+    if is_long:
+        sizes.lengthen(field, size)
+    if not pick.chance(100 - _USUAL_PERCENT):
+        sizes.keep_usual()
     # Whichever axis is drawn first has the most room, so they take turns.
     turns = [sizes.draw_lengths, sizes.draw_heads, sizes.draw_batch]
-    share = pick.one_of(_SHARES)
-    if pick.chance(4):
-        sizes.lengthen(pick.one_of(("seq_k", "seq_q", "batch", "heads_q")))
-    else:
-        sizes.most = max(min(sizes.most, _SMALL), int(sizes.most * share))
     for draw in turns[::-1] if pick.chance(50) else turns:
         draw()
     return Case(
@@ -52,6 +64,19 @@ def draw_shape(pick: Picker) -> Case:
         seq_q=sizes.now["seq_q"],
         seq_k=sizes.now["seq_k"],
     )
+
+
+def _with_room(pick: Picker, field: str, size: int) -> Picker:
+    """A picker of head dims at which that axis fits, if there are any."""
+    most = (pick.max_elements // size - 2) // (1 if field.startswith("seq") else 2)
+    if most < 8:
+        return pick
+    dims = range(1, min(most, MAX_HEAD_DIM) + 1)
+    narrowed = copy.copy(pick)
+    narrowed.choices = pick.choices & Choices({"head_dim": dims, "value_dim": dims})
+    heads, values = (narrowed.choices.allowed[each] for each in ("head_dim", "value_dim"))
+    is_free = not pick.must_be_on("unequal_dims") and any(each in values for each in heads)
+    return narrowed if is_free else pick
 
 
 def length(pick: Picker, field: str, most: int, least: int = 1) -> int:
@@ -110,7 +135,7 @@ class _Sizes:
     """
 
     def __init__(self, pick: Picker, dim: int) -> None:
-        self._pick, self._dim, self.most = pick, dim, pick.max_elements
+        self._pick, self._dim, self._most = pick, dim, pick.max_elements
         self.now = {field: _allowed(pick, field)[0] for field in ("batch", "seq_q", "seq_k")}
         self._equal = not pick.may_be_on("unequal_lengths")
         if self._equal:
@@ -140,11 +165,18 @@ class _Sizes:
             raise pick.impossible("heads_q")
         return [(q, kv) for q, kv in pairs if (q > kv) == gqa] or pairs
 
+    def keep_usual(self) -> None:
+        """Beside a long axis, the others keep a little room."""
+        self._most = min(self._most, max(self._pick.usual_elements, self._elements() * 5 // 4))
+
     def _fits(self, **changes: int) -> bool:
+        return self._elements(**changes) <= self._most
+
+    def _elements(self, **changes: int) -> int:
         sizes = self.now | changes
         queries, keys = sizes["seq_q"], sizes["seq_k"]
         each_head = queries * keys + (queries + keys) * self._dim
-        return sizes["batch"] * sizes["heads_q"] * each_head <= self.most
+        return sizes["batch"] * sizes["heads_q"] * each_head
 
     def _room(self, *fields: str) -> int:
         """The largest size that these axes can have together."""
@@ -155,9 +187,12 @@ class _Sizes:
 
         return bisect.bisect(sizes, False, key=too_large)
 
-    def lengthen(self, field: str) -> None:
-        pick, size = self._pick, LONG_AXIS + self._pick.below(2)
-        if not pick.choices.allows(field, size) or not self._fits(**{field: size}):
+    def lengthen(self, field: str, size: int) -> None:
+        pick = self._pick
+        if field != "heads_q" and not self._fits(**{field: size}):  # GQA may be in the way
+            self._heads = self._head_pairs(gqa=False)
+            self.now["heads_q"], self.heads_kv = min(self._heads)
+        if not self._fits(**{field: size}):
             return
         if field == "heads_q":
             keys = [kv for kv in (size, 1) if pick.choices.allows("gqa", kv < size)]

@@ -45,11 +45,11 @@ def exemptions(kernel: Kernel) -> frozenset[str]:
 
 def fitted(scope: Scope, kernel: Kernel, case: Case, device: torch.device) -> Scope:
     """Without what the kernel is exempt from. Unless they were named, a large case gets few."""
-    if scope.most is None and scope.names == Scope().names:
+    if scope.names == Scope().names:
         tokens = case.batch * (case.heads_q * case.max_q + case.heads_kv * case.max_k)
         affordable = _WORK[device.type] // (case.scores + tokens * (case.head_dim + case.value_dim))
-        if affordable < len(TRIALS):
-            scope = dataclasses.replace(scope, most=max(affordable, DRAWN_TRIALS))
+        most = max(affordable, DRAWN_TRIALS) if scope.most is None else scope.most
+        scope = dataclasses.replace(scope, most=most if most < len(TRIALS) else None)
     if not (exempt := Scope(names=exemptions(kernel))).names:
         return scope
     names = frozenset(x for x in (*TRIALS, "inputs") if scope.has(x) and not exempt.has(x))

@@ -58,7 +58,7 @@ def suspicions(sight: Sight) -> Iterator[tuple[Result, Block]]:
             continue
         batch, head, place, column = result.measurements[name].index
         terms, one = positions[positions % sight.dim == column], positions.new_tensor([place])
-        reads = [(head, one, terms)]
+        reads = [(head, one, some) for some in terms.split(max(sight.dim, _WINDOW[1]))]
         if not sight.codes_keys:
             members = terms // case.max_q
             reads = [
