@@ -80,6 +80,7 @@ def _check(
         got={name: each.clone() for name, each in got.items()} if scope.names else got,
         expectation=judge.expect(as_far_as(problem, got)),
         within=scope.within,
+        is_brief=scope.most is not None,
     )
     if before and (changed := before.changes()):
         return subject.failure("overwrite", changed, trial="inputs", trials=("inputs",))

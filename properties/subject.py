@@ -49,6 +49,7 @@ class Subject:
     got: Got
     expectation: Expectation
     within: Choices
+    is_brief: bool = False  # it gets only some trials, and those may take short cuts
     #: The trial in progress, and the case that it last gave the kernel if that is another.
     trial: str | None = None
     variant: Case | None = None

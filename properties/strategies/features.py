@@ -39,11 +39,19 @@ def window(pick: Picker, case: Case) -> Case:
     for name in sides:
         if name in wanted or name in pick.wanted or pick.must_be_on(name):
             edges = [each for each in (15, 16, 31, 32, 63, 64, 127, 128, 1023) if each < longest]
+            edges += [_grazing(pick, case, name)] * 12
             any_width = pick.below(longest)
             oversized = (longest - 1, longest, 2 * longest + 7)
             favoured = (0, 1, 2, 3, *edges, *[any_width] * 5, longest // 2, *oversized)
             widths[name] = pick.on(name, favoured)
     return aligned(pick, case.replace(**widths))
+
+
+def _grazing(pick: Picker, case: Case, side: str) -> int:
+    """A width at which a tile of queries only just reaches a tile of keys, or just fails to."""
+    shift = (case.max_k - case.max_q) * pick.choices.allows("align", "bottom_right")
+    tile = pick.one_of([each for each in (16, 32, 64, 64, 128) if each < case.max_k][-3:] or [16])
+    return ((shift if side == "window_left" else -shift) + pick.one_of((1, 0, 1, 2))) % tile
 
 
 def sink_tokens(pick: Picker, case: Case) -> Case:

@@ -23,11 +23,12 @@ _LENGTHS = (
     _TILES[:6],
 )
 _ORDINARY_LENGTH = 4200
-_USUAL_PERCENT = 85  # of cases that stay within `usual_elements`
+# How far a case may go from `usual_elements` to `max_elements`, on a log scale.
+_REACHES = (*[0.0] * 44, 0.25, 0.25, 0.5, 0.5, 0.75, 1.0)
 LONG_FIELDS = ("seq_k", "batch", "heads_q", "seq_q")
 # One axis far longer than the others: past where kernels split the keys, and past their limits.
 _LONG = (
-    *(("seq_k", size) for size in (4097, 4200, 5000, 8193, 9000, 16385)),
+    *(("seq_k", size) for size in (2049, 3000, 4097, 4200, 5000, 8193, 9000, 16385) * 2),
     ("seq_q", 4097),
     *((field, LONG_AXIS) for field in LONG_FIELDS),
 )
@@ -38,7 +39,7 @@ _COUNTS = {"heads_kv": (1, 2, 1, 2, 3, 4, 8), "batch": (1, 2, 1, 2, 3, 4, 5)}
 def draw_shape(pick: Picker) -> Case:
     """A case with sizes and a dtype, and no feature but GQA and shared K/V."""
     field, size = pick.one_of(_LONG)
-    is_long, past = pick.chance(9), pick.below(2)
+    is_long, past = pick.chance(7), pick.below(2)
     if wanted := [each for each in LONG_FIELDS if each in pick.wanted]:
         is_long, field, size = True, wanted[0], LONG_AXIS
     size += past * (size == LONG_AXIS)
@@ -47,8 +48,7 @@ def draw_shape(pick: Picker) -> Case:
     sizes = _Sizes(pick, max(head_dim, value_dim))
     if is_long:
         sizes.lengthen(field, size)
-    if not pick.chance(100 - _USUAL_PERCENT):
-        sizes.keep_usual()
+    sizes.reach(pick.one_of(_REACHES))
     # Whichever axis is drawn first has the most room, so they take turns.
     turns = [sizes.draw_lengths, sizes.draw_heads, sizes.draw_batch]
     for draw in turns[::-1] if pick.chance(50) else turns:
@@ -67,16 +67,16 @@ def draw_shape(pick: Picker) -> Case:
 
 
 def _with_room(pick: Picker, field: str, size: int) -> Picker:
-    """A picker of head dims at which that axis fits, if there are any."""
-    most = (pick.max_elements // size - 2) // (1 if field.startswith("seq") else 2)
-    if most < 8:
-        return pick
-    dims = range(1, min(most, MAX_HEAD_DIM) + 1)
-    narrowed = copy.copy(pick)
-    narrowed.choices = pick.choices & Choices({"head_dim": dims, "value_dim": dims})
-    heads, values = (narrowed.choices.allowed[each] for each in ("head_dim", "value_dim"))
-    is_free = not pick.must_be_on("unequal_dims") and any(each in values for each in heads)
-    return narrowed if is_free else pick
+    """A picker of the head dims at which that axis fits, and if it can be, fits cheaply."""
+    for elements in (min(4 * pick.usual_elements, pick.max_elements), pick.max_elements):
+        most = (elements // size - 2) // (1 if field.startswith("seq") else 2)
+        dims = range(1, min(max(most, 1), MAX_HEAD_DIM) + 1)
+        narrowed = copy.copy(pick)
+        narrowed.choices = pick.choices & Choices({"head_dim": dims, "value_dim": dims})
+        heads, values = (narrowed.choices.allowed[each] for each in ("head_dim", "value_dim"))
+        if most >= 8 and not pick.must_be_on("unequal_dims") and any(x in values for x in heads):
+            return narrowed
+    return pick
 
 
 def length(pick: Picker, field: str, most: int, least: int = 1) -> int:
@@ -165,9 +165,10 @@ class _Sizes:
             raise pick.impossible("heads_q")
         return [(q, kv) for q, kv in pairs if (q > kv) == gqa] or pairs
 
-    def keep_usual(self) -> None:
+    def reach(self, far: float) -> None:
         """Beside a long axis, the others keep a little room."""
-        self._most = min(self._most, max(self._pick.usual_elements, self._elements() * 5 // 4))
+        usual = self._pick.usual_elements * (self._most / self._pick.usual_elements) ** far
+        self._most = min(self._most, max(round(usual), self._elements() * 5 // 4))
 
     def _fits(self, **changes: int) -> bool:
         return self._elements(**changes) <= self._most

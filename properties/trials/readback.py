@@ -7,6 +7,7 @@ a failure counts only when an exact reading names the key.
 
 import dataclasses
 import math
+import random
 from collections.abc import Iterator
 from functools import partial
 
@@ -23,6 +24,7 @@ from attncheck.properties.subject import Subject, Trial, as_far_as
 # budget adds the errors of keys as squares, and those of like queries linearly.
 _TERMS = {"out": 1024, "dq": 128, "dk": 32, "dv": 32}
 _MOST_CALLS = {"out": 16, "dq": 8, "dk": 4, "dv": 4}
+_BRIEF_CALLS = 2  # for a gradient, whose reference costs more
 _LONG = 2048  # keys. Beyond about this many, the comparison of values misses a single one
 _WINDOW = (16, 64)  # queries and keys around a wrong one
 
@@ -32,7 +34,10 @@ def _stretches(sight: Sight) -> Iterator[Tensor]:
     coarser = max(1, sight.roundings.weight_unit * 2**8)
     size = sight.dim * max(2, int(_TERMS[sight.tensor] / coarser**2))
     calls = min(-(-sight.length // size), _MOST_CALLS[sight.tensor])
-    for number in range(calls):
+    numbers = [*range(calls)]
+    if sight.subject.is_brief and sight.tensor != "out":
+        numbers = random.Random(str(sight.case)).sample(numbers, min(calls, _BRIEF_CALLS))
+    for number in numbers:
         start = max(0, sight.length - size) * number // max(1, calls - 1)
         yield torch.arange(start, min(start + size, sight.length), device=sight.subject.device)
 
