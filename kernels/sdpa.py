@@ -160,7 +160,9 @@ def _adapter(backend: SDPBackend, **declarations: Any) -> Kernel:
     vars(attention)["standalone"] = _STANDALONE.format(
         backend=backend.name, joined=_JOINED * (backend == SDPBackend.MATH)
     )
-    return kernel(attention, align="top_left", **declarations)
+    return kernel(
+        attention, align="top_left", deterministic="forward", cuda_graphs=True, **declarations
+    )
 
 
 class _Watch(TorchDispatchMode):

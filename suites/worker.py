@@ -35,6 +35,7 @@ _COMPILERS = (
     *("torch/utils/cpp_extension", "flashinfer/jit/", "aiter/jit/core", "jax/_src/compiler"),
     *("cutlass/base_dsl/compiler", "cuda/tile/_compile"),
 )
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_CACHED_BYTES = 2**31  # more would starve the other workers of a shared GPU
 
 
@@ -67,6 +68,7 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
     os.setsid()  # its compilers and other children share its fate
     _end_with_the_parent()
     _dump_no_core()
+    _keep_freed_memory()
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
     sys.stdout, sys.stderr = (
@@ -166,6 +168,13 @@ def _dump_no_core() -> None:
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give each large tensor back, and paging it in again takes a sixth of the time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def _end_with_the_parent() -> None:

@@ -58,11 +58,12 @@ BROKEN = [
     ("page-order:size", doubled_when(lambda x: x["k"].shape[1] != 8), PAGED, "page_size="),
     ("splits", doubled_when(lambda x: x["num_splits"] > 1), DENSE, "num_splits="),
     (
-        "decode",
+        "decode:last",
         doubled_when(lambda x: x["q"].shape[2] == 1),
         f"{DENSE} causal=true window_left=4",
         "decoding",
     ),
+    ("decode:first", faults.one_query_skips_mask, f"{DENSE} causal=true align=top_left", "first"),
     ("packing:alone", doubled_when(lambda x: len(x["q"]) == 1), DENSE, "of its own"),
     ("packing:varlen", doubled_when(lambda x: x["seqlens_q"] is not None), DENSE, "varlen="),
     ("packing:paging", doubled_when(lambda x: x["block_table"] is None), PAGED, "paging="),
@@ -199,7 +200,7 @@ def test_an_error_in_a_trial_is_the_kernels_and_a_refusal_is_not():
         return tried(tiled_with(change), DENSE, "decode")
 
     failure = raising(ValueError("no decode"))
-    assert (failure.kind, failure.trial, failure.variant.seq_q) == ("error", "decode", 1)
+    assert (failure.kind, failure.trial, failure.variant.seq_q) == ("error", "decode:last", 1)
     declined = raising(attncheck.Unsupported())
     assert (declined.status, declined.trials) == ("pass", ())
 

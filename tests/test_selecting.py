@@ -66,7 +66,7 @@ def test_a_crash_in_a_trial_is_laid_to_the_case_that_it_ran(command):
     Path("one.toml").write_text('cases = 0\nshrink_time = 1\ninclude = ["seq_q=5 causal=true"]')
     code, out, _ = command("run one.toml --kernel mine.py:attention --device cpu --out a")
     (record,) = stored("a")
-    assert (code, record["kind"], record["trial"]) == (1, "crash", "decode")
+    assert (code, record["kind"], record["trial"]) == (1, "crash", "decode:last")
     assert Case.parse(record["variant"]).seq_q == 1
     assert "--property" not in out  # the case with one query fails alone
 

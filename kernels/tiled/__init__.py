@@ -24,6 +24,7 @@ from attncheck.reference.formats import DTYPES, FP8_FORMATS
     strides="any",
     gradients=DIFFERENTIABLE,
     empty_lse=-torch.inf,
+    deterministic="forward",
     arithmetic=Arithmetic(fast_exp=False, fast_tanh=False, fp8_accumulator_bits=23),
     accepts={
         "varlen": VARLENS,

@@ -32,6 +32,8 @@ def declared(device: torch.device) -> Kernel:
         strides="any",
         gradients=DIFFERENTIABLE,
         empty_lse=-torch.inf,
+        deterministic=True,
+        cuda_graphs=True,
         arithmetic=Arithmetic(
             fast_exp=False, fast_tanh=False, flush_subnormals=found.architecture == "gfx90a"
         ),

@@ -220,8 +220,11 @@ class _Sizes:
             if shared:
                 now["seq_q"] = now["seq_k"] = pick.one_of(shared)
                 return
+        decodes = pick.chance(10)
         for field in free[::-1] if pick.chance(50) else free:
-            now[field] = length(pick, field, self._room(field))
+            now[field] = length(
+                pick, field, 1 if decodes and field == "seq_q" else self._room(field)
+            )
         if now["seq_q"] == now["seq_k"] and pick.must_be_on("unequal_lengths"):
             field = "seq_k" if len(_allowed(pick, "seq_k")) > 1 else "seq_q"
             others = [each for each in _allowed(pick, field)[:2] if each != now[field]]

@@ -141,6 +141,17 @@ def _decode(subject: Subject) -> Result | None:
     return subject.unchanged(got, "with the last query in a call of its own, as in decoding")
 
 
+def _first_query(subject: Subject) -> Result | None:
+    """Aligned top-left, it is the first query that keeps its place when it is alone."""
+    case = subject.case
+    is_top_left = (case.align or subject.kernel.align) == "top_left"
+    require(case.max_q > 1 and is_top_left and not case.dropout_p)
+    changes = {"align": "top_left"}
+    step = part(subject, ALL, slice(1), ALL, changes | _FORWARD, changes)
+    got = put_back(subject.got, subject.call(step).run(backward=False), 0, 0)
+    return subject.unchanged(got, "with the first query in a call of its own")
+
+
 def _halves(subject: Subject) -> tuple[Problem, Problem]:
     """Every query sees all of the first half, as far as causality goes. The second has the sink."""
     case = subject.case
@@ -204,7 +215,8 @@ TRIALS = {
         0.3,
     ),
     "splits": _storing("num_splits", lambda x: [1, 2, 5, 16], 0.7),
-    "decode": Trial(_decode, 0.7),
+    "decode:last": Trial(_decode, 0.7),
+    "decode:first": Trial(_first_query, 0.4),
     "packing:alone": Trial(_alone, 0.6),
     "packing:varlen": _storing("varlen", lambda x: [*VARLENS], 0.4),
     "packing:paging": _storing("paging", lambda x: [*PAGINGS] * (x.fp8_scale != "page"), 0.3),
