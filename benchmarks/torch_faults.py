@@ -187,6 +187,32 @@ def efficient_65536_heads():
     return compare(EFFICIENT, *qkv(1, 2, 8, heads=65536))
 
 
+def far_apart(heads, stride, queries=1):
+    """Q, K and V with that head stride. Offsets that wrap still fall inside their memory."""
+    memory = torch.full((2**31 + heads * stride,), torch.nan, device="cuda", dtype=torch.bfloat16)
+    tensors = qkv(queries, queries, heads=heads)
+    return [
+        memory.as_strided(x.shape, (x.stride(0), stride, 64, 1), 2**31 + n * 2**12).copy_(x)
+        for n, x in enumerate(tensors)
+    ]
+
+
+@fault
+def efficient_head_offsets_wrap():
+    return compare(EFFICIENT, *far_apart(5, 2**30))
+
+
+@fault
+def efficient_head_offsets_wrap_sooner_in_backward():
+    return compare(EFFICIENT, *far_apart(3, 2**30, 2), gradients=("q", "k", "v"))
+
+
+@fault
+def cudnn_offsets_of_dout_wrap():
+    dout, *_ = far_apart(3, 2**30, 16)
+    return compare(CUDNN, *qkv(16, 16, heads=3), gradients=("q", "k", "v"), dout=dout)
+
+
 def run_one(name):
     torch.manual_seed(0)
     try:

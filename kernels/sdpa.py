@@ -33,6 +33,7 @@ _REFUSALS = (
     "No viable backend",
     "No execution plans support",
     "cannot produce valid seed and offset outputs when the batch size exceeds",
+    ") overflows",  # of a stride
 )
 _STANDALONE = """\
 import torch

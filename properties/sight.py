@@ -57,9 +57,8 @@ class Sight:
         self.subject, self.tensor, case = subject, tensor, subject.case
         require(tensor in subject.got and (tensor == "out" or not case.shared_kv))
         changes: list[dict[str, object]] = [{"scale": None}, {} if dropout else {"dropout_p": 0}]
-        for field in ("layout_q", "layout_do") if tensor != "out" else ():
-            if getattr(case, field).startswith("broadcast"):
-                changes.append({field: "contiguous"})
+        # The codes of the backward pass differ from head to head.
+        require(tensor == "out" or "broadcast" not in case.layout_do + case.layout_q * (tensor == "dk"))
         for each in changes:
             case = changed(subject.kernel, case, each) or case
         require(bool(case.dropout_p) == dropout and case.softmax_scale)

@@ -49,7 +49,9 @@ def fitted(scope: Scope, kernel: Kernel, case: Case, device: torch.device) -> Sc
         tokens = case.batch * (case.heads_q * case.max_q + case.heads_kv * case.max_k)
         affordable = _WORK[device.type] // (case.scores + tokens * (case.head_dim + case.value_dim))
         most = max(affordable, DRAWN_TRIALS) if scope.most is None else scope.most
-        scope = dataclasses.replace(scope, most=most if most < len(TRIALS) else None)
+        scope = dataclasses.replace(scope, most=most)
+    if scope.most is not None and scope.most >= len(TRIALS):
+        scope = dataclasses.replace(scope, most=None)
     if not (exempt := Scope(names=exemptions(kernel))).names:
         return scope
     names = frozenset(x for x in (*TRIALS, "inputs") if scope.has(x) and not exempt.has(x))
