@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import torch
 
-from attncheck.kernels import keywords
+from attncheck.kernels import configuration, keywords
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.choices import Choices, describe
@@ -51,6 +51,9 @@ class Kernel:
     arithmetic: Arithmetic
     devices: tuple[str, ...]
     cases_per_shape: int
+    compiles_for: tuple[str, ...]  # fields, for each value of which it compiles again
+    compiles_with: tuple[str, ...]  # features, for whose presence it does
+    cases_per_configuration: int
     interleaved: bool  # query head h uses KV head h % heads_kv
     exclusive_window: str  # the sides whose bound is itself hidden
     scaled_sinks: bool
@@ -73,6 +76,10 @@ class Kernel:
     def __wrapped__(self) -> Function:
         """Through this, a decorator or a `partial` around the kernel keeps its signature."""
         return self.function
+
+    def configuration(self, case: Case) -> Choices:
+        """The cases that need no other compilation than this one does."""
+        return configuration.like(case, self.compiles_for, self.compiles_with)
 
     def adopt(self, case: Case) -> Case:
         """The case, with the alignment and storage that it leaves open set to this kernel's."""
@@ -97,7 +104,7 @@ def kernel(
     `docs/kernels.md` describes each declaration: name, dtypes, head_dims, value_dims, layout,
     align, exclusive_window, gqa, scaled_sinks, unequal_lengths, strides, accepts, gradients,
     lse_base, empty_rows, empty_lse, arithmetic, deterministic, cuda_graphs, exempt, devices,
-    cases_per_shape and versions.
+    cases_per_shape, compiles_for, compiles_with, cases_per_configuration and versions.
     """
     if function is None:
         return lambda function: kernel(function, **declarations)
@@ -135,6 +142,9 @@ _DEFAULTS: dict[str, Any] = {
     "exempt": (),
     "devices": ("cpu", "cuda"),
     "cases_per_shape": 1,
+    "compiles_for": (),
+    "compiles_with": (),
+    "cases_per_configuration": 300,
     "versions": {},
 }
 
@@ -202,6 +212,9 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
         arithmetic=read("arithmetic", _arithmetic),
         devices=read("devices", each_of("cpu", "cuda")),
         cases_per_shape=read("cases_per_shape", integer(1, 1000)),
+        compiles_for=read("compiles_for", each_of(*configuration.FIELDS)),
+        compiles_with=read("compiles_with", each_of(*configuration.WHEN_ON)),
+        cases_per_configuration=read("cases_per_configuration", integer(1, 10**6)),
         interleaved=interleaved,
         exclusive_window=read("exclusive_window", choice("none", "left", "right", "both")),
         scaled_sinks=read("scaled_sinks", flag),

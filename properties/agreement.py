@@ -18,6 +18,7 @@ from attncheck.properties.subject import Subject, as_far_as
 from attncheck.properties.trials import poison
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
+from attncheck.reference.choices import Choices
 from attncheck.reference.fields import ALIGNMENTS
 from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
@@ -79,7 +80,7 @@ def _check(
         # A later call may reuse the memory of these, and a trial is to see that.
         got={name: each.clone() for name, each in got.items()} if scope.names else got,
         expectation=judge.expect(as_far_as(problem, got)),
-        within=scope.within,
+        within=scope.within or Choices(),
         is_brief=scope.most is not None,
     )
     if before and (changed := before.changes()):

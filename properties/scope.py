@@ -1,7 +1,7 @@
 """The properties by name, and which of their trials a check makes."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, unknown
@@ -73,7 +73,7 @@ class Scope:
 
     names: frozenset[str] = frozenset(PROPERTIES)  # properties, or single trials
     most: int | None = None  # trials that make further calls; the case decides which
-    within: Choices = field(default_factory=Choices)  # no trial varies a case beyond these
+    within: Choices | None = None  # what a drawn case came from, beyond which no trial varies it
     diagnose: bool = False
 
     def has(self, trial: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.result import Result
 from attncheck.reference.case import DEFAULTS, Case
+from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError
 from attncheck.reference.features import FEATURES, features_of, without
 
@@ -43,21 +44,24 @@ def shrink(
     `reproduce` gives a case's result if it fails in the same way. The deadline is a time on
     `time.monotonic`.
     """
-    tried, progressed = {failure.case}, True
-    while progressed:
-        progressed = False
-        for step in _STEPS:
-            proposals = step(kernel, failure.case)
-            while (changes := next(proposals, None)) is not None:
-                candidate = changed(kernel, failure.case, changes)
-                if candidate is None or candidate in tried:
-                    continue
-                if time.monotonic() >= deadline:
-                    return failure, False
-                tried.add(candidate)
-                if simpler := reproduce(candidate):
-                    failure, progressed = simpler, True
-                    proposals = step(kernel, failure.case)
+    tried = {failure.case}
+    # What needs no other compilation comes first, since one can take all the time.
+    for within in (kernel.configuration(failure.case), Choices()):
+        progressed = True
+        while progressed:
+            progressed = False
+            for step in _STEPS:
+                proposals = step(kernel, failure.case)
+                while (changes := next(proposals, None)) is not None:
+                    candidate = changed(kernel, failure.case, changes)
+                    if candidate is None or candidate in tried or within.refusal(candidate):
+                        continue
+                    if time.monotonic() >= deadline:
+                        return failure, False
+                    tried.add(candidate)
+                    if simpler := reproduce(candidate):
+                        failure, progressed = simpler, True
+                        proposals = step(kernel, failure.case)
     return failure, True
 
 

@@ -20,8 +20,8 @@ class Choices:
         self.allowed: dict[str, Allowed] = {}
         for key, entry in (entries or {}).items():
             field = word(key)
-            if field not in READERS and field not in TRAITS:
-                raise unknown("case field", key, [*READERS, *TRAITS])
+            if field not in (known := (*READERS, *TRAITS, "group")):
+                raise unknown("case field", key, known)
             if field in self.allowed:
                 raise InputError(f"{field} is given twice")
             self.allowed[field] = _read(field, entry)

@@ -197,6 +197,8 @@ TRAITS = ("gqa", "unequal_lengths", "unequal_dims", "ragged_q")
 def read_value(field: str, value: object) -> Any:
     """The canonical value of a field or trait, from text or from a Python or TOML value."""
     try:
+        if field == "group":
+            return READERS["heads_q"](value)
         return flag(value) if field in TRAITS else READERS[field](value)
     except InputError as error:
         raise InputError(f"{field}: {error}") from None

@@ -4,6 +4,7 @@ import contextlib
 import random
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import hypothesis
 
@@ -39,7 +40,6 @@ class Stream:
     def __init__(self, suite: Suite, kernel: Kernel, seed: int) -> None:
         self._suite, self._kernel, self._seed = suite, kernel, seed
         self.choices = suite.draw & kernel.choices
-        self._strategy = drawn(draw_case, self.choices, suite.max_elements, suite.usual_elements)
         self._seen: set[Case] = set()  # in the steered pages
         self._combinations = Combinations(possible_families(self.choices))
 
@@ -60,34 +60,50 @@ class Stream:
         return cases
 
     def _shapes(self, number: int) -> Iterator[Case]:
-        generator = random.Random(f"{self._seed} {number}")
+        generator, choices = random.Random(f"{self._seed} {number}"), self._choices_for(number)
+        plain = partial(self._plain, generator, choices)
         for _ in range(_STEERED_IN_A_PAGE if 0 < number < STEERED_PAGES else 0):
             if missing := sorted(self._combinations.missing):  # two at once, as far as they can be
                 wanted = {*generator.choice(missing), *generator.choice(missing)}
-                yield from self._plain(generator, [x for x in FEATURES if family(x) in wanted])
+                yield from plain([x for x in FEATURES if family(x) in wanted])
         if 0 < number <= len(LONG_FIELDS):  # these cost too much to be left to chance
-            yield from self._plain(generator, [LONG_FIELDS[number - 1]])
+            yield from plain([LONG_FIELDS[number - 1]])
         if number < _HYPOTHESIS_PAGES:
             try:
                 with _HYPOTHESIS:
-                    batch = _batch(self._strategy, f"{self._seed} {number}")
+                    limits = self._suite.max_elements, self._suite.usual_elements
+                    batch = _batch(drawn(draw_case, choices, *limits), f"{self._seed} {number}")
             except InputError as error:
                 raise Unavailable(mismatch(self._suite, self._kernel) or str(error)) from None
             yield from _varied(batch)
         for _ in range(_TRIES):
-            yield from self._plain(generator)
+            yield from plain()
 
-    def _plain(self, generator: random.Random, wanted: Sequence[str] = ()) -> Iterator[Case]:
+    def _choices_for(self, page: int) -> Choices:
+        """A kernel that compiles keeps one configuration for several pages."""
+        kernel = self._kernel
+        if not (kernel.compiles_for or kernel.compiles_with):
+            return self.choices
+        pages = -(-kernel.cases_per_configuration // (PAGE * kernel.cases_per_shape))
+        generator = random.Random(f"{self._seed} configuration {page // pages}")
+        for _ in range(_TRIES):
+            for case in self._plain(generator, self.choices):
+                return self.choices & kernel.configuration(case)
+        return self.choices
+
+    def _plain(
+        self, generator: random.Random, choices: Choices, wanted: Sequence[str] = ()
+    ) -> Iterator[Case]:
         """One case, unless its early choices leave a later field no value."""
         pick = Picker(
             generator.randrange,
-            self.choices,
+            choices,
             self._suite.max_elements,
             wanted,
             self._suite.usual_elements,
         )
         with contextlib.suppress(InputError):
-            if not self.choices.refusal(case := draw_case(pick)):
+            if not choices.refusal(case := draw_case(pick)):
                 yield case
 
 

@@ -46,7 +46,7 @@ class Suite:
     def scope(self, *, is_drawn: bool) -> Scope:
         most = DRAWN_TRIALS if self.trials is None and is_drawn else self.trials
         names = members(self.properties or ["all"])
-        return Scope(names=names, most=most, within=self.draw if is_drawn else Choices())
+        return Scope(names=names, most=most, within=self.draw if is_drawn else None)
 
     @property
     def digest(self) -> str:

@@ -146,7 +146,10 @@ class _Sizes:
 
     def _head_pairs(self, gqa: bool) -> list[tuple[int, int]]:
         pick = self._pick
-        favoured = [(kv * group, kv) for kv in _COUNTS["heads_kv"] for group in (*_GROUPS, 1)]
+        groups = (*_GROUPS, 1)
+        if "group" in pick.choices.allowed:
+            groups = (*pick.options("group", groups),)
+        favoured = [(kv * group, kv) for kv in _COUNTS["heads_kv"] for group in groups]
         pairs = [
             (q, kv)
             for q, kv in favoured
@@ -158,9 +161,10 @@ class _Sizes:
         if listed or not pairs:
             queries = pick.options("heads_q", [q for q, _ in favoured])
             keys = pick.options("heads_kv", [*_COUNTS["heads_kv"], *queries])
-            queries += pick.choices.among("heads_q", (kv * n for kv in keys for n in (1, *_GROUPS)))
+            queries += pick.choices.among("heads_q", (kv * n for kv in keys for n in groups))
             pairs = sorted({(q, kv) for q in queries for kv in keys if q % kv == 0})
         pairs = [(q, kv) for q, kv in pairs if pick.choices.allows("gqa", q > kv)]
+        pairs = [(q, kv) for q, kv in pairs if pick.choices.allows("group", q // kv)]
         if not pairs:
             raise pick.impossible("heads_q")
         return [(q, kv) for q, kv in pairs if (q > kv) == gqa] or pairs
@@ -197,6 +201,7 @@ class _Sizes:
             return
         if field == "heads_q":
             keys = [kv for kv in (size, 1) if pick.choices.allows("gqa", kv < size)]
+            keys = [kv for kv in keys if pick.choices.allows("group", size // kv)]
             if not (keys := pick.choices.among("heads_kv", keys)):
                 return
             self.heads_kv = pick.one_of(keys)

@@ -52,6 +52,8 @@ def fitted(scope: Scope, kernel: Kernel, case: Case, device: torch.device) -> Sc
         scope = dataclasses.replace(scope, most=most)
     if scope.most is not None and scope.most >= len(TRIALS):
         scope = dataclasses.replace(scope, most=None)
+    if scope.within:  # a drawn case, which is not worth another compilation
+        scope = dataclasses.replace(scope, within=scope.within & kernel.configuration(case))
     if not (exempt := Scope(names=exemptions(kernel))).names:
         return scope
     names = frozenset(x for x in (*TRIALS, "inputs") if scope.has(x) and not exempt.has(x))
