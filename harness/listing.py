@@ -6,8 +6,9 @@ import torch
 
 from attncheck.kernels import registry
 from attncheck.kernels.architecture import architecture
+from attncheck.kernels.libraries import ADAPTERS, NOT_YET_RUN
 from attncheck.properties.scope import GROUPS, PROPERTIES
-from attncheck.reference.errors import Unavailable
+from attncheck.reference.errors import InputError, Unavailable
 from attncheck.reference.wording import table
 from attncheck.suites import devices, suite
 
@@ -17,7 +18,7 @@ def listing(given_device: str | None) -> str:
     sections: dict[str, list[tuple[str, ...]]] = {
         f"Kernels on {device}": [
             (name, description, _availability(name, device))
-            for name, (description, _) in registry.REGISTERED.items()
+            for name, (description, _) in registry.registered().items()
         ],
         "Suites": [(name, suite.load(name).description) for name in suite.shipped()],
         "Properties": [
@@ -33,8 +34,14 @@ def listing(given_device: str | None) -> str:
 
 
 def _availability(name: str, device: torch.device) -> str:
+    """A library is only looked for, since importing them all would take a minute."""
+    adapter = ADAPTERS.get(name)
     try:
-        registry.require_device(registry.resolve(name, device), device)
-    except Unavailable as error:
-        return f"unavailable: {error}"
-    return "default" if name in registry.defaults(device) else "available"
+        if adapter:
+            adapter.library.require(device)
+        else:
+            registry.require_device(registry.resolve(name, device), device)
+        state = "default" if name in registry.defaults(device) else "available"
+    except (Unavailable, InputError) as error:
+        state = f"unavailable: {str(error).removeprefix(f'{name} ')}"
+    return state + f" ({NOT_YET_RUN})" * bool(adapter and not adapter.library.has_run)

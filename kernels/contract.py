@@ -64,6 +64,8 @@ class Kernel:
     declarations: Mapping[str, Any]  # as they were given
     #: The `--kernel` value that finds it in a fresh process, where that is known.
     address: str | None = None
+    #: For a registered name: the `file.py:function` or `module:function` that it stands for.
+    source: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

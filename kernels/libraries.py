@@ -1,5 +1,6 @@
 """Which library each adapter needs, and finding out whether it is there without importing it."""
 
+import dataclasses
 import importlib
 import importlib.machinery
 import importlib.util
@@ -10,6 +11,8 @@ import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.errors import Unavailable
+
+NOT_YET_RUN = "adapter not yet run on hardware"
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Adapter:
             why = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
             raise Unavailable(f"cannot import {self.library.module}: {why}") from None
         found: Kernel = getattr(module, function)
-        return found
+        return dataclasses.replace(found, source=f"{module.__file__}:{function}")
 
 
 def _is_installed(module: str) -> bool:

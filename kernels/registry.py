@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from types import ModuleType
 
@@ -16,6 +17,7 @@ import torch
 
 from attncheck.kernels import sdpa, tiled
 from attncheck.kernels.contract import Function, Kernel, kernel
+from attncheck.kernels.libraries import ADAPTERS
 from attncheck.reference.errors import InputError, Unavailable, unknown
 from attncheck.reference.fields import word
 
@@ -37,10 +39,33 @@ REGISTERED: dict[str, tuple[str, Callable[[torch.device], Kernel]]] = {
     "sdpa-flash": ("PyTorch SDPA, FlashAttention", sdpa.flash),
     "sdpa-efficient": ("PyTorch SDPA, memory-efficient", sdpa.efficient),
     "sdpa-cudnn": ("PyTorch SDPA, cuDNN", sdpa.cudnn),
+    **{name: (adapter.description, adapter) for name, adapter in ADAPTERS.items()},
 }
+ENTRY_POINTS = "attncheck.kernels"
 
 # True while a user's file is imported for its kernel, so that a check at its top level can wait.
 LOADING = ContextVar("loading", default=False)
+
+
+def registered() -> dict[str, tuple[str, Callable[[torch.device], Kernel]]]:
+    """Ours, and those that other packages add under names that are free."""
+    found = dict(REGISTERED)
+    for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        package = point.dist.name if point.dist else point.module
+        found.setdefault(_spelled(point.name), (f"From {package}", partial(_plugged_in, point)))
+    return found
+
+
+def _plugged_in(point: importlib.metadata.EntryPoint, device: torch.device) -> Kernel:
+    try:
+        function = point.load()
+    except (Exception, SystemExit) as error:
+        raise Unavailable(f"cannot import {point.value}: {type(error).__name__}: {error}") from None
+    return dataclasses.replace(kernel(function), source=f"{point.module}:{point.attr}")
+
+
+def _spelled(name: str) -> str:
+    return word(name).replace("_", "-")
 
 
 def resolve(given: str | Function, device: torch.device) -> Kernel:
@@ -48,17 +73,18 @@ def resolve(given: str | Function, device: torch.device) -> Kernel:
     if not isinstance(given, str):
         found = kernel(given)
         return dataclasses.replace(found, address=found.address or _address_of(found))
-    name = word(given).replace("_", "-")
-    if name in REGISTERED:
+    name = _spelled(given)
+    known = REGISTERED if name in REGISTERED or ":" in name else registered()
+    if name in known:
         try:
-            return dataclasses.replace(REGISTERED[name][1](device), name=name, address=name)
+            return dataclasses.replace(known[name][1](device), name=name, address=name)
         except Unavailable as error:
             raise Unavailable(f"{name} {error}") from None
     place, colon, attribute = given.strip().rpartition(":")
     if not colon and given.endswith(".py"):
         raise InputError(f"name the function too, as in {given}:attention")
     if not colon:
-        raise unknown("kernel", given, REGISTERED)
+        raise unknown("kernel", given, known)
     is_file = place.endswith(".py") or "/" in place
     module = _load(Path(place).expanduser() if is_file else place)
     try:

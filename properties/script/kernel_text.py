@@ -7,6 +7,7 @@ import tokenize
 from dataclasses import dataclass
 from pathlib import Path
 
+from attncheck.kernels import adapters
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.errors import InputError
 
@@ -34,7 +35,7 @@ def text_of(kernel: Kernel) -> KernelText:
         return KernelText(code, "attention")
     if kernel.address is None:
         raise InputError("a script needs a kernel that stands at the top level of a file")
-    place, _, name = kernel.address.rpartition(":")
+    place, _, name = (kernel.source or kernel.address).rpartition(":")
     if not place:  # a registered name
         place, name = kernel.function.__module__, kernel.function.__name__
     if (
@@ -60,6 +61,7 @@ def _inlined(path: Path, name: str) -> KernelText:
         for node in imports
         for each in getattr(node, "names", ())
     }
+    is_adapter = path.parent == Path(adapters.__file__).parent
     is_library = any(
         text.startswith("attncheck.kernels")
         for node in ast.walk(ast.parse(source))
@@ -72,7 +74,7 @@ def _inlined(path: Path, name: str) -> KernelText:
         node.decorator_list = [each for each in node.decorator_list if each not in declarations]
         dropped += declarations
     imported = {module for node in kept for each in ast.walk(node) for module in _modules(each)}
-    neighbours = any(_is_beside(path, module) for module in imported)
+    neighbours = not is_adapter and any(_is_beside(path, module) for module in imported)
     is_used = any(_names(node) & ours for node in kept) or any(
         "attncheck" in _modules(x) for node in kept for x in ast.walk(node) if x not in imports
     )
