@@ -76,7 +76,8 @@ class BackwardBudget:
 
         ds_drift = p_error * centred
         ds_noise = ds_drift.square() + reach.square() * dp_variance
-        ds_noise += _at_running_maxima(block.log_weights, p.square() * dp_variance)
+        in_row_sum = p.square() * dp_variance + self._forward_mismatch(block, gradients, errors)
+        ds_noise += _at_running_maxima(block.log_weights, in_row_sum)
         # dS may be made from P as rounded or flushed.
         p_lost = roundings.weights.underflow(p)
         ds_noise += (p_lost * centred).square()
@@ -161,6 +162,16 @@ class BackwardBudget:
             }
             for name, part in parts.items():
                 accumulate(self._sums, f"dsink_{name}", part.sum((0, 2, 3)))
+
+    def _forward_mismatch(self, block: Rows, gradients: RowGradients, errors: RowErrors) -> Tensor:
+        """Each key's part of the variance that the roundings of out give to a row's sum of dS."""
+        summing = FP32 * (2 + (errors.keys_seen / SMALLEST_TILE).sqrt() / 2) * gradients.delta
+        unit, terms = self._roundings.weight_unit, block.weights * gradients.dweights
+        # Weights within a fraction of a rounding, as under a saturated cap, round alike.
+        bins = (block.log_weights.clamp_min(-_LARGEST_LOG_WEIGHT) * (-4 / unit)).long()
+        bins %= terms.shape[3]
+        alike = torch.zeros_like(terms).scatter_add_(3, bins, terms).gather(3, bins)
+        return block.weights * summing.square() + unit**2 * (terms * alike).clamp_min(0)
 
     def _delta_variance(
         self, block: Rows, gradients: RowGradients, errors: RowErrors, dp_variance: Tensor

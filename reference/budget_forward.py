@@ -1,6 +1,7 @@
 """The error budget of the forward pass: from the scores to out and LSE."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -87,6 +88,10 @@ class ForwardBudget:
             scores, tanh, weights, log_reach, keys_seen, row_scale, lse, lost_rows, variance
         )
 
+    @cached_property
+    def _key_likeness(self) -> Tensor:
+        return _likeness(self._attention.k).repeat_interleave(self._attention.case.group, 1).mT
+
     def _overflowing_rows(self, block: Rows) -> Tensor:
         """Rows whose 16-bit scores leave their format, so that any result may follow."""
         products = block.raw.abs().amax(-1, keepdim=True)
@@ -107,8 +112,10 @@ class ForwardBudget:
             variance += 2 * (rounding.unit * scale) ** 2 * squares
             lengths = block.q.square().sum(-1, keepdim=True) + k.square().sum(-1).amax()
             variance += rounding.tiny**2 * lengths
-            if roundings.arithmetic.rounding == "truncate":
-                variance += (rounding.unit * block.raw).square()
+            alike: Tensor | float = 1.0
+            if roundings.arithmetic.rounding != "truncate":
+                alike = torch.maximum(_likeness(block.q), self._key_likeness)
+            variance += alike * (rounding.unit * block.raw).square()
         variance += 2 * (unit * block.raw).square()  # the product, and the product scaled
 
         tanh = None
@@ -136,3 +143,9 @@ class ForwardBudget:
         if roundings.arithmetic.fast_exp and case.dtype != "fp32":
             variance += FAST_EXP**2
         return variance.sqrt() * block.visible, tanh
+
+
+def _likeness(rows: Tensor) -> Tensor:
+    """The chance that two elements of a row have one significand, so that they round alike."""
+    copies = count_copies(torch.frexp(rows.abs()).mantissa[..., None])
+    return copies.mean(-1, keepdim=True) / rows.shape[-1]

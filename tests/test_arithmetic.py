@@ -159,12 +159,20 @@ def test_plain_kernels_meet_what_they_declare(name, data):
     ("name", "case"),
     [
         ("online", "dtype=fp16 seq_q=3 seq_k=96 seed=12"),  # the gradient of the row's maximum
+        ("online", "seq_q=17 seq_k=3952 head_dim=16 values=signs seed=123"),  # tied maxima
+        ("online", "seq_q=207 head_dim=40 softcap=1.0 values=offset seed=980"),  # like weights
+        ("online", "dtype=fp32 seq_q=3 seq_k=4200 head_dim=8 values=uniform seed=965"),
         ("prescaled", "dtype=fp16 seq_q=2 head_dim=128 scale=0.0001 values=flat seed=67"),
         ("eager", "dtype=fp16 heads_q=8 seq_q=1 head_dim=8 bias=lowest values=sunken seed=731"),
     ],
 )
 def test_cases_that_need_a_term_of_their_own(name, case):
     assert judge(sound.SOUND[name], case).status == "pass"
+
+
+def test_equal_elements_of_a_key_are_dequantised_alike():
+    case = "dtype=fp16 batch=2 seq_q=64 seq_k=33 head_dim=128 fp8=e4m3fn fp8_scale=head seed=121"
+    assert judge(sound.fp8_cache, f"{case} values=huge_equal").measurements["lse"].passed
 
 
 def test_heads_that_round_alike_add_their_errors():
