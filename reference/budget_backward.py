@@ -167,7 +167,9 @@ class BackwardBudget:
         """Each key's part of the variance that the roundings of out give to a row's sum of dS."""
         summing = FP32 * (2 + (errors.keys_seen / SMALLEST_TILE).sqrt() / 2) * gradients.delta
         unit, terms = self._roundings.weight_unit, block.weights * gradients.dweights
-        # Weights within a fraction of a rounding, as under a saturated cap, round alike.
+        # Weights within a fraction of a rounding, as under a saturated cap, round alike. The
+        # largest are exactly 1 at that point, and do not round.
+        terms = terms * (block.log_weights < block.log_weights.amax(3, keepdim=True) - _TIE)
         bins = (block.log_weights.clamp_min(-_LARGEST_LOG_WEIGHT) * (-4 / unit)).long()
         bins %= terms.shape[3]
         alike = torch.zeros_like(terms).scatter_add_(3, bins, terms).gather(3, bins)
