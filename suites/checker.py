@@ -11,6 +11,7 @@ from typing import Protocol
 from attncheck.properties.causes import Cause, Causes, suspects_of, symptom
 from attncheck.properties.result import FATAL, UNREPEATED, Result
 from attncheck.properties.scope import VALUES_ONLY, Scope, scope_of_trial
+from attncheck.properties.shrink import changed
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.suites import probes
@@ -160,11 +161,15 @@ class Checker:
         """A trial may only have met another case that fails, which is then the simpler story."""
         if failure.variant is None or failure.broken == "mask":
             return None
+        variant: Case | None = failure.variant
         if isinstance(runner, Worker):
             runner.retire()
-        elif failure.broken == "stale":  # this process may still hold what went stale
+        elif failure.broken == "stale":  # this process may hold what went stale for those shapes
+            longer = {"seq_q": failure.variant.max_q + 67, "seq_k": failure.variant.max_k + 67}
+            variant = changed(self.tally.kernel, failure.variant, longer)
+        if variant is None:
             return None
-        alone = self._check(runner, failure.variant, failure.fits)
+        alone = self._check(runner, variant, failure.fits)
         return dataclasses.replace(alone, repeats=failure.repeats) if alone.failed else None
 
     def _diagnosed(self, runner: Runner, example: Result, found_as: Case) -> Result:

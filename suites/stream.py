@@ -66,8 +66,8 @@ class Stream:
             if missing := sorted(self._combinations.missing):  # two at once, as far as they can be
                 wanted = {*generator.choice(missing), *generator.choice(missing)}
                 yield from plain([x for x in FEATURES if family(x) in wanted])
-        if 0 < number <= len(LONG_FIELDS):  # these cost too much to be left to chance
-            yield from plain([LONG_FIELDS[number - 1]])
+        if number % 2 and number < 2 * len(LONG_FIELDS):  # too costly to be drawn often by chance
+            yield from plain([LONG_FIELDS[number // 2]])
         if number < _HYPOTHESIS_PAGES:
             try:
                 with _HYPOTHESIS:

@@ -140,3 +140,9 @@ def test_other_faults_get_their_sentence(kernel, case, says):
 def test_no_key_is_blamed_for_a_fault_that_is_not_the_masks(kernel):
     text = explained(kernel, "seq_q=9 head_dim=16 causal=true")
     assert not re.search("sees key|misses key|counts key|The results|more key", text)
+
+
+def test_features_of_which_any_one_will_do_are_not_called_needless():
+    kernel = tiled_with(lambda given: {"causal": False, "window": (None, None)})
+    text = explained(kernel, "seq_q=9 causal=true window_left=3")
+    assert "It fails without any one of window_left and causal, but not without all." in text

@@ -45,6 +45,28 @@ def pages_in_order(given):
     return {"block_table": TABLES.setdefault(given["k"].shape, given["block_table"])}
 
 
+def shares_a_page(given):
+    return len(given["block_table"][:, 0].unique()) < len(given["block_table"])
+
+
+def is_a_view(name):
+    return lambda given: not given[name].is_contiguous()
+
+
+def needs_one_gradient(given):
+    return sum(given[name].requires_grad for name in "qkv") == 1
+
+
+@attncheck.kernel
+def drops_with_a_short_row_stride(q, k, v, *, dropout_p, seed):
+    rows, keys = q.shape[2], k.shape[2]
+    draws = torch.rand(*q.shape[:2], rows**2 + keys, generator=torch.Generator().manual_seed(seed))
+    keep = draws[..., torch.arange(rows)[:, None] * rows + torch.arange(keys)] >= dropout_p
+    k, v = (each.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    weights = (q.float() @ k.mT * q.shape[3] ** -0.5).softmax(-1)
+    return (weights * keep / (1 - dropout_p) @ v).to(q.dtype)
+
+
 TABLES = {}
 BROKEN = [
     ("dropout:positions", faults.dropout_same_for_each_head, DROPOUT, "heads 1 apart"),
@@ -56,6 +78,13 @@ BROKEN = [
     ("other-sequences:heads", mixing(1), DENSE, "other KV heads"),
     ("page-order:order", tiled_with(pages_in_order), PAGED, "other pages"),
     ("page-order:size", doubled_when(lambda x: x["k"].shape[1] != 8), PAGED, "page_size="),
+    ("dropout:high-seed", tiled_with(lambda x: {"seed": x["seed"] % 2**16}), DROPOUT, "16777216"),
+    ("dropout:positions", drops_with_a_short_row_stride, DROPOUT, "at keys 24 earlier"),
+    ("page-order:shared", doubled_when(shares_a_page), PAGED, "shared a page"),
+    ("views:masks", doubled_when(is_a_view("bias")), f"{DENSE} bias=normal", "bias sliced"),
+    ("views:table", doubled_when(is_a_view("block_table")), PAGED, "block_table sliced"),
+    ("views:wide-table", doubled_when(lambda x: x["block_table"].shape[1] > 4), PAGED, "spare"),
+    ("one-gradient", doubled_when(needs_one_gradient), DENSE, "required a gradient"),
     ("splits", doubled_when(lambda x: x["num_splits"] > 1), DENSE, "num_splits="),
     (
         "decode:last",
@@ -174,6 +203,15 @@ def test_a_dense_kernel_may_read_masked_keys_and_another_may_be_exempt():
     assert {*tried(exempt, PAGED, "memory").trials} == {"inputs", "freed", "guards"}
     with pytest.raises(attncheck.InputError, match="did you mean padding"):
         attncheck.check(attncheck.kernel(faults.page_tail_leaks, exempt="paddings"))
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_tensor_that_out_grows_has_not_been_overrun():
+    def change(given):
+        torch.mul(given["q"].detach(), 2, out=torch.empty(1, dtype=given["q"].dtype))
+        return {}
+
+    assert tried(tiled_with(change), DENSE, "guards").status == "pass"
 
 
 def test_other_bits_are_a_fault_only_where_determinism_is_declared():

@@ -79,7 +79,7 @@ def test_a_wrong_lse_or_dtype_is_shown(varlen):
         assert shows(kernel, tried(kernel, f"{RAGGED} varlen={varlen}", "values")) == [True, False]
 
 
-_SHOWN = [x[:3] for x in BROKEN if x[1] is not faults.writes_past_output and "order" not in x[0]]
+_SHOWN = [x[:3] for x in BROKEN if x[1] is not faults.writes_past_output and ":order" not in x[0]]
 
 
 @pytest.mark.parametrize(("trial", "kernel", "case"), _SHOWN, ids=[x[0] for x in _SHOWN])

@@ -77,5 +77,6 @@ def _diluted(sight: Sight, block: Block) -> str | None:
         return None
     return (
         f"With equal scores, the weights of query {query} are {strength:.3g} of what they should "
-        f"be, as if {count(round(more), 'more key')} with no value had entered its softmax."
+        f"be, as if {count(round(more), 'more key')} with no value had entered its softmax, or the "
+        "output had been scaled."
     )

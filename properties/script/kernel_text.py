@@ -13,13 +13,11 @@ from attncheck.reference.errors import InputError
 
 _CHECKS = ("check", "check_case", "as_tests")
 _STAND_IN = """\
-import sys, types
+import sys, unittest.mock
 
 # The kernel's source names attncheck, and does not need it.
-attncheck = sys.modules["attncheck"] = types.ModuleType("attncheck")
+attncheck = sys.modules["attncheck"] = unittest.mock.MagicMock(Unsupported=NotImplementedError)
 attncheck.kernel = lambda function=None, **_: function or (lambda function: function)
-attncheck.Arithmetic, attncheck.Unsupported = dict, NotImplementedError
-attncheck.check = attncheck.check_case = attncheck.as_tests = lambda *_, **__: None
 """
 
 
@@ -130,6 +128,8 @@ def _is_declaration(decorator: ast.expr, ours: set[str]) -> bool:
 def _is_a_test(node: ast.stmt, ours: set[str]) -> bool:
     if isinstance(node, ast.If) and "__name__" in _names(node.test):
         return True
+    if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
+        return True
     called = (ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call))
     return any(x.partition(".")[0] in ours and x.rpartition(".")[2] in _CHECKS for x in called)
 
@@ -142,6 +142,8 @@ def _needed(body: list[ast.stmt], name: str) -> list[ast.stmt]:
             return False
         return all("kernel" in ast.unparse(each).partition("(")[0] for each in node.decorator_list)
 
+    if any(_names(node) & {"globals", "eval", "vars"} for node in body):
+        return body
     kept = [node for node in body if not is_optional(node)]
     while True:
         names = {name}.union(*map(_names, kept))

@@ -11,7 +11,7 @@ _PAGE_SIZES = (16, 1, 2, 8, 16, 32, 64, 128, 256, 3, 48)
 _LAYOUTS = (*fields.LAYOUTS, "transposed", "broadcast_heads", "broadcast_heads")
 # Reading a dropout mask takes one call for each `value_dim` keys.
 _MOST_DROPOUT_CALLS = 32
-_MOST_RAGGED_SEQUENCES = 64
+_MOST_RAGGED_SEQUENCES = 65
 _MOST_UNUSED_POOL_ELEMENTS = 2**22
 
 
@@ -174,7 +174,7 @@ def layouts(pick: Picker, case: Case, percent: int = 60) -> Case:
             raise pick.impossible(name)
         layout = pick.one_of(options)
         chosen[name] = layout if pick.wants(name, percent) else "contiguous"
-    if not pick.chance(30) and pick.choices.allows("layout_v", chosen["layout_k"]):
+    if not pick.chance(45) and pick.choices.allows("layout_v", chosen["layout_k"]):
         chosen["layout_v"] = chosen["layout_k"]
     if case.shared_kv:
         del chosen["layout_v"]

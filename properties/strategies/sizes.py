@@ -24,15 +24,16 @@ _LENGTHS = (
 )
 _ORDINARY_LENGTH = 4200
 # How far a case may go from `usual_elements` to `max_elements`, on a log scale.
-_REACHES = (*[0.0] * 44, 0.25, 0.25, 0.5, 0.5, 0.75, 1.0)
+_REACHES = (*[0.0] * 88, *[0.25] * 6, *[0.5] * 4, 0.75, 1.0)
 LONG_FIELDS = ("seq_k", "batch", "heads_q", "seq_q")
 # One axis far longer than the others: past where kernels split the keys, and past their limits.
 _LONG = (
-    *(("seq_k", size) for size in (2049, 3000, 4097, 4200, 5000, 8193, 9000, 16385) * 2),
-    ("seq_q", 4097),
+    *(("seq_k", size) for size in (2049, 3000, 4097, 4200, 5000, 8193, 9000, 16385) * 4),
+    *(("batch", size) for size in (17, 33, 65, 129, 257) * 3),
+    *(("seq_q", size) for size in (2049, 4097)),
     *((field, LONG_AXIS) for field in LONG_FIELDS),
 )
-_GROUPS = (2, 4, 2, 3, 8, 5, 7, 16)
+_GROUPS = (2, 4, 2, 3, 8, 5, 7, 16, 2, 4, 6, 24, 3, 64)
 _COUNTS = {"heads_kv": (1, 2, 1, 2, 3, 4, 8), "batch": (1, 2, 1, 2, 3, 4, 5)}
 
 

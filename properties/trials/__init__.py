@@ -13,7 +13,15 @@ from attncheck.properties.raised import is_from_a_call, result_of_raising
 from attncheck.properties.result import Result
 from attncheck.properties.scope import DRAWN_TRIALS, Scope, members, property_of, read_names
 from attncheck.properties.subject import NotApplicable, Subject, Trial
-from attncheck.properties.trials import independence, invariance, offsets, poison, readback, state
+from attncheck.properties.trials import (
+    independence,
+    invariance,
+    offsets,
+    poison,
+    readback,
+    state,
+    views,
+)
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported, about, unknown
 
@@ -23,11 +31,13 @@ TRIALS: dict[str, Trial] = {
     **readback.TRIALS,
     **poison.TRIALS,
     **invariance.TRIALS,
+    **views.TRIALS,
     **state.TRIALS,
     **offsets.TRIALS,
 }
 # The scores and elements that the trials of one case may go through, in some seconds.
 _WORK = {"cpu": 2**24, "cuda": 2**30}
+_WORTH_ALL_DRAWN = 32  # a drawn case that costs over this share of that gets one trial
 
 
 def read_selection(given: object) -> tuple[str, ...]:
@@ -49,6 +59,8 @@ def fitted(scope: Scope, kernel: Kernel, case: Case, device: torch.device) -> Sc
         tokens = case.batch * (case.heads_q * case.max_q + case.heads_kv * case.max_k)
         affordable = _WORK[device.type] // (case.scores + tokens * (case.head_dim + case.value_dim))
         most = max(affordable, DRAWN_TRIALS) if scope.most is None else scope.most
+        if scope.most == DRAWN_TRIALS and affordable < _WORTH_ALL_DRAWN:
+            most = 1
         scope = dataclasses.replace(scope, most=most)
     if scope.most is not None and scope.most >= len(TRIALS):
         scope = dataclasses.replace(scope, most=None)

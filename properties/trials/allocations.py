@@ -17,6 +17,7 @@ _BAND_BYTE = 0xFB
 _MOST_GUARDED = 64  # the first allocations of a pass; they are kept alive
 _UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _ZEROED = ("zeros", "zeros_like", "new_zeros")
+_RESIZED = "resized"  # stands for any operator that may grow a tensor, as those with out= do
 _M_PERTURB = -6  # glibc's option to fill what malloc returns with the complement of a byte
 _SMALL_BLOCK = 2**20  # torch's GPU allocator takes a larger request from another pool
 
@@ -36,9 +37,14 @@ class _Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_plain = type(result) is Tensor and result.layout == torch.strided
-        if is_plain and result.device == self._device and result.numel():
-            self.see(func.__name__.partition(".")[0], result)
+        parameters = func._schema.arguments if hasattr(func, "_schema") else ()
+        operator = func.__name__.partition(".")[0]
+        if operator.startswith("resize") or any(each.is_out for each in parameters):
+            operator = _RESIZED
+        for each in result if isinstance(result, tuple | list) else [result]:
+            is_plain = type(each) is Tensor and each.layout == torch.strided
+            if is_plain and each.device == self._device and each.numel():
+                self.see(operator, each)
         return result
 
     def see(self, operator: str, result: Tensor) -> None:
@@ -58,14 +64,17 @@ class Guarded(_Allocations):
         self._bands: dict[int, tuple[Tensor, str]] = {}
 
     def see(self, operator: str, result: Tensor) -> None:
-        if operator in ("resize_", "resize_as_"):  # it may grow into its band
-            self._bands.pop(result.untyped_storage().data_ptr(), None)
+        if operator == _RESIZED and (key := result.untyped_storage()._cdata) in self._bands:
+            steps = zip(result.shape, result.stride(), strict=True)
+            last = result.storage_offset() + sum((size - 1) * step for size, step in steps)
+            if last * result.element_size() >= self._bands[key][0].storage_offset():
+                del self._bands[key]
         elif operator in _UNSET + _ZEROED and len(self._bands) < _MOST_GUARDED:
             own = bytes_of(result)
             memory = torch.cat([own, own.new_full((BAND,), _BAND_BYTE)])
             result.set_(memory.untyped_storage(), 0, result.shape, result.stride())
             what = f"{str(result.dtype).removeprefix('torch.')} tensor of shape {(*result.shape,)}"
-            self._bands[memory.data_ptr()] = memory[-BAND:], what
+            self._bands[memory.untyped_storage()._cdata] = memory[-BAND:], what
 
     def overrun(self) -> str | None:
         for band, what in self._bands.values():

@@ -7,8 +7,11 @@ seconds. No weight is in two pairs, so under independence that count is binomial
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from attncheck.properties import dropout
@@ -56,11 +59,16 @@ def _evidence(dropped: int, count: int, p: float) -> str:
     )
 
 
+def _go_together(dropped: ArrayLike, count: ArrayLike, p: float) -> NDArray[np.bool_]:
+    """Only agreement counts. A mask that repeats elsewhere can make any pairs disagree."""
+    agree = (np.asarray(dropped) > p * np.asarray(count)) == (p <= 0.5)
+    return np.asarray(agree & dropout.is_unlikely(dropped, count, p, _slack(p)))
+
+
 def _dependence(first: Fates, second: Fates, p: float) -> str | None:
     chosen = _rare(first, p) & second[1]
     count, dropped = int(chosen.sum()), int((chosen & second[0]).sum())
-    unlikely = dropout.is_unlikely(dropped, count, p, _slack(p))
-    return _evidence(dropped, count, p) if unlikely else None
+    return _evidence(dropped, count, p) if _go_together(dropped, count, p) else None
 
 
 def _between_planes(fates: Fates, p: float) -> Iterator[str]:
@@ -70,7 +78,7 @@ def _between_planes(fates: Fates, p: float) -> Iterator[str]:
     )
     counts, drops = ((rare @ each.T).triu(1).long() for each in (known, dropped))
     for first, second in zip(
-        *dropout.is_unlikely(drops.numpy(), counts.numpy(), p, _slack(p)).nonzero(), strict=True
+        *_go_together(drops.numpy(), counts.numpy(), p).nonzero(), strict=True
     ):
         one, other = ("sequence {}, head {}".format(*divmod(x, heads)) for x in (first, second))
         evidence = _evidence(int(drops[first, second]), int(counts[first, second]), p)
@@ -101,6 +109,24 @@ def _along_diagonals(fates: Fates, p: float) -> Iterator[str]:
                 yield f"The dropout mask repeats along a diagonal of {both}.\n{evidence}"
 
 
+def _between_rows(fates: Fates, p: float) -> Iterator[str]:
+    """A counter with a wrong row stride repeats in the next row, at some distance or other."""
+    rows, keys = fates[0].shape[2] // 2 * 2, fates[0].shape[3]
+    if not rows:
+        return
+    first = torch.fft.rfft(_rare(fates, p)[:, :, :rows:2].double(), 2 * keys).conj()
+    drops, counts = (
+        torch.fft.irfft((first * torch.fft.rfft(x[:, :, 1::2].double(), 2 * keys)).sum((0, 1, 2)))
+        .round()
+        .long()
+        for x in fates
+    )
+    for shift in _go_together(drops.numpy(), counts.numpy(), p).nonzero()[0]:
+        distance = f"{shift} later" if shift < keys else f"{2 * keys - shift} earlier"
+        evidence = _evidence(int(drops[shift]), int(counts[shift]), p)
+        yield f"A query's dropout mask recurs in the next query's, at keys {distance}.\n{evidence}"
+
+
 def _uneven(fates: Fates, p: float) -> Iterator[str]:
     for axis, name in enumerate(_AXES):
         width = 1 if axis < 2 else _STRIPE
@@ -119,17 +145,17 @@ def _independent(subject: Subject) -> Result | None:
     if keep is None:
         raise NotApplicable
     fates = _fates(subject, keep)
-    for find in (_uneven, _along_axes, _along_diagonals, _between_planes):
+    for find in (_along_axes, _between_rows, _along_diagonals, _between_planes, _uneven):
         if message := next(find(fates, p), None):
             return subject.failure("wrong", message, tensor="dropout")
     return None
 
 
-def _reseeded(subject: Subject) -> Result | None:
+def _reseeded(bit: int, subject: Subject) -> Result | None:
     problem, case = subject.problem, subject.case
     if problem.keep is None:
         raise NotApplicable
-    keys, other = min(case.max_k, case.value_dim), case.replace(seed=case.seed ^ 1)
+    keys, other = min(case.max_k, case.value_dim), case.replace(seed=case.seed ^ (1 << bit))
     first = _fates(subject, problem.keep[..., :keys])
     keep = dropout.recover_keep(subject.kernel, dataclasses.replace(problem, case=other), keys)
     if evidence := _dependence(first, _fates(subject, keep), case.dropout_p):
@@ -139,4 +165,9 @@ def _reseeded(subject: Subject) -> Result | None:
     return None
 
 
-TRIALS = {"dropout:positions": Trial(_independent, math.inf), "dropout:seed": Trial(_reseeded, 3)}
+TRIALS = {
+    "dropout:positions": Trial(_independent, math.inf),
+    "dropout:seed": Trial(partial(_reseeded, 0), 3),
+    # No higher, since many generators take a seed of 32 bits.
+    "dropout:high-seed": Trial(partial(_reseeded, 24), 1),
+}

@@ -73,7 +73,7 @@ def _hidden_keys(subject: Subject) -> Result | None:
     for axis, name in enumerate(("batch", "heads")):
         seen = seen.any(axis, keepdim=True) if _is_broadcast(case, name) else seen
     require(seen.any() and (~seen & visibility.keys_in_use[..., 0]).any())
-    factor = _DEAFENING if case.values in EXTREME_VALUES else _LOUD
+    factor = _DEAFENING if subject.within.among("values", EXTREME_VALUES) else _LOUD
     chosen = torch.zeros(case.max_q, 1, dtype=torch.bool, device=subject.device)
     chosen[rows] = True
     got = _run_with_loud(subject, ~seen, factor)
@@ -108,6 +108,26 @@ def _stored_otherwise(
         subject.variant = None
         return subject.unchanged(got, "with the same keys in other pages of the pool")
     return subject.unchanged(got, f"with the same inputs and {field}={getattr(other, field)}")
+
+
+def _shared_prefix(subject: Subject) -> Result | None:
+    """Two sequences begin with one page, as under prefix caching."""
+    problem, case = subject.problem, subject.case
+    whole = [n for n, length in enumerate(case.lengths_k) if length >= case.page_size]
+    require(case.paging != "none" and len(whole) > 1 and case.fp8_scale != "page")
+    owner, sharer = whole[0], whole[-1]
+    k, v = (each.clone(memory_format=torch.contiguous_format) for each in (problem.k, problem.v))
+    for each in (k, v):
+        each[sharer, :, : case.page_size] = each[owner, :, : case.page_size]
+    shared = dataclasses.replace(problem, k=k, v=v, dout=None)
+    call = subject.call(shared)
+    if case.paging == "csr":
+        pages, starts = call.arguments["kv_indices"], call.arguments["kv_indptr"]
+        pages[starts[sharer]] = pages[starts[owner]]
+    else:
+        call.arguments["block_table"][sharer, 0] = call.arguments["block_table"][owner, 0]
+    got = {name: each.clone() for name, each in call.run().items()}
+    return subject.right_for(shared, got, f"when sequences {owner} and {sharer} shared a page")
 
 
 def _alone(subject: Subject) -> Result | None:
@@ -214,6 +234,7 @@ TRIALS = {
         lambda x: [1, 16, 64, 256] * (x.paging != "none" and x.fp8_scale != "page"),
         0.3,
     ),
+    "page-order:shared": Trial(_shared_prefix, 0.8),
     "splits": _storing("num_splits", lambda x: [1, 2, 5, 16], 0.7),
     "decode:last": Trial(_decode, 0.7),
     "decode:first": Trial(_first_query, 0.4),

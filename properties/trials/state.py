@@ -1,5 +1,6 @@
 """State: what a kernel keeps from one call to the next."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -87,6 +88,9 @@ _ATTRIBUTES: dict[str, Callable[[Case], list[Changes]]] = {
     "splits": _either("num_splits", 2, 1),
     "dtype": _either("dtype", *DTYPES),
     "lengths": _lengths,
+    # One size is another, though the number of tiles mostly stays.
+    "keys": lambda x: [{"seq_k": x.max_k + 1}, dict.fromkeys(("seq_q", "seq_k"), x.max_k + 1)],
+    "kv-heads": lambda x: [{"heads_kv": each} for each in (x.heads_q, 1)],
     "seed": lambda x: [{"seed": x.seed ^ 1}],
     **{field.replace("_", "-"): partial(_layouts, field) for field in LAYOUT_FIELDS},
 }
@@ -105,7 +109,7 @@ def _sibling(options: Callable[[Case], list[Changes]], subject: Subject) -> Resu
     got = {name: each.clone() for name, each in second.run().items()}
     first.backward()
     own = {name: each.clone() for name, each in first.results().items()}
-    other = f"a call with the same shapes and {_difference(subject.case, problem.case)}"
+    other = f"a call that differs only in {_difference(subject.case, problem.case)}"
     if failure := subject.right_for(problem, got, f"in {other}, made right after this case"):
         return failure
     subject.variant = None
@@ -117,7 +121,10 @@ def _renewed(subject: Subject) -> tuple[Call, Call]:
     case = subject.case
     reseeded = {"seed": case.seed ^ 1}
     other = subject.varied(reseeded | _lengths(case)[0], reseeded)
-    first, second = subject.call(), subject.call(inputs.build(other, subject.device))
+    problem = inputs.build(other, subject.device)
+    if problem.alibi_slopes is not None:  # they do not follow the seed
+        problem = dataclasses.replace(problem, alibi_slopes=problem.alibi_slopes * 2)
+    first, second = subject.call(), subject.call(problem)
     theirs = second.tensors()
     require(all(each.shape == theirs[name].shape for name, each in first.tensors().items()))
     return first, second

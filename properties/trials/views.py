@@ -1,0 +1,58 @@
+"""Forms of a call that no case describes: other views of the small operands, fewer gradients."""
+
+import dataclasses
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attncheck.properties.call import GRADIENT_NAMES, Call
+from attncheck.properties.layouts import ALIGNMENT
+from attncheck.properties.noise import Noise
+from attncheck.properties.result import Result
+from attncheck.properties.subject import Subject, Trial, require
+
+
+def _corner_of_a_larger_one(tensor: Tensor, filler: float) -> Tensor:
+    spare = 2 * ALIGNMENT
+    larger = tensor.new_full(
+        (*(n + 1 for n in tensor.shape[:-1]), tensor.shape[-1] + spare), filler
+    )
+    return larger[tuple(map(slice, tensor.shape))].copy_(tensor)
+
+
+def _sliced(names: tuple[str, ...], subject: Subject) -> Result | None:
+    require(subject.kernel.choices.allows("layout_q", "sliced"))  # its strides are free
+    call = subject.call()
+    require(given := {name: x for name, x in call.tensors().items() if name in names})
+    for name, tensor in given.items():
+        call.arguments[name] = _corner_of_a_larger_one(tensor, 0 if name == "block_table" else 2)
+    return subject.unchanged(call.run(), f"with {' and '.join(given)} sliced from a larger tensor")
+
+
+def _wider_table(subject: Subject) -> Result | None:
+    """A server sizes its table for the longest sequence that it may ever meet."""
+    case = subject.case
+    require(case.paging == "block_table" and not case.dropout_p)
+    require(case.mask == case.bias == "none")  # their width would no longer be the table's
+    call = subject.call()
+    table = call.arguments["block_table"]
+    call.arguments["block_table"] = torch.cat([table, table[:, -1:].expand(-1, 3)], 1)
+    return subject.unchanged(call.run(), "with three spare columns in the block table")
+
+
+def _one_gradient(subject: Subject) -> Result | None:
+    require(names := [name for name in "qkv" if GRADIENT_NAMES[name] in subject.got])
+    require(not subject.case.dropout_p)  # a kernel may draw its mask otherwise
+    name = names[Noise(subject.case.seed, subject.device).pick("gradient", len(names))]
+    got = Call(dataclasses.replace(subject.kernel, gradients=(name,)), subject.problem).run()
+    require(GRADIENT_NAMES[name] in got)
+    return subject.unchanged(got, f"when only {name} required a gradient")
+
+
+TRIALS = {
+    "views:masks": Trial(partial(_sliced, ("mask", "bias", "topk_indices")), 1),
+    "views:table": Trial(partial(_sliced, ("block_table",)), 0.4),
+    "views:wide-table": Trial(_wider_table, 0.6),
+    "one-gradient": Trial(_one_gradient, 0.4),
+}
