@@ -187,6 +187,19 @@ def efficient_65536_heads():
     return compare(EFFICIENT, *qkv(1, 2, 8, heads=65536))
 
 
+@fault
+def cudnn_dropout_repeats_two_rows_on():
+    found = {}
+    for name, mask in (("no mask", None), ("mask", torch.ones(64, 64, device="cuda").bool())):
+        q, k, _ = qkv(64, 64, heads=2)
+        v = torch.eye(64).to(q).expand_as(q).contiguous()  # out is then the weights
+        with sdpa_kernel(CUDNN):
+            kept = scaled_dot_product_attention(q * 0, k, v, mask, dropout_p=0.5) != 0
+        if (alike := (kept[:, :, 0::4] == kept[:, :, 2::4]).float().mean().item()) > 0.75:
+            found[name] = f"rows 4n and 4n + 2 agree in {alike:.0%} of their weights"
+    return found
+
+
 def far_apart(heads, stride, queries=1):
     """Q, K and V with that head stride. Offsets that wrap still fall inside their memory."""
     memory = torch.full((2**31 + heads * stride,), torch.nan, device="cuda", dtype=torch.bfloat16)

@@ -64,4 +64,83 @@ def _is_installed(module: str) -> bool:
     return spec is not None
 
 
-ADAPTERS: dict[str, Adapter] = {}
+_FLASHINFER = "pip install flashinfer-python, or amd-flashinfer on ROCm"
+FLASHINFER = Library("flashinfer", _FLASHINFER, "any")
+FLASHINFER_CUDA = Library("flashinfer", "pip install flashinfer-python", "NVIDIA")
+FLASH_ATTENTION_2 = Library(
+    "flash_attn_2_cuda", "pip install flash-attn --no-build-isolation", "any", has_run=False
+)
+FLASH_ATTENTION_3 = Library(
+    "flash_attn_interface", "a build of hopper/ in FlashAttention's source", "NVIDIA", has_run=False
+)
+# FlashAttention 2 ships an early `flash_attn.cute`, which lacks this module.
+FLASH_ATTENTION_4 = Library(
+    "flash_attn.cute.cache_utils", "pip install --pre flash-attn-4", "NVIDIA"
+)
+TILEGYM = Library("tilegym", "pip install 'tilegym[tileiras]'", "NVIDIA")
+AOTRITON = Library("torch", "torch for ROCm", "AMD", has_run=False)
+# The name `aiter` on PyPI is another project's.
+AITER = Library("aiter.ops.mha", "AITER, from github.com/ROCm/aiter", "AMD", has_run=False)
+
+_TABLE = {
+    FLASHINFER: [
+        ("flashinfer-prefill", "flashinfer_single:prefill", "FlashInfer, prefill of one request"),
+        ("flashinfer-decode", "flashinfer_single:decode", "FlashInfer, decode of one request"),
+        ("flashinfer-merge", "flashinfer_single:merge_state", "FlashInfer, two halves merged"),
+        ("flashinfer-ragged", "flashinfer_batch_prefill:ragged", "FlashInfer, packed prefill"),
+        ("flashinfer-paged", "flashinfer_batch_prefill:paged", "FlashInfer, paged prefill"),
+        ("flashinfer-batch-decode", "flashinfer_batch_decode:decode", "FlashInfer, paged decode"),
+        (
+            "flashinfer-batch-decode-tc",
+            "flashinfer_batch_decode:tensor_cores",
+            "The same, on tensor cores",
+        ),
+        ("flashinfer-batch-decode-fp8", "flashinfer_batch_decode:fp8", "The same, with FP8 KV"),
+    ],
+    FLASHINFER_CUDA: [
+        (
+            "flashinfer-ragged-fp8",
+            "flashinfer_batch_prefill:ragged_fp8",
+            "FlashInfer, packed prefill, FP8 KV",
+        ),
+        (
+            "flashinfer-paged-fp8",
+            "flashinfer_batch_prefill:paged_fp8",
+            "FlashInfer, paged prefill, FP8 KV",
+        ),
+        ("flashinfer-sinks", "flashinfer_batch_prefill:sinks", "FlashInfer, paged prefill, sinks"),
+    ],
+    TILEGYM: [
+        ("tilegym-fmha", "tilegym_attention:fmha", "TileGym, inference"),
+        ("tilegym-fmha-backward", "tilegym_attention:fmha_backward", "TileGym, training"),
+        ("tilegym-decode", "tilegym_attention:decode", "TileGym, split-KV decode"),
+        ("tilegym-sink", "tilegym_attention:sink", "TileGym, sink logits"),
+        ("tilegym-sink-decode", "tilegym_attention:sink_decode", "The same, decode"),
+        ("tilegym-gemma", "tilegym_attention:gemma", "TileGym, soft cap and window"),
+        ("tilegym-gemma-decode", "tilegym_attention:gemma_decode", "The same, decode"),
+        ("tilegym-mla", "tilegym_mla:prefill", "TileGym, MLA prefill"),
+        ("tilegym-sparse-mla", "tilegym_mla:sparse", "The same, with top-k indices"),
+        ("tilegym-mla-decode", "tilegym_mla:decode", "TileGym, MLA decode"),
+        ("tilegym-mla-decode-split", "tilegym_mla:decode_split", "The same, split-KV"),
+    ],
+    AOTRITON: [
+        ("aotriton", "aotriton_sdpa:attention", "AOTriton, through SDPA"),
+        ("aotriton-varlen", "aotriton_sdpa:varlen", "AOTriton, packed"),
+    ],
+    AITER: [
+        ("aiter-dense", "aiter_attention:dense", "Composable Kernel, dense"),
+        ("aiter-varlen", "aiter_attention:varlen", "Composable Kernel, packed or strided"),
+        ("aiter-paged", "aiter_attention:paged", "Composable Kernel, block table"),
+        ("aiter-prefill", "aiter_prefill:prefill", "Composable Kernel, batch prefill"),
+        ("aiter-fp8", "aiter_fp8:dense", "Composable Kernel, dense, FP8"),
+        ("aiter-prefill-fp8", "aiter_fp8:prefill", "Composable Kernel, batch prefill, FP8"),
+    ],
+    FLASH_ATTENTION_2: [("flash-attn-2", "flash_attention_2:attention", "FlashAttention 2")],
+    FLASH_ATTENTION_3: [("flash-attn-3", "flash_attention_3:attention", "FlashAttention 3")],
+    FLASH_ATTENTION_4: [("flash-attn-4", "flash_attention_4:attention", "FlashAttention 4")],
+}
+ADAPTERS = {
+    name: Adapter(description, library, place)
+    for library, rows in _TABLE.items()
+    for name, place, description in rows
+}

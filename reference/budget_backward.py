@@ -20,15 +20,16 @@ from attncheck.reference.budget_forward import SCORE_REACH, RowErrors
 from attncheck.reference.roundings import (
     FP32,
     SMALLEST_TILE,
+    TIE,
     Roundings,
     Terms,
     count_copies,
     group_copies,
+    with_like_weights,
 )
 
 # A recomputed weight is not bounded by 1. Past e^100 it is out of every format's range.
 _LARGEST_LOG_WEIGHT = 100.0
-_TIE = 1e-6  # scores as near as this may be equal in fp32
 
 
 class BackwardBudget:
@@ -167,12 +168,7 @@ class BackwardBudget:
         """Each key's part of the variance that the roundings of out give to a row's sum of dS."""
         summing = FP32 * (2 + (errors.keys_seen / SMALLEST_TILE).sqrt() / 2) * gradients.delta
         unit, terms = self._roundings.weight_unit, block.weights * gradients.dweights
-        # Weights within a fraction of a rounding, as under a saturated cap, round alike. The
-        # largest are exactly 1 at that point, and do not round.
-        terms = terms * (block.log_weights < block.log_weights.amax(3, keepdim=True) - _TIE)
-        bins = (block.log_weights.clamp_min(-_LARGEST_LOG_WEIGHT) * (-4 / unit)).long()
-        bins %= terms.shape[3]
-        alike = torch.zeros_like(terms).scatter_add_(3, bins, terms).gather(3, bins)
+        terms, alike = with_like_weights(block.log_weights, terms, unit)
         return block.weights * summing.square() + unit**2 * (terms * alike).clamp_min(0)
 
     def _delta_variance(
@@ -265,7 +261,7 @@ def _at_running_maxima(log_weights: Tensor, variance: Tensor) -> Tensor:
     leader = leading_tile * SMALLEST_TILE + within.gather(3, leading_tile)
     so_far = pad(variance, spare).unflatten(3, (-1, SMALLEST_TILE)).sum(4).cumsum(3)
     collected = torch.zeros_like(variance).scatter_reduce_(3, leader, so_far, "amax")
-    tied = (tiles >= tops.cummax(3).values[..., None] - _TIE) & (tiles > -torch.inf)
+    tied = (tiles >= tops.cummax(3).values[..., None] - TIE) & (tiles > -torch.inf)
     ties = torch.zeros_like(variance).scatter_add_(3, leader, tied.sum(4, dtype=variance.dtype))
     shares = (collected / ties.clamp_min(1)).gather(3, leader)[..., None] * tied
     return torch.maximum(collected, shares.flatten(3)[..., : variance.shape[3]])

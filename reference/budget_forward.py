@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.attention import Attention, Rows, over_keys
-from attncheck.reference.roundings import FAST_EXP, FAST_TANH, FP32, Roundings, count_copies
+from attncheck.reference.roundings import (
+    FAST_EXP,
+    FAST_TANH,
+    FP32,
+    Roundings,
+    count_copies,
+    with_like_weights,
+)
 
 # A score's error is taken to reach this many sigmas when asking how large a weight could become.
 SCORE_REACH = 2.0
@@ -57,7 +64,9 @@ class ForwardBudget:
         row_scale = roundings.running_sum(keys_seen, arithmetic.accumulator) + step
         row_scale += block.sink_weight * step * (1 + block.top.abs())
         if arithmetic.rounded_sum:
-            rounded = (self.key_copies * p.square()).sum(-1, keepdim=True).sqrt()
+            rounds, alike = with_like_weights(block.log_weights, p, roundings.weight_unit)
+            squares = torch.maximum(self.key_copies * p.square(), rounds * alike)
+            rounded = squares.sum(-1, keepdim=True).sqrt()
             row_scale += roundings.weight_unit * (
                 1 if arithmetic.rounding == "truncate" else rounded
             )

@@ -16,6 +16,8 @@ from attncheck.reference.case import Case
 from attncheck.reference.formats import FORMATS, FP8_FORMATS
 
 FP32 = FORMATS["fp32"].unit
+TIE = 1e-6  # scores as near as this may be equal in fp32
+_FAINTEST = 100.0  # a weight under e to the minus this is 0 in every format
 SMALLEST_TILE = 16  # keys or queries
 # The most that one step of a matrix unit loses, in roundings: two by truncating the sum, and one
 # by truncating the terms. On an H100, sums of one sign lose about one a step on average.
@@ -171,6 +173,17 @@ class Roundings:
         # Equal or truncated weights all round one way, which scales the whole result.
         last = max(self.result.unit, self.weight_unit)
         return variance + (last * value).square() + self.result.tiny**2
+
+
+def with_like_weights(log_weights: Tensor, terms: Tensor, unit: float) -> tuple[Tensor, Tensor]:
+    """The terms whose weights round, and for each the sum of those whose weights round alike.
+
+    Such weights lie within a fraction of a rounding, as under a saturated cap or with equal keys.
+    A row's largest are exactly 1 when they are rounded.
+    """
+    terms = terms * (log_weights < log_weights.amax(3, keepdim=True) - TIE)
+    bins = (log_weights.clamp_min(-_FAINTEST) * (-4 / unit)).long() % terms.shape[3]
+    return terms, torch.zeros_like(terms).scatter_add_(3, bins, terms).gather(3, bins)
 
 
 def group_copies(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -134,7 +134,11 @@ def paged_fp8(
     return _run(wrapper, sizes, options, q, (k, v), **_descales(k_descale, v_descale))
 
 
-@attncheck.kernel(**_SHARED, accepts={"window_right": "none", "sink_logits": True})
+# The library names this module without its head dim. With a second dim in its cache, a process can
+# load the other one's kernel, and write out of bounds.
+@attncheck.kernel(
+    **_SHARED | {"head_dims": [64]}, accepts={"window_right": "none", "sink_logits": True}
+)
 def sinks(
     q: Tensor,
     k: Tensor,
