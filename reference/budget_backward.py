@@ -133,7 +133,10 @@ class BackwardBudget:
         )
         dv_error = (p_error + p_lost) * block.dropout
         alike = self._dout_copies[:, :, block.rows]
-        self._add_terms("dv", p * block.dropout, dout, alike, dv_error.square(), dv_error)
+        applied, dv_noise = p * block.dropout, dv_error.square()
+        if case.dropout_p:  # a weight may be rounded, rescaled and rounded again: twice the error
+            dv_noise += 3 * (roundings.weight_unit * applied).square()
+        self._add_terms("dv", applied, dout, alike, dv_noise, dv_error)
         accumulate(self._sums, "queries", block.visible.sum(2).double()[..., None])
 
         if problem.bias is not None:

@@ -176,6 +176,20 @@ def test_equal_elements_of_a_key_are_dequantised_alike():
     assert judge(sound.fp8_cache, f"{case} values=huge_equal").measurements["lse"].passed
 
 
+def test_weights_may_be_rounded_again_when_dropout_rescales_them():
+    """As in SDPA's efficient backend. Near-equal weights astride a boundary then part by 2 steps."""
+
+    def attention(q, k, v, *, scale, dropout_p, seed):
+        weights = (q.float() @ k.float().mT * scale).softmax(-1).to(q.dtype)
+        keep = torch.rand(weights.shape, generator=torch.Generator().manual_seed(seed)) >= dropout_p
+        return (
+            (weights * (keep / (1 - dropout_p)).to(q.dtype)).float().matmul(v.float()).to(q.dtype)
+        )
+
+    case = "heads_q=2 seq_q=1023 seq_k=251 head_dim=128 scale=0.0001 dropout_p=0.17 values=ties"
+    assert judge(attention, case).measurements["dv"].worst < 3.5
+
+
 def test_heads_that_round_alike_add_their_errors():
     case = "dtype=fp16 batch=2 heads_q=15 heads_kv=1 seq_q=18 seq_k=25 scale=0 causal=true"
     assert judge("tiled", f"{case} layout_do=broadcast_heads seed=289").status == "pass"
