@@ -200,6 +200,13 @@ def cudnn_dropout_repeats_two_rows_on():
     return found
 
 
+@fault
+def cudnn_mask_is_a_finite_bias():
+    q, k, v = qkv(2, 2)
+    q[:], k[:, :, 1] = 16, 1024  # the hidden key scores 131,072
+    return compare(CUDNN, q, k, v, torch.tensor([[True, False]] * 2, device="cuda"))
+
+
 def far_apart(heads, stride, queries=1):
     """Q, K and V with that head stride. Offsets that wrap still fall inside their memory."""
     memory = torch.full((2**31 + heads * stride,), torch.nan, device="cuda", dtype=torch.bfloat16)

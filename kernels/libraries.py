@@ -81,8 +81,23 @@ TILEGYM = Library("tilegym", "pip install 'tilegym[tileiras]'", "NVIDIA")
 AOTRITON = Library("torch", "torch for ROCm", "AMD", has_run=False)
 # The name `aiter` on PyPI is another project's.
 AITER = Library("aiter.ops.mha", "AITER, from github.com/ROCm/aiter", "AMD", has_run=False)
+TORCH_ON_A_GPU = Library("torch.nn.attention.flex_attention", "torch 2.6 or later", "any")
+TORCH_VARLEN = Library("torch.nn.attention.varlen", "torch 2.11 or later", "any")
+TORCH = Library("torch", "torch", None)
+JAX = Library("jax", "pip install jax", None)
+JAX_CUDA = Library("jax", "pip install 'jax[cuda13]'", "NVIDIA")
 
 _TABLE = {
+    TORCH: [
+        ("sdpa-lower-right", "sdpa_lower_right:attention", "PyTorch SDPA, bottom-right causal")
+    ],
+    TORCH_VARLEN: [("torch-varlen", "torch_varlen:attention", "PyTorch's varlen_attn")],
+    TORCH_ON_A_GPU: [
+        ("flex", "flex:dynamic", "FlexAttention, compiled for any length"),
+        ("flex-static", "flex:static", "FlexAttention, compiled for each shape"),
+    ],
+    JAX: [("jax-xla", "jax_attention:xla", "JAX's dot_product_attention, XLA")],
+    JAX_CUDA: [("jax-cudnn", "jax_attention:cudnn", "JAX's dot_product_attention, cuDNN")],
     FLASHINFER: [
         ("flashinfer-prefill", "flashinfer_single:prefill", "FlashInfer, prefill of one request"),
         ("flashinfer-decode", "flashinfer_single:decode", "FlashInfer, decode of one request"),

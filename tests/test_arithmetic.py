@@ -177,7 +177,7 @@ def test_equal_elements_of_a_key_are_dequantised_alike():
 
 
 def test_weights_may_be_rounded_again_when_dropout_rescales_them():
-    """As in SDPA's efficient backend. Near-equal weights astride a boundary then part by 2 steps."""
+    """As in SDPA's efficient backend. Near-equal weights can then part by two steps."""
 
     def attention(q, k, v, *, scale, dropout_p, seed):
         weights = (q.float() @ k.float().mT * scale).softmax(-1).to(q.dtype)

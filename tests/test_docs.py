@@ -11,7 +11,7 @@ import pytest
 
 from attncheck import Arithmetic, cli, strategies
 from attncheck.adiffs import entry, folders, predicate
-from attncheck.kernels import contract, keywords, registry
+from attncheck.kernels import contract, keywords, libraries, registry
 from attncheck.properties import scope
 from attncheck.reference import fields
 
@@ -53,7 +53,9 @@ def test_the_example_files_are_the_ones_shown():
     [
         ("cases.md", [*fields.READERS, *fields.TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
         ("cases.md", [*fields.MODEL_VALUES, *strategies.__all__]),
-        ("kernels.md", [*keywords.KEYWORDS, *contract._DEFAULTS, *registry.REGISTERED]),
+        ("kernels.md", [*keywords.KEYWORDS, *contract._DEFAULTS]),
+        ("kernels.md", registry.REGISTERED.keys() - libraries.ADAPTERS.keys()),
+        ("libraries.md", libraries.ADAPTERS),
         ("adiffs.md", [*entry._READERS, *entry.SYMPTOMS, *entry.FIGURES, *predicate.FACTS[-3:]]),
         ("properties.md", [*scope.PROPERTIES, *(x for x in scope.GROUPS if x != "all")]),
         ("verdict.md", [field.name for field in dataclasses.fields(Arithmetic)]),

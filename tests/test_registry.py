@@ -1,0 +1,55 @@
+"""Names that stand for other packages' kernels, and drawing for kernels that compile."""
+
+import ast
+import itertools
+from pathlib import Path
+
+import pytest
+from judging import drawn
+
+import attncheck
+from attncheck.kernels import adapters, libraries, tiled
+from attncheck.kernels.libraries import ADAPTERS, Adapter, Library
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_each_name_leads_to_a_function_in_a_file_that_a_reproducer_can_hold(name):
+    file, _, function = ADAPTERS[name].place.partition(":")
+    source = (Path(adapters.__file__).parent / f"{file}.py").read_text()
+    assert function in [getattr(each, "name", None) for each in ast.parse(source).body]
+    assert "from attncheck" not in source
+
+
+def test_a_missing_library_is_listed_with_its_remedy_and_exits_125(command, monkeypatch):
+    absent = Library("absent_library.ops", "pip install absent", None, has_run=False)
+    adapter = Adapter("Not here", absent, "flex:dynamic")
+    monkeypatch.setitem(libraries.ADAPTERS, "absent", adapter)
+    monkeypatch.setitem(attncheck.kernels.registry.REGISTERED, "absent", ("Not here", adapter))
+    assert "needs pip install absent (adapter not yet run on hardware)" in command("list")[1]
+    code, _, error = command("run --kernel absent")
+    assert (code, error) == (125, "NOT TESTED: absent needs pip install absent\n")
+
+
+def test_a_package_adds_a_name_through_an_entry_point(command, tmp_path, monkeypatch):
+    (tmp_path / "plugged.py").write_text("from attncheck.kernels.tiled import attention\n")
+    (info := tmp_path / "plugged-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugged\nVersion: 1\n")
+    points = ["Plugged_In = plugged:attention", "broken = nowhere:f", "tiled = nowhere:f"]
+    (info / "entry_points.txt").write_text("\n".join(["[attncheck.kernels]", *points]))
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, code in (("plugged-in", 0), ("broken", 125), ("tiled", 0)):
+        assert command(f"replay seq_q=2 --kernel {name} --property values --in-process")[0] == code
+    assert "From plugged" in command("list")[1]
+
+
+def test_a_kernel_that_compiles_gets_many_cases_on_few_configurations():
+    kernel = attncheck.kernel(
+        tiled.attention,
+        compiles_for=["dtype", "head_dim", "group"],
+        compiles_with=["window_left"],
+        cases_per_configuration=30,
+    )
+    cases = list(itertools.islice(drawn(kernel), 90))
+    keys = [(x.dtype, x.head_dim, x.group, x.window_left is None) for x in cases]
+    assert [len(list(each)) for _, each in itertools.groupby(keys)] == [30] * 3
+    assert len({case.max_k for case in cases}) > 15
