@@ -89,7 +89,7 @@ def attention(
         raise attncheck.Unsupported("torch documents is_causal with attn_mask as an error")
     _prefer_aotriton()
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    watch = _Watch()
+    watch = _Watch()  # type: ignore[no-untyped-call]
     with _declining(), _seeded(q.device, seed if dropout_p else None), sdpa_kernel(backends), watch:
         out = scaled_dot_product_attention(
             q, k, v, bias, dropout_p, causal, scale=scale, enable_gqa=q.shape[1] > k.shape[1]

@@ -116,7 +116,7 @@ def _must_fold(k: Tensor, v: Tensor) -> bool:
 
 
 def _folded(tensor: Tensor, k: Tensor) -> Tensor:
-    return tensor.unflatten(1, (k.shape[1], -1)).flatten(0, 1)
+    return torch.unflatten(tensor, 1, (k.shape[1], -1)).flatten(0, 1)
 
 
 def _unfolded(out: Tensor, q: Tensor) -> Tensor:

@@ -87,6 +87,7 @@ def _body(kernel: Kernel, failure: Result, device: torch.device, data: Data) -> 
         return
     base, *further = (each for each in calls if not each.reads_dropout)
     last, company = (further or [base])[-1], further * (failure.broken in ("stale", "graphs"))
+    company += [base] * (failure.broken == "stale")  # which may be what made the stale plan
     if failure.kind == "overwrite":
         yield from calls_text.checking_memory(steps(last))
     elif failure.kind == "nondeterministic":
