@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from attncheck.kernels import tiled
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import dropout, inputs
 from attncheck.properties.call import GRADIENT_NAMES, Call
@@ -81,6 +82,21 @@ class Peer:
             if not self.accepts(name, given, exact[name], plain[name]):
                 return result(status="fail", kind="wrong", tensor=name)
         return result(status="pass")
+
+    def check_fault(
+        self,
+        kernel: Kernel,
+        case: Case,
+        device: torch.device,
+        suspects: Sequence[Arithmetic],
+        scope: Scope,
+    ) -> Result:
+        """A failure is no catch if the rule fails a sound kernel on that case too."""
+        result = self.check_case(kernel, case, device, suspects, scope)
+        is_judged = result.kind == "wrong"
+        if is_judged and self.check_case(tiled.attention, result.case, device, (), scope).failed:
+            return Result(kernel=kernel.name, case=result.case, status="uninformative")
+        return result
 
     def _with_its_inputs(self, kernel: Kernel, case: Case) -> Case:
         changes: list[dict[str, object]] = [{"values": self.values}]

@@ -18,6 +18,7 @@ from attncheck.suites import suite, units
 from attncheck.suites.patience import Patience
 from attncheck.suites.runners import Worker
 from attncheck.suites.search import side_by_side
+from attncheck.suites.worker import CheckCase
 
 OURS = "attncheck"
 RULES = (OURS, *PEERS)
@@ -80,7 +81,9 @@ class Selftest:
 
     def _search(self, kernel: Kernel, drawn: Iterable[units.Unit], outcome: Outcome) -> None:
         """In a process of its own, since some faults keep state."""
-        check = agreement.check_case if outcome.rule == OURS else PEERS[outcome.rule].check_case
+        check: CheckCase = agreement.check_case
+        if peer := PEERS.get(outcome.rule):
+            check = peer.check_fault if outcome.kernel in PLANTED else peer.check_case
         worker = Worker(kernel, self.device, Patience(self._suite.timeout), 1, check)
         self._live.append(worker)
         try:

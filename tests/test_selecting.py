@@ -119,6 +119,15 @@ def test_a_peers_rule_accepts_a_sound_kernel_and_rejects_a_broken_one(peer):
     assert status(faults.future_sink_tokens, case) == "fail"
 
 
+def test_a_peers_false_alarm_is_not_counted_as_a_catch():
+    peer, case = PEERS["allclose"], Case.parse("seq_q=300 seq_k=4 scale=1")
+    arguments = faults.writes_beside_query, case, CPU, (), VALUES_ONLY
+    assert (peer.check_case(*arguments).failed, peer.check_fault(*arguments).failed) == (
+        True,
+        False,
+    )
+
+
 def test_selftest_counts_catches_misses_and_false_alarms(command):
     code, out, _ = command("selftest --only page_tail_leaks --only packed_varlen --cases 12")
     rows = {line.split()[0]: line.split() for line in out.splitlines() if line}
