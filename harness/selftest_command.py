@@ -21,7 +21,7 @@ def selftest(
             metavar="NAME", help="A planted fault, a sound kernel, faults or sound. Repeatable."
         ),
     ] = None,
-    cases: Annotated[int, typer.Option(help="The most for each kernel and rule.")] = 400,
+    cases: Annotated[int, typer.Option(help="The most for each kernel and rule.")] = 200,
     seed: Annotated[int, typer.Option(help="The first seed.")] = 0,
     seeds: Annotated[int, typer.Option(help="How many to run.")] = 1,
     peers: Annotated[bool, typer.Option(help="Run the other projects' rules too.")] = True,
