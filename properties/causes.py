@@ -90,11 +90,20 @@ class Causes:
         elif features_of(example.case) < features_of(cause.example.case):
             cause.example, cause.minimal = example, minimal
         cause.forms.append((symptom(example), features_of(example.case)))
-        self.found[:] = [each for each in self.found if not self._is_faint_echo(each)]
+        self.found[:] = [
+            each for each in self.found if not (self._is_faint_echo(each) or self._is_blend(each))
+        ]
         return cause
 
     def _is_faint_echo(self, cause: Cause) -> bool:
         return any(_echoes(each, cause.example) for each in self.found if each is not cause)
+
+    def _is_blend(self, cause: Cause) -> bool:
+        """Two faults in one case can give a symptom that neither gives alone."""
+        needs = features_of(cause.example.case)
+        wrong = (x.example for x in self.found if x.example.kind == "wrong" and not x.example.trial)
+        parts = [features for x in wrong if (features := features_of(x.case)) < needs]
+        return cause.example.kind == "wrong" and bool(needs) and set().union(*parts) == needs
 
     def _reproduce(self, case: Case, failure: Result) -> Result | None:
         result = self._check(case, failure)

@@ -58,7 +58,9 @@ class Sight:
         require(tensor in subject.got and (tensor == "out" or not case.shared_kv))
         changes: list[dict[str, object]] = [{"scale": None}, {} if dropout else {"dropout_p": 0}]
         # The codes of the backward pass differ from head to head.
-        require(tensor == "out" or "broadcast" not in case.layout_do + case.layout_q * (tensor == "dk"))
+        require(
+            tensor == "out" or "broadcast" not in case.layout_do + case.layout_q * (tensor == "dk")
+        )
         for each in changes:
             case = changed(subject.kernel, case, each) or case
         require(bool(case.dropout_p) == dropout and case.softmax_scale)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from attncheck.kernels.contract import Kernel
+from attncheck.properties.causes import symptom
 from attncheck.properties.result import FATAL, Result
 from attncheck.properties.shrink import changed
 from attncheck.reference.case import Case
@@ -40,7 +41,7 @@ def sentences(
             if example.kind not in FATAL and not check(case).failed:
                 return []  # it comes and goes, so that pass shows nothing
             needed.append(name)
-        elif result.kind == example.kind:
+        elif symptom(result) == symptom(example):
             spare.append(name)
             barest = changed(kernel, barest, _without(barest, name)) or barest
     lines = []
