@@ -10,7 +10,7 @@ import torch
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import diagnosis, dropout, inputs, memory, trials
 from attncheck.properties.call import Call
-from attncheck.properties.judging import Judge
+from attncheck.properties.judging import Judge, copied
 from attncheck.properties.raised import headline, result_of_raising
 from attncheck.properties.result import Result
 from attncheck.properties.scope import VALUES_ONLY, Scope
@@ -77,8 +77,7 @@ def _check(
         kernel=kernel,
         judge=judge,
         problem=problem,
-        # A later call may reuse the memory of these, and a trial is to see that.
-        got={name: each.clone() for name, each in got.items()} if scope.names else got,
+        got=copied(got) if scope.names else got,
         expectation=judge.expect(as_far_as(problem, got)),
         within=scope.within or Choices(),
         is_brief=scope.most is not None,

@@ -88,6 +88,11 @@ class Judge:
         return dataclasses.replace(failure, kind="imprecise", fits=fitting) if fitting else failure
 
 
+def copied(got: Got) -> Got:
+    """A kernel may reuse the memory of its results in its next call."""
+    return {name: each.clone() for name, each in got.items()}
+
+
 def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measurement]:
     return {
         name: measure(name, got[name], expected, case)

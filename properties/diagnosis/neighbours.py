@@ -15,7 +15,7 @@ import torch
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import dropout, inputs
 from attncheck.properties.call import Call
-from attncheck.properties.judging import Got
+from attncheck.properties.judging import Got, copied
 from attncheck.properties.shrink import changed
 from attncheck.properties.subject import Subject, as_far_as
 from attncheck.reference.case import DEFAULTS, Case
@@ -72,7 +72,7 @@ def _witnesses(subject: Subject) -> Iterator[tuple[Problem, Got]]:
         problem = inputs.build(roomy, subject.device)
         if kernel.empty_rows or not Visibility(problem).has_empty_rows():
             try:
-                got = {name: each.clone() for name, each in Call(kernel, problem).run().items()}
+                got = copied(Call(kernel, problem).run())
                 yield dropout.with_keep(kernel, problem), got
             except Unsupported:
                 continue
@@ -82,7 +82,7 @@ def _fits(subject: Subject, neighbour: Neighbour, problem: Problem, got: Got) ->
     try:
         if neighbour.called:
             kernel = dataclasses.replace(subject.kernel, **neighbour.called)
-            got = {name: each.clone() for name, each in Call(kernel, problem).run().items()}
+            got = copied(Call(kernel, problem).run())
             problem = dropout.with_keep(kernel, problem)
         problem = neighbour.instead(problem)
     except (InputError, Unsupported):

@@ -11,6 +11,7 @@ from torch import Tensor
 from attncheck.kernels.contract import DIFFERENTIABLE, Kernel
 from attncheck.properties import agreement, dropout, inputs
 from attncheck.properties.call import RECORD, Call
+from attncheck.properties.judging import copied
 from attncheck.properties.layouts import bytes_of
 from attncheck.properties.measurement import Measurement
 from attncheck.properties.result import FATAL, Result
@@ -56,7 +57,7 @@ class Recording:
     def first_wrong(self, calls: Sequence[Call]) -> tuple[Call, str, Measurement, Tensor]:
         """With its first tensor at fault, what was measured of that, and its sigmas."""
         judge = agreement.judge_of(self._kernel)
-        for call, got in [(x, {n: t.clone() for n, t in x.results().items()}) for x in calls]:
+        for call, got in [(x, copied(x.results())) for x in calls]:
             call.problem = dropout.with_keep(self._kernel, call.problem)
             expectation = judge.expect(as_far_as(call.problem, got))
             if name := (result := judge.verdict(call.problem, got, expectation)).tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.properties.judging import Got
+from attncheck.properties.judging import Got, copied
 from attncheck.properties.level import with_values
 from attncheck.properties.noise import Noise
 from attncheck.properties.result import Result
@@ -126,7 +126,7 @@ def _shared_prefix(subject: Subject) -> Result | None:
         pages[starts[sharer]] = pages[starts[owner]]
     else:
         call.arguments["block_table"][sharer, 0] = call.arguments["block_table"][owner, 0]
-    got = {name: each.clone() for name, each in call.run().items()}
+    got = copied(call.run())
     return subject.right_for(shared, got, f"when sequences {owner} and {sharer} shared a page")
 
 
@@ -190,10 +190,7 @@ def _halves(subject: Subject) -> tuple[Problem, Problem]:
 
 def _merge(subject: Subject) -> Result | None:
     halves, whole = _halves(subject), subject.expectation
-    results = [
-        {name: each.clone() for name, each in subject.call(half).run(backward=False).items()}
-        for half in halves
-    ]
+    results = [copied(subject.call(half).run(backward=False)) for half in halves]
     require(all("lse" in each for each in results))
     out, lse = (whole.tensors[name].value for name in ("out", "lse"))
     lses, outs, sigma, blamed = [], [], whole.tensors["out"].sigma, None

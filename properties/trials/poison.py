@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attncheck.properties.call import Call
-from attncheck.properties.judging import Got
+from attncheck.properties.judging import Got, copied
 from attncheck.properties.layouts import bytes_of, nan_byte, placed
 from attncheck.properties.result import Result
 from attncheck.properties.subject import Subject, Trial, require
@@ -60,7 +60,7 @@ def _padding(subject: Subject) -> Result | None:
 def _with_fresh_memory_of(subject: Subject, byte: int) -> Got:
     call = subject.call()
     call.around = partial(allocations.filled, subject.device, byte)
-    return {name: each.clone() for name, each in call.run().items()}
+    return copied(call.run())
 
 
 _FREED = "with NaN in newly allocated memory, so some of it is used without being written"

@@ -9,6 +9,7 @@ import torch
 
 from attncheck.properties import inputs
 from attncheck.properties.call import RECORD, WATCH, Call
+from attncheck.properties.judging import copied
 from attncheck.properties.layouts import bytes_of
 from attncheck.properties.raised import headline
 from attncheck.properties.result import Result
@@ -106,9 +107,9 @@ def _sibling(options: Callable[[Case], list[Changes]], subject: Subject) -> Resu
     problem = inputs.build(subject.varied(*options(subject.case)), subject.device)
     first, second = subject.call(), subject.call(problem)
     first.forward()
-    got = {name: each.clone() for name, each in second.run().items()}
+    got = copied(second.run())
     first.backward()
-    own = {name: each.clone() for name, each in first.results().items()}
+    own = copied(first.results())
     other = f"a call that differs only in {_difference(subject.case, problem.case)}"
     if failure := subject.right_for(problem, got, f"in {other}, made right after this case"):
         return failure
@@ -142,7 +143,7 @@ def _contents(subject: Subject) -> Result | None:
     first, second = _renewed(subject)
     first.run()
     _refill(first, second)
-    got = {name: each.clone() for name, each in second.run().items()}
+    got = copied(second.run())
     return subject.right_for(second.problem, got, "in a second call on the same tensors, refilled")
 
 
