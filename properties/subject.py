@@ -11,7 +11,7 @@ import torch
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import dropout
 from attncheck.properties.call import Call
-from attncheck.properties.judging import Got, Judge
+from attncheck.properties.judging import Got, Judge, measured
 from attncheck.properties.result import Result
 from attncheck.properties.shrink import changed
 from attncheck.reference.case import Case
@@ -85,8 +85,11 @@ class Subject:
 
     def unchanged(self, got: Got, when: str) -> Result | None:
         """A failure unless these results are right for the case too. `when` says what differed."""
-        got = {**self.got, **{name: each for name, each in got.items() if name in self.got}}
-        return self._failure(self.problem, got, self.expectation, when)
+        ours = self.got
+        new = {x: each for x, each in got.items() if x in ours and not torch.equal(each, ours[x])}
+        if all(x.passed for x in measured(new, self.expectation, self.case).values()):
+            return None
+        return self._failure(self.problem, {**ours, **new}, self.expectation, when)
 
     def right_for(self, problem: Problem, got: Got, when: str) -> Result | None:
         """A failure unless these are the results of another problem."""

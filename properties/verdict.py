@@ -18,6 +18,8 @@ from attncheck.properties.measurement import (
 from attncheck.reference.case import Case
 from attncheck.reference.expected import Expected
 
+_HUGE = 1e100  # sigmas, whose square float64 still holds
+
 
 def errors(got: Tensor, expected: Expected) -> tuple[Tensor, Tensor, Tensor]:
     """Each element's error as a plain number and in sigmas, and whether it is checked at all."""
@@ -31,32 +33,47 @@ def errors(got: Tensor, expected: Expected) -> tuple[Tensor, Tensor, Tensor]:
     return error, z, checked
 
 
-def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measurement:
-    error, z, checked = errors(got, expected)
-    got, value, sigma = got.double(), expected.value, expected.sigma
+def _statistics(got: Tensor, expected: Expected) -> list[float]:
+    """Most results are finite wherever they are checked, and take a third of the passes."""
+    value, sigma = expected.value, expected.sigma
+    checked = sigma < math.inf
+    error = torch.where(checked, got.double() - value, 0)
+    z = error / sigma
+    worst, place = z.abs().flatten().max(0)
+    if worst < _HUGE:
+        finite_z, finite_error, largest_error = z, error, error.abs().amax()
+    else:
+        error, z, checked = errors(got, expected)
+        worst, place = z.abs().flatten().max(0)
+        finite_z = z.nan_to_num(posinf=0).clamp(-_HUGE, _HUGE)
+        finite_error = error.nan_to_num(0, 0, 0)
+        largest_error = error.abs().nan_to_num(math.inf, math.inf).amax()
+        checked &= value.isfinite()
+    value = torch.where(checked, value, 0)
+    size = value.abs()
     # Elements that are exactly 0 by construction, and are so, say nothing about accuracy.
-    live = checked & value.isfinite() & ((value != 0) | (got != 0))
-    count = live.sum().clamp_min(1)
-    finite_z = z.nan_to_num(posinf=0).clamp(-1e100, 1e100)
-    zero_z = torch.where(live, value / sigma, 0).abs().clamp_max(1e100)
-    place = z.abs().argmax()
-    numbers = torch.stack(
-        [
-            z.abs().amax(),
-            (finite_z.square().sum() / count).sqrt(),
-            finite_z.sum() / count,
-            (finite_z * value.sign()).sum() / count,
-            error.abs().nan_to_num(math.inf, math.inf).amax(),
-            (error.nan_to_num(0, 0, 0).square().sum() / count).sqrt(),
-            torch.where(live, value, 0).abs().amax(),
-            zero_z.amax(),
-            live.any(-1).sum(),
-            place,
-            *(each.flatten()[place] for each in (got, value, sigma)),
-        ]
-    ).tolist()
+    live = (size + error.abs()).bool() & checked
+    count = live.count_nonzero().clamp_min(1)
+    numbers = [
+        worst,
+        torch.linalg.vector_norm(finite_z) / count.double().sqrt(),
+        finite_z.sum() / count,
+        finite_z.flatten() @ expected.value.sign().flatten() / count,
+        largest_error,
+        torch.linalg.vector_norm(finite_error) / count.double().sqrt(),
+        size.amax(),
+        (size > WORST_LIMIT * sigma).count_nonzero(),
+        live.view(torch.uint8).amax(-1).count_nonzero(),
+        place,
+        *(each.take(place).double() for each in (got, expected.value, sigma)),
+    ]
+    return torch.stack(numbers).tolist()
+
+
+def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measurement:
+    value, numbers = expected.value, _statistics(got, expected)
     worst, rms, mean, outward, max_abs_error, rms_abs_error, max_abs_value, *rest = numbers
-    zero_worst, rows, flat_index, *element = rest
+    beyond_zero, rows, flat_index, *element = rest
 
     slack = _independent_errors(name, int(rows), value.shape[-1], case) ** -0.5
     # LSE's sigma already adds its errors as if all had one sign, so its mean may use all of it.
@@ -71,7 +88,7 @@ def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measureme
         max_abs_error=max_abs_error,
         rms_abs_error=rms_abs_error,
         max_abs_value=max_abs_value,
-        informative=zero_worst > WORST_LIMIT,
+        informative=beyond_zero > 0,
         index=_unravel(int(flat_index), value.shape),
         got=element[0],
         expected=element[1],

@@ -162,17 +162,18 @@ class Roundings:
     def sum_variance(self, terms: Terms, value: Tensor, count: Tensor, accumulator: str) -> Tensor:
         """The variance of a product over `count` keys or queries, as it is finally stored."""
         # Terms of mixed sign keep the running sum near a random walk, far under their mass.
-        running = value.square() + terms.squares
-        variance = self.running_sum(count, accumulator).square() * running
-        variance += (FP32 * (2 + count.sqrt() / 4) * terms.mass + terms.lost).square()
-        variance += self.weight_unit**2 * terms.squares + terms.noise + terms.drift.square()
+        running = self.running_sum(count, accumulator).square()
         if self.partials.is_narrow:
-            variance += self.partials.unit**2 * running
-        if (narrow := self.to(accumulator)).is_narrow:
-            variance += narrow.tiny**2 * (count / SMALLEST_TILE)
+            running += self.partials.unit**2
         # Equal or truncated weights all round one way, which scales the whole result.
         last = max(self.result.unit, self.weight_unit)
-        return variance + (last * value).square() + self.result.tiny**2
+        variance = terms.noise.addcmul(terms.squares, running + self.weight_unit**2)
+        variance.addcmul_(value.square(), running + last**2)
+        one_way = (FP32 * (2 + count.sqrt() / 4) * terms.mass).add_(terms.lost)
+        variance.addcmul_(one_way, one_way).addcmul_(terms.drift, terms.drift)
+        if (narrow := self.to(accumulator)).is_narrow:
+            variance += narrow.tiny**2 * (count / SMALLEST_TILE)
+        return variance.add_(self.result.tiny**2)
 
 
 def with_like_weights(log_weights: Tensor, terms: Tensor, unit: float) -> tuple[Tensor, Tensor]:
