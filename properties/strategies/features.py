@@ -8,7 +8,7 @@ from attncheck.reference.formats import FP8_FORMATS
 
 _BROADCASTS = ("bhqk", "bhqk", "qk", "bqk", "hqk", "bk", "k", "hk", "bhk", "bhq")
 _PAGE_SIZES = (16, 1, 2, 8, 16, 32, 64, 128, 256, 3, 48)
-_LAYOUTS = (*fields.LAYOUTS, "transposed", "broadcast_heads", "broadcast_heads")
+_LAYOUTS = (*fields.LAYOUTS, "transposed", "broadcast_heads")
 # Reading a dropout mask takes one call for each `value_dim` keys.
 _MOST_DROPOUT_CALLS = 32
 _MOST_RAGGED_SEQUENCES = 65
@@ -48,10 +48,21 @@ def window(pick: Picker, case: Case) -> Case:
 
 
 def _grazing(pick: Picker, case: Case, side: str) -> int:
-    """A width at which a tile of queries only just reaches a tile of keys, or just fails to."""
+    """A width at which a tile of queries only just reaches a tile of keys, or just fails to.
+
+    What grazes a large tile grazes the smaller ones too, so the largest that the case holds leads.
+    """
     shift = (case.max_k - case.max_q) * pick.choices.allows("align", "bottom_right")
-    tile = pick.one_of([each for each in (16, 32, 64, 64, 128) if each < case.max_k][-3:] or [16])
-    return ((shift if side == "window_left" else -shift) + pick.one_of((1, 0, 1, 2))) % tile
+
+    def gap(tile: int) -> int | None:
+        """The least from the edge of a tile of queries to the start of a tile of keys."""
+        last_rows, last_keys = ((each - 1) // tile * tile for each in (case.max_q, case.max_k))
+        if side == "window_left":
+            return shift % tile if last_keys and last_rows + shift >= tile else None
+        return -shift % tile if case.max_q >= tile and last_keys >= tile + shift else None
+
+    gaps = [each for each in map(gap, (128, 64, 32, 16)) if each is not None] or [0]
+    return pick.one_of([gaps[0], gaps[0], *gaps[:3]]) + pick.one_of((1, 0, 1, 2, 1))
 
 
 def sink_tokens(pick: Picker, case: Case) -> Case:
@@ -172,6 +183,8 @@ def layouts(pick: Picker, case: Case, percent: int = 60) -> Case:
         options = _layouts_for(pick, name, batch_axis=case.has_batch_axis(name))
         if not options:
             raise pick.impossible(name)
+        if name in ("layout_k", "layout_v") and case.heads_kv > 1:  # GQA, as `expand` spells it
+            options += [each for each in options if each == "broadcast_heads"]
         layout = pick.one_of(options)
         chosen[name] = layout if pick.wants(name, percent) else "contiguous"
     if not pick.chance(45) and pick.choices.allows("layout_v", chosen["layout_k"]):
@@ -211,11 +224,17 @@ _MIX = (
     ("dropout_p", dropout, 15),
     ("num_splits", split, 30),
 )
+# In this percentage of cases, what moves the edges of the mask is far more likely. That is where
+# kernels skip tiles, and where most faults that need several features lie.
+_CROWDED = 30
+_MASKING = {causal: 70, window: 85, sink_tokens: 35}
 
 
 def draw_case(pick: Picker) -> Case:
-    case = sizes.draw_shape(pick)
+    case, is_crowded = sizes.draw_shape(pick), pick.chance(_CROWDED)
     for name, step, percent in _MIX:
+        if is_crowded and step in _MASKING:
+            percent = _MASKING[step]
         right = pick.must_be_on("window_right") or "window_right" in pick.wanted
         if step is window and (right or not pick.may_be_on(name)):
             name = "window_right"
