@@ -20,6 +20,7 @@ PROPERTIES = {
     "merge": "Two halves of the keys, merged by their LSE, give the whole",
     "views": "A mask, bias or block table may be a slice of a larger one",
     "one-gradient": "A gradient is the same when no other is asked for",
+    "inference": "The output is the same when no gradient is asked for",
     "padding": "NaN in padding, page tails and unused pages reaches no result",
     "freed": "NaN in newly allocated memory reaches no result",
     "guards": "Memory beside the tensors is neither used nor written",
@@ -32,7 +33,7 @@ PROPERTIES = {
 GROUPS = {
     "invariance": (
         *("hidden-keys", "other-sequences", "page-order", "splits", "decode", "packing", "merge"),
-        *("views", "one-gradient"),
+        *("views", "one-gradient", "inference"),
     ),
     "memory": ("padding", "freed", "guards", "inputs"),
     "state": ("repeat", "stale", "graphs"),

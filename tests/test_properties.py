@@ -85,6 +85,7 @@ BROKEN = [
     ("views:table", doubled_when(is_a_view("block_table")), PAGED, "block_table sliced"),
     ("views:wide-table", doubled_when(lambda x: x["block_table"].shape[1] > 4), PAGED, "spare"),
     ("one-gradient", doubled_when(needs_one_gradient), DENSE, "required a gradient"),
+    ("inference", doubled_when(lambda x: not x["q"].requires_grad), DENSE, "no input required"),
     ("splits", doubled_when(lambda x: x["num_splits"] > 1), DENSE, "num_splits="),
     (
         "decode:last",

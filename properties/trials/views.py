@@ -1,6 +1,7 @@
 """Forms of a call that no case describes: other views of the small operands, fewer gradients."""
 
 import dataclasses
+import math
 from functools import partial
 
 import torch
@@ -50,9 +51,18 @@ def _one_gradient(subject: Subject) -> Result | None:
     return subject.unchanged(got, f"when only {name} required a gradient")
 
 
+def _inference(subject: Subject) -> Result | None:
+    """Libraries choose other kernels when nothing is kept for backward."""
+    require(subject.got.keys() - {"out", "lse"} and not subject.case.dropout_p)
+    case = subject.varied({"grad": False, "layout_do": "contiguous"})
+    got = subject.call(dataclasses.replace(subject.problem, case=case, dout=None)).run()
+    return subject.unchanged(got, "when no input required a gradient")
+
+
 TRIALS = {
     "views:masks": Trial(partial(_sliced, ("mask", "bias", "topk_indices")), 1),
     "views:table": Trial(partial(_sliced, ("block_table",)), 0.4),
     "views:wide-table": Trial(_wider_table, 0.6),
     "one-gradient": Trial(_one_gradient, 0.4),
+    "inference": Trial(_inference, math.inf),  # it costs one forward pass, and no reference
 }
