@@ -21,6 +21,7 @@ import jax
 _REFUSALS = (
     "cuDNN doesn't support right window",
     "cuDNN is not detected",
+    "Sliding window only with s_q<=s_kv",
     "The head dim must be <=",
     "Unsupported sequence length Q",
     "Bias must have same seq length as QKV",
@@ -55,6 +56,7 @@ class _Options(NamedTuple):
     dtypes=["bf16", "fp16", "fp32"],
     head_dims=range(1, 1025),
     accepts={"varlen": ["none", "padded"], "bias_dtype": ["input", "fp32"]},
+    exempt=["padding"],  # here padding is masked keys, which a kernel may read
 )
 def xla(
     q: Tensor,

@@ -1,8 +1,8 @@
 """The faults that attncheck finds in PyTorch's SDPA, each shown with torch alone.
 
-`python benchmarks/torch_faults.py` runs each in a process of its own and says whether it shows.
-`python benchmarks/torch_faults.py NAME` runs one. The comparison is with the math backend in
-float64. Those in UNSAFE fault the GPU itself, so they run only when named.
+The script runs each in a process of its own and says whether it shows. Given a name, it runs that
+one. The comparison is with the math backend in float64. Those in UNSAFE fault the GPU itself, so
+they run only when named.
 """
 
 import contextlib

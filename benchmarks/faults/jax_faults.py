@@ -1,0 +1,58 @@
+"""The faults that attncheck finds in JAX's attention. See showing.py for how to run it."""
+
+import functools
+import os
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from showing import DEVICE, band, error, exact, fault, main, qkv
+
+
+def to_jax(tensor):
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return jnp.asarray(tensor.float().cpu().numpy(), dtype)
+
+
+def to_torch(array):
+    return torch.from_numpy(np.array(array, np.float32)).to(DEVICE)
+
+
+def attention(implementation, q, k, v, scale=0.125, **options):
+    attend = functools.partial(
+        jax.nn.dot_product_attention, scale=scale, implementation=implementation, **options
+    )
+    out = jax.jit(attend)(*(to_jax(each.transpose(1, 2)) for each in (q, k, v)))
+    return to_torch(out).transpose(1, 2)
+
+
+@fault(control=0.125, trigger=-0.125)
+def cudnn_scale_of_0_or_less(scale):
+    q, k, v = qkv(2, 2)
+    return error(attention("cudnn", q, k, v, scale), exact(q, k, v, scale))
+
+
+@fault(control=2, trigger=1)
+def cudnn_lone_query_ignores_the_right_window(queries):
+    q, k, v = qkv(queries, 4)
+    got = attention("cudnn", q, k, v, local_window_size=(2, 0))
+    return error(got, exact(q, k, v, visible=band(q, k, 2, top_left=True)))
+
+
+@fault(control=2, trigger=1)
+def xla_refuses_a_lone_query_in_fp16(queries):
+    q, k, v = qkv(queries, 2, dtype=torch.float16)
+    return error(attention("xla", q, k, v), exact(q, k, v))
+
+
+@fault(control=2, trigger=1)
+def xla_rounds_the_products_of_a_lone_query(queries):
+    q, k, v = qkv(queries, 16, heads=8)
+    return error(attention("xla", q, k, v, 8.0), exact(q, k, v, 8.0), 0.01)
+
+
+if __name__ == "__main__":
+    main(f"jax {jax.__version__}")

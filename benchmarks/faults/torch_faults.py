@@ -1,0 +1,83 @@
+"""The faults that attncheck finds in FlexAttention, varlen_attn and SDPA's lower-right causal bias.
+
+See showing.py for how to run it.
+"""
+
+import torch
+from showing import band, error, exact, far_apart, fault, gradient, main, qkv
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def ends(*lengths):
+    return torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
+
+
+def varlen(q, k, v, scale=0.125, lengths=None, **options):
+    """By default, each of the batch is a sequence."""
+    lengths_q, lengths_k = lengths or ([q.shape[2]] * len(q), [k.shape[2]] * len(q))
+    packed = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
+    sizes = ends(*lengths_q), ends(*lengths_k), max(lengths_q), max(lengths_k)
+    out = varlen_attn(*packed, *sizes, scale=scale, **options)
+    return out.unflatten(0, (len(q), -1)).transpose(1, 2)
+
+
+def lower_right(q, k, v, scale=0.125):
+    bias = causal_lower_right(q.shape[2], k.shape[2])
+    return scaled_dot_product_attention(q, k, v, bias, scale=scale)
+
+
+def flex(q, k, v):
+    return torch.compile(flex_attention, dynamic=False)(q, k, v, scale=0.125, enable_gqa=True)
+
+
+@fault(control=0.125, trigger=-0.125, of=(varlen, lower_right))
+def scale_of_0_or_less(attend, scale):
+    q, k, v = qkv(1, 2)
+    return error(attend(q, k, v, scale), exact(q, k, v, scale))
+
+
+@fault(control=65535, trigger=65536, of=(varlen, lower_right))
+def too_many_sequences(attend, batch):
+    q, k, v = qkv(1, 2, 8, batch=batch)
+    return error(attend(q, k, v), exact(q, k, v))
+
+
+@fault(control=65535, trigger=65536, of=(varlen, lower_right))
+def too_many_heads(attend, heads):
+    q, k, v = qkv(1, 2, 8, heads=heads)
+    return error(attend(q, k, v), exact(q, k, v))
+
+
+@fault(control=2, trigger=8)
+def varlen_left_window_bounds_the_right(queries):
+    q, k, v = qkv(queries, 2)
+    got = varlen(q, k, v, window_size=(1, -1))
+    return error(got, exact(q, k, v, visible=band(q, k, 1, None)))
+
+
+@fault(control=1, trigger=2)
+def varlen_loses_a_right_window_as_long_as_the_keys(right):
+    q, k, v = qkv(8, 2)
+    got = varlen(q, k, v, window_size=(-1, right))
+    return error(got, exact(q, k, v, visible=band(q, k, None, right)))
+
+
+@fault(control=2, trigger=1)
+def varlen_grouped_decode_refuses_an_empty_sequence(heads_kv):
+    q, k, v = qkv(1, 2, heads=2, heads_kv=heads_kv)
+    return error(varlen(q, k, v, lengths=([1, 0], [2, 0])), exact(q, k, v))
+
+
+@fault(control=2**20, trigger=2**22)
+def flex_token_offsets_wrap_in_backward(stride):
+    q, k, v = qkv(640, 640)
+    (dout,) = far_apart([torch.randn_like(q)], 2, stride)
+    got = gradient(lambda v: flex(q, k, v), v, dout)
+    return error(got, gradient(lambda v: exact(q, k, v), v.double(), dout))
+
+
+if __name__ == "__main__":
+    main(f"torch {torch.__version__}")
