@@ -10,7 +10,7 @@ from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import READERS, TRAITS, flag, integer, real, write_value
 from attncheck.suites import files
 
-_COUNTS = ("group", "queries_per_kv_head")
+_COUNTS = ("group", "queries_per_kv_head", "extra_queries")
 # What a predicate can test. Of several lengths it tests the longest.
 FACTS = (*READERS, *TRAITS, *_COUNTS, "empty_rows")
 NUMERIC = (
@@ -108,7 +108,7 @@ class Predicate:
 
 def _read(name: str, entry: object) -> Condition:
     if not isinstance(entry, dict):
-        reader = READERS.get(name, integer(1, 2**48) if name in _COUNTS else flag)
+        reader = READERS.get(name, integer(0, 2**48) if name in _COUNTS else flag)
         values = tuple(dict.fromkeys(map(reader, files.listed(entry))))
         if not values or any(isinstance(each, tuple) for each in values):
             raise InputError(f"expected a value or a list of values, got {brief(entry)}")

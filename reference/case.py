@@ -238,6 +238,11 @@ class Case:
         return self.max_q * self.group
 
     @property
+    def extra_queries(self) -> int:
+        """By how much the longest queries outnumber the longest keys, if they do."""
+        return max(self.max_q - self.max_k, 0)
+
+    @property
     def softmax_scale(self) -> float:
         return float(self.head_dim**-0.5) if self.scale is None else self.scale
 

@@ -56,7 +56,7 @@ def test_the_example_files_are_the_ones_shown():
         ("kernels.md", [*keywords.KEYWORDS, *contract._DEFAULTS]),
         ("kernels.md", registry.REGISTERED.keys() - libraries.ADAPTERS.keys()),
         ("libraries.md", libraries.ADAPTERS),
-        ("adiffs.md", [*entry._READERS, *entry.SYMPTOMS, *entry.FIGURES, *predicate.FACTS[-3:]]),
+        ("adiffs.md", [*entry._READERS, *entry.SYMPTOMS, *entry.FIGURES, *predicate.FACTS[-4:]]),
         ("properties.md", [*scope.PROPERTIES, *(x for x in scope.GROUPS if x != "all")]),
         ("verdict.md", [field.name for field in dataclasses.fields(Arithmetic)]),
     ],

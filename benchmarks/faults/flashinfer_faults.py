@@ -17,9 +17,15 @@ def workspace():
     return torch.zeros(2**27, dtype=torch.uint8, device="cuda")
 
 
-def pages(k):
-    """One sequence, in one page."""
-    return ends(1), ends(1)[:1], ends(k.shape[2])[1:]
+def paged_plan(q, k):
+    """The sizes of one sequence. Its pages hold 16 keys, unless it is shorter."""
+    count, size = max(k.shape[2] // 16, 1), min(k.shape[2], 16)
+    pages = ends(count), torch.arange(count).to(ends(0)), ends(size)[1:]
+    return *pages, q.shape[1], k.shape[1], 64, size
+
+
+def pools(k, v):
+    return tuple(x[0].unflatten(1, (-1, min(x.shape[2], 16))).transpose(0, 1) for x in (k, v))
 
 
 def plan_options(q, k, scale, causal, left):
@@ -40,21 +46,19 @@ def ragged(q, k, v, scale=0.125, causal=False, left=-1, **descales):
     return done(wrapper.run(*map(tokens, (q, k, v)), **descales))
 
 
-def paged(q, k, v, scale=0.125, causal=False, left=-1):
+def paged(q, k, v, scale=0.125, causal=False, left=-1, **descales):
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), "HND", backend="fa2")
-    sizes = ends(q.shape[2]), *pages(k), q.shape[1], k.shape[1], 64, k.shape[2]
-    wrapper.plan(*sizes, **plan_options(q, k, scale, causal, left))
-    return done(wrapper.run(tokens(q), (k, v)))
+    wrapper.plan(ends(q.shape[2]), *paged_plan(q, k), **plan_options(q, k, scale, causal, left))
+    return done(wrapper.run(tokens(q), pools(k, v), **descales))
 
 
 def sinks(q, k, v, scale=0.125, causal=False, left=-1):
     wrapper = flashinfer.BatchAttentionWithAttentionSinkWrapper(
         workspace(), "HND", backend="fa2", head_dim_qk=64, head_dim_vo=64, window_left=left
     )
-    sizes = ends(q.shape[2]), *pages(k), q.shape[1], k.shape[1], 64, k.shape[2]
-    wrapper.plan(*sizes, **plan_options(q, k, scale, causal, left))
+    wrapper.plan(ends(q.shape[2]), *paged_plan(q, k), **plan_options(q, k, scale, causal, left))
     weightless = torch.full((q.shape[1],), -30.0, device="cuda")
-    return done(wrapper.run(tokens(q), (k, v), weightless, scale))
+    return done(wrapper.run(tokens(q), pools(k, v), weightless, scale))
 
 
 def decode(q, k, v, scale=0.125):
@@ -65,10 +69,8 @@ def decode(q, k, v, scale=0.125):
 
 def batch_decode(q, k, v, scale=0.125, **options):
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(), "HND", **options)
-    wrapper.plan(
-        *pages(k), q.shape[1], k.shape[1], 64, k.shape[2], sm_scale=scale, q_data_type=q.dtype
-    )
-    return done(wrapper.run(tokens(q), (k, v)))
+    wrapper.plan(*paged_plan(q, k), sm_scale=scale, q_data_type=q.dtype)
+    return done(wrapper.run(tokens(q), pools(k, v)))
 
 
 def tensor_cores(q, k, v, scale=0.125):
@@ -97,6 +99,14 @@ def small_scale_shows_hidden_keys(attend, scale):
     return error(attend(q, k, v, scale), exact(q, k, v, scale))
 
 
+@fault(control=1.0, trigger=2**-13)
+def fp8_descale_shows_hidden_keys(descale):
+    """The descale joins the scale. This one brings K to the top of e5m2's range."""
+    q, k, v = qkv(1, 2)
+    k, v = (k / descale).to(torch.float8_e5m2), v.to(torch.float8_e5m2)
+    return error(paged(q, k, v, k_scale=descale), exact(q, k.double() * descale, v))
+
+
 @fault(control=-1, trigger=-8192, of=(prefill, ragged, paged, tensor_cores, decode, batch_decode))
 def low_scores_lose_to_the_mask(attend, level):
     q, k, v = qkv(1, 2)
@@ -104,9 +114,9 @@ def low_scores_lose_to_the_mask(attend, level):
     return error(attend(q, k, v), exact(q, k, v))
 
 
-@fault(control=2, trigger=3, of=(ragged, paged, sinks))
+@fault(control=128, trigger=512, of=(ragged, paged, sinks))
 def empty_rows_attend_anyway(attend, queries):
-    q, k, v = qkv(queries, 2)
+    q, k, v = qkv(queries, 128)
     return error(attend(q, k, v, causal=True), exact(q, k, v, visible=band(q, k)))
 
 
@@ -128,6 +138,12 @@ def ragged_ignores_descales(descale):
 @fault(control=2**29, trigger=2**30, of=(*PREFILLS, batch_decode, tensor_cores))
 def head_offsets_wrap(attend, stride):
     q, k, v = far_apart(qkv(1, 2, heads=5), 1, stride)
+    return error(attend(q, k, v), exact(q, k, v))
+
+
+@fault(control=2**22, trigger=2**23, of=(prefill, ragged))
+def token_offsets_wrap(attend, stride):
+    q, k, v = far_apart(qkv(640, 640), 2, stride)
     return error(attend(q, k, v), exact(q, k, v))
 
 

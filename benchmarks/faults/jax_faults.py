@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from showing import DEVICE, band, error, exact, fault, main, qkv
+from showing import DEVICE, band, error, exact, fault, gradient, main, qkv
 
 
 def to_jax(tensor):
@@ -35,11 +35,21 @@ def cudnn_scale_of_0_or_less(scale):
     return error(attention("cudnn", q, k, v, scale), exact(q, k, v, scale))
 
 
-@fault(control=2, trigger=1)
-def cudnn_lone_query_ignores_the_right_window(queries):
-    q, k, v = qkv(queries, 4)
-    got = attention("cudnn", q, k, v, local_window_size=(2, 0))
-    return error(got, exact(q, k, v, visible=band(q, k, 2, top_left=True)))
+@fault(control=True, trigger=False)
+def cudnn_ignores_a_right_window_of_0(causal):
+    q, k, v = qkv(4, 4)
+    got = attention("cudnn", q, k, v, local_window_size=(2, 0), is_causal=causal)
+    return error(got, exact(q, k, v, visible=band(q, k, 2)))
+
+
+@fault(control=1.0, trigger=2**-14)
+def cudnn_loses_a_small_dbias(size):
+    q, k, v = qkv(16, 16, batch=2, heads=2, dtype=torch.float16)
+    bias, dout = torch.randn(2, 2, 16, 16).to(q), torch.randn_like(q) * size
+    *arrays, cotangent = (to_jax(each.transpose(1, 2)) for each in (q, k, v, dout))
+    attend = functools.partial(jax.nn.dot_product_attention, *arrays, implementation="cudnn")
+    got = to_torch(jax.vjp(attend, to_jax(bias))[1](cotangent)[0])
+    return error(got, gradient(lambda bias: exact(q, k, v, bias=bias), bias.double(), dout))
 
 
 @fault(control=2, trigger=1)

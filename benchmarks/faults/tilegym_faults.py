@@ -76,7 +76,7 @@ def two_keys(attend, scale=0.125, level=None):
 FINITE = gemma, decode, sink, sink_decode, mla, sparse_mla, mla_decode, mla_decode_split
 
 
-@fault(control=0.125, trigger=-0.125, of=(fmha, fmha_backward, *FINITE))
+@fault(control=0.125, trigger=-8.0, of=(fmha, fmha_backward, *FINITE))
 def scale_of_0_or_less(attend, scale):
     return two_keys(attend, scale)
 
@@ -85,6 +85,13 @@ def scale_of_0_or_less(attend, scale):
 def low_scores_lose_to_the_mask(attend, level):
     """Hidden keys score -1,000,000 before the scale."""
     return two_keys(attend, level=level)
+
+
+@fault(control=1, trigger=32768)
+def sink_sees_a_hidden_key_that_scores_high(level):
+    q, k, v = qkv(1, 2)
+    q[:], k[:, :, 0] = 1, level
+    return error(sink(q, k, v, sliding_window=1), exact(q, k, v, visible=band(q, k, 0)))
 
 
 @fault(control=0, trigger=4)
@@ -102,10 +109,15 @@ def gemma_sees_keys_past_the_end(keys):
     return error(gemma(q * 0, k, v, causal=True), exact(q * 0, k, v, visible=visible))
 
 
-@fault(control=64, trigger=48, of=(decode, gemma_decode, gemma))
+@fault(control=64, trigger=36, of=(decode, gemma_decode, gemma))
 def padded_head_dim_gives_nan(attend, dim):
-    q, k, v = qkv(1, 2, dim)
-    return error(attend(q, k, v, dim**-0.5), exact(q, k, v, dim**-0.5))
+    """It loads tiles whose padding is undefined. Here NaN lies after each tensor."""
+    q, k, v = qkv(1, 31, dim, heads=4)
+    attend(q * torch.nan, k * torch.nan, v * torch.nan, dim**-0.5)
+    for n, each in enumerate(tensors := [q, k, v]):
+        memory = torch.full((2**16,), torch.nan).to(each)
+        tensors[n] = memory[: each.numel()].view_as(each).copy_(each)
+    return error(attend(*tensors, dim**-0.5), exact(q, k, v, dim**-0.5))
 
 
 @fault(control=128, trigger=64, of=(decode, gemma_decode))
@@ -130,6 +142,13 @@ def gemma_decode_rounds_the_lse_of_a_split(last_split):
 def sink_decode_rounds_the_lse_of_a_split(level):
     q, k, v = qkv(1, 128 + 64)
     q[:], k[:], v[:, :, :128], v[:, :, 128:] = 1, level, 1, -1
+    return error(sink_decode(q, k, v), exact(q, k, v))
+
+
+@fault(control=-1024, trigger=-8192)
+def sink_decode_overflows_the_lse_in_fp16(level):
+    q, k, v = qkv(1, 2, dtype=torch.float16)
+    q[:], k[:] = 1, level
     return error(sink_decode(q, k, v), exact(q, k, v))
 
 

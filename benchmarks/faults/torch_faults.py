@@ -4,9 +4,9 @@ See showing.py for how to run it.
 """
 
 import torch
-from showing import band, error, exact, far_apart, fault, gradient, main, qkv
+from showing import band, error, exact, far_apart, fault, main, qkv
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -29,8 +29,13 @@ def lower_right(q, k, v, scale=0.125):
     return scaled_dot_product_attention(q, k, v, bias, scale=scale)
 
 
-def flex(q, k, v):
-    return torch.compile(flex_attention, dynamic=False)(q, k, v, scale=0.125, enable_gqa=True)
+def flex(q, k, v, dynamic=False, **options):
+    compiled = torch.compile(flex_attention, dynamic=dynamic)
+    return compiled(q, k, v, scale=0.125, enable_gqa=True, **options)
+
+
+def dynamic_flex(q, k, v):
+    return flex(q, k, v, dynamic=True)
 
 
 @fault(control=0.125, trigger=-0.125, of=(varlen, lower_right))
@@ -71,12 +76,36 @@ def varlen_grouped_decode_refuses_an_empty_sequence(heads_kv):
     return error(varlen(q, k, v, lengths=([1, 0], [2, 0])), exact(q, k, v))
 
 
-@fault(control=2**20, trigger=2**22)
-def flex_token_offsets_wrap_in_backward(stride):
-    q, k, v = qkv(640, 640)
-    (dout,) = far_apart([torch.randn_like(q)], 2, stride)
-    got = gradient(lambda v: flex(q, k, v), v, dout)
-    return error(got, gradient(lambda v: exact(q, k, v), v.double(), dout))
+@fault(control=2**20, trigger=2**22, of=(flex, dynamic_flex))
+def token_offsets_wrap(attend, stride):
+    q, k, v = far_apart(qkv(640, 640), 2, stride)
+    return error(attend(q, k, v), exact(q, k, v))
+
+
+@fault(control=64, trigger=256)
+def flex_bias_outgrows_shared_memory(dim):
+    q, k, v = qkv(256, 256, dim)
+    bias = torch.randn(256, 256, device="cuda")
+    got = flex(q, k, v, score_mod=lambda score, b, h, i, j: score + bias[i, j])
+    return error(got, exact(q, k, v, bias=bias))
+
+
+@fault(control=64, trigger=128)
+def flex_bias_outgrows_shared_memory2(dim):
+    q, k, v = qkv(256, 256, dim)
+    bias = torch.randn(256, 256, device="cuda")
+    mask = torch.rand(256, 256, device="cuda") > 0.5
+    blocks = create_block_mask(lambda b, h, i, j: mask[i, j], 1, 1, 256, 256)
+    got = flex(q, k, v, score_mod=lambda score, b, h, i, j: score + bias[i, j], block_mask=blocks)
+    return error(got, exact(q, k, v, visible=mask, bias=bias))
+
+
+@fault(control=16, trigger=100)
+def flex_finds_no_kernel_for_short_grouped_queries(queries):
+    q, k, v = qkv(queries, 256, heads=8, heads_kv=1)
+    blocks = create_block_mask(lambda b, h, i, j: i >= j, 1, 1, queries, 256)
+    got = flex(q, k, v, block_mask=blocks)
+    return error(got, exact(q, k, v, visible=band(q, k, top_left=True)))
 
 
 if __name__ == "__main__":
