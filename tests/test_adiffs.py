@@ -1,7 +1,9 @@
 """The files, and what their entries cover."""
 
 import math
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from stored import DEFECT, GAP, adiffs_file, failing, measured
@@ -196,3 +198,18 @@ def test_shipped_entries_are_scoped_and_say_whose_figures_they_are(tmp_path):
             assert ("not measured here" in entry.source) == name.startswith("gfx")
             for case in map(Case.parse, entry.examples):
                 assert any(entry.when.holds(facts_of(case, empty)) for empty in (False, True))
+
+
+def test_the_reproducers_that_shipped_entries_name_exist(tmp_path):
+    sources = [x.source for known in Adiffs(tmp_path).shipped.values() for x in known.entries]
+    named = re.findall(r"See (\w+) in (\S+\.py)", " ".join(sources))
+    assert len(named) > 60
+    for function, script in named:
+        assert f"\ndef {function}(" in (Path(__file__).parent.parent / script).read_text()
+
+
+def test_extra_queries_compares_the_longest_sequences():
+    when = Predicate.read({"extra_queries": {"min": 2}})
+    lengths = ("seq_q=4 seq_k=2", "seq_q=3 seq_k=2", "seq_q=2 seq_k=9", "seq_q=9,1 seq_k=1,9")
+    cases = (Case.parse(f"{each} varlen=packed") for each in lengths)
+    assert [when.holds(facts_of(case, False)) for case in cases] == [True, False, False, False]

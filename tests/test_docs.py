@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from attncheck import Arithmetic, cli, strategies
+from attncheck import Arithmetic, Case, cli, strategies
 from attncheck.adiffs import entry, folders, predicate
 from attncheck.kernels import contract, keywords, libraries, registry
 from attncheck.properties import scope
@@ -85,3 +85,14 @@ def test_a_wheel_gets_every_package():
         for file in (ROOT / folder).rglob("*.py")
     }
     assert found == set(setup["packages"])
+
+
+def test_each_listed_fault_has_a_case_that_a_shipped_entry_is_about():
+    entries = folders.parse((ROOT / "adiffs/sm90.toml").read_text(), "sm90").entries
+    page = PAGES["library-faults.md"].read_text().partition("## PyTorch 2.11: SDPA")[0]
+    rows = re.findall(r"^\| `([\w-]+)`.*\| `([^`]+)`[^|]*\|$", page, re.M)
+    assert len(rows) > 40
+    for kernel, text in rows:
+        facts = [predicate.facts_of(Case.parse(text), empty) for empty in (False, True)]
+        names = (kernel, f"flashinfer-{kernel}", f"tilegym-{kernel}")
+        assert any(any(map(x.names, names)) and any(map(x.when.holds, facts)) for x in entries)

@@ -7,6 +7,7 @@ import pytest
 from judging import CPU, tiled_with, tried
 from test_properties import BROKEN, DENSE, PAGED, RAGGED
 
+import attncheck
 from attncheck.kernels import faults, tiled
 from attncheck.properties.scope import VALUES_ONLY
 from attncheck.properties.script import Writer
@@ -85,6 +86,21 @@ _SHOWN = [x[:3] for x in BROKEN if x[1] is not faults.writes_past_output and ":o
 @pytest.mark.parametrize(("trial", "kernel", "case"), _SHOWN, ids=[x[0] for x in _SHOWN])
 def test_a_trial_is_repeated(trial, kernel, case):
     assert shows(kernel, tried(kernel, case, trial)) == [True, False]
+
+
+def test_a_declined_backward_pass_is_left_out():
+    def decline(gradient):
+        raise attncheck.Unsupported("forward only")
+
+    def forward_only(out, lse):
+        if out.requires_grad:
+            out.register_hook(decline)
+        return out, lse
+
+    kernel = tiled_with(lambda _: {"scale": 0.125}, forward_only)
+    failure = tried(kernel, "seq_q=11 seq_k=13", "stale:scale")
+    assert (failure.trial, list(failure.unchecked)) == ("stale:scale", ["gradients"])
+    assert shows(kernel, failure) == [True, False]
 
 
 def test_a_users_file_runs_without_attncheck(command):

@@ -42,14 +42,24 @@ def cudnn_ignores_a_right_window_of_0(causal):
     return error(got, exact(q, k, v, visible=band(q, k, 2)))
 
 
-@fault(control=1.0, trigger=2**-14)
-def cudnn_loses_a_small_dbias(size):
+@fault(control=0, trigger=4)
+def cudnn_low_scores_give_nan_dq(shift):
+    q, k, v = qkv(64, 64)
+    q, k, dout = q + shift, k - shift, torch.randn_like(q)
+    query, *others, cotangent = (to_jax(each.transpose(1, 2)) for each in (q, k, v, dout))
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    got = to_torch(jax.vjp(attend, query, *others)[1](cotangent)[0]).transpose(1, 2)
+    return error(got, gradient(lambda q: exact(q, k, v), q.double(), dout), 0.2)
+
+
+@fault(control=1.0, trigger=2**-20)
+def cudnn_rounds_a_small_dbias_coarsely(size):
     q, k, v = qkv(16, 16, batch=2, heads=2, dtype=torch.float16)
     bias, dout = torch.randn(2, 2, 16, 16).to(q), torch.randn_like(q) * size
     *arrays, cotangent = (to_jax(each.transpose(1, 2)) for each in (q, k, v, dout))
     attend = functools.partial(jax.nn.dot_product_attention, *arrays, implementation="cudnn")
     got = to_torch(jax.vjp(attend, to_jax(bias))[1](cotangent)[0])
-    return error(got, gradient(lambda bias: exact(q, k, v, bias=bias), bias.double(), dout))
+    return error(got, gradient(lambda bias: exact(q, k, v, bias=bias), bias.double(), dout), 0.03)
 
 
 @fault(control=2, trigger=1)

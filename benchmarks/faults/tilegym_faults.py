@@ -109,15 +109,15 @@ def gemma_sees_keys_past_the_end(keys):
     return error(gemma(q * 0, k, v, causal=True), exact(q * 0, k, v, visible=visible))
 
 
-@fault(control=64, trigger=36, of=(decode, gemma_decode, gemma))
-def padded_head_dim_gives_nan(attend, dim):
+@fault(control=64, trigger=36)
+def gemma_pads_the_head_dim_with_nan(dim):
     """It loads tiles whose padding is undefined. Here NaN lies after each tensor."""
     q, k, v = qkv(1, 31, dim, heads=4)
-    attend(q * torch.nan, k * torch.nan, v * torch.nan, dim**-0.5)
+    gemma(q * torch.nan, k * torch.nan, v * torch.nan, dim**-0.5)
     for n, each in enumerate(tensors := [q, k, v]):
         memory = torch.full((2**16,), torch.nan).to(each)
         tensors[n] = memory[: each.numel()].view_as(each).copy_(each)
-    return error(attend(*tensors, dim**-0.5), exact(q, k, v, dim**-0.5))
+    return error(gemma(*tensors, dim**-0.5), exact(q, k, v, dim**-0.5))
 
 
 @fault(control=128, trigger=64, of=(decode, gemma_decode))
@@ -129,13 +129,6 @@ def short_splits_count_keys_twice(attend, length):
 @fault(control=0.125, trigger=1.0)
 def gemma_decode_ignores_scaling(scale):
     return two_keys(gemma_decode, scale)
-
-
-@fault(control=64, trigger=100)
-def gemma_decode_rounds_the_lse_of_a_split(last_split):
-    q, k, v = qkv(1, 128 + last_split)
-    v[:, :, :128], v[:, :, 128:] = 1, -1
-    return error(gemma_decode(q * 0, k, v), exact(q * 0, k, v), 0.02)
 
 
 @fault(control=2**-6, trigger=64)

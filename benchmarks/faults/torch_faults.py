@@ -82,22 +82,20 @@ def token_offsets_wrap(attend, stride):
     return error(attend(q, k, v), exact(q, k, v))
 
 
-@fault(control=64, trigger=256)
-def flex_bias_outgrows_shared_memory(dim):
-    q, k, v = qkv(256, 256, dim)
-    bias = torch.randn(256, 256, device="cuda")
-    got = flex(q, k, v, score_mod=lambda score, b, h, i, j: score + bias[i, j])
-    return error(got, exact(q, k, v, bias=bias))
+@fault(control=2**20, trigger=2**23)
+def flex_decode_does_not_compile_with_long_offsets(stride):
+    q, k, v = qkv(1, 384)
+    blocks = create_block_mask(lambda b, h, i, j: j >= i, 1, 1, 1, 384)
+    got = flex(q, *far_apart([k, v], 2, stride), dynamic=True, block_mask=blocks)
+    return error(got, exact(q, k, v))
 
 
-@fault(control=64, trigger=128)
-def flex_bias_outgrows_shared_memory2(dim):
-    q, k, v = qkv(256, 256, dim)
-    bias = torch.randn(256, 256, device="cuda")
-    mask = torch.rand(256, 256, device="cuda") > 0.5
-    blocks = create_block_mask(lambda b, h, i, j: mask[i, j], 1, 1, 256, 256)
-    got = flex(q, k, v, score_mod=lambda score, b, h, i, j: score + bias[i, j], block_mask=blocks)
-    return error(got, exact(q, k, v, visible=mask, bias=bias))
+@fault(control=False, trigger=True)
+def flex_bias_outgrows_shared_memory(has_bias):
+    q, k, v = qkv(256, 256)
+    bias = torch.randn(256, 256, device="cuda") * has_bias
+    score_mod = (lambda score, b, h, i, j: score + bias[i, j]) if has_bias else None
+    return error(flex(q, k, v, score_mod=score_mod), exact(q, k, v, bias=bias))
 
 
 @fault(control=16, trigger=100)

@@ -21,7 +21,7 @@ import jax
 _REFUSALS = (
     "cuDNN doesn't support right window",
     "cuDNN is not detected",
-    "Sliding window only with s_q<=s_kv",
+    "Sliding window attention is only supported with max_s_q <= max_s_kv",
     "The head dim must be <=",
     "Unsupported sequence length Q",
     "Bias must have same seq length as QKV",
@@ -37,6 +37,7 @@ _DECLARED: dict[str, Any] = {
     "strides": "contiguous",  # a JAX array has no strides
     "gradients": ["q", "k", "v", "bias"],
     "empty_rows": False,  # keys are hidden by a finite number, so such a row attends to them all
+    "exempt": ["padding"],  # here padding is masked keys, which a kernel may read
     "cases_per_shape": 18,
     "versions": {"jax": jax.__version__},
 }
@@ -56,7 +57,6 @@ class _Options(NamedTuple):
     dtypes=["bf16", "fp16", "fp32"],
     head_dims=range(1, 1025),
     accepts={"varlen": ["none", "padded"], "bias_dtype": ["input", "fp32"]},
-    exempt=["padding"],  # here padding is masked keys, which a kernel may read
 )
 def xla(
     q: Tensor,

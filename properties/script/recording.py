@@ -46,6 +46,11 @@ class Recording:
             scope = scope_of_trial(failure.trial)
             if not agreement.check_case(kernel, failure.case, device, failure.fits, scope).failed:
                 raise InputError("the case did not fail again, so there is nothing to write")
+        self.passes = [  # a backward pass that the kernel declined would end the script
+            each
+            for each in self.passes
+            if each.direction == "forward" or "gradients" not in each.call.unchecked
+        ]
 
     def _note(self, call: Call, direction: str) -> None:
         earlier = next((each for each in self.passes if each.call is call), None)
