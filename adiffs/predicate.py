@@ -16,7 +16,7 @@ FACTS = (*READERS, *TRAITS, *_COUNTS, "empty_rows")
 NUMERIC = (
     *("batch", "heads_q", "heads_kv", *_COUNTS, "seq_q", "seq_k", "head_dim", "value_dim"),
     *("scale", "window_left", "window_right", "sink_tokens", "softcap", "topk", "dropout_p"),
-    *("page_size", "num_splits", "seed"),
+    *("page_size", "num_splits", "sample_rows", "seed"),
 )
 _KEYS = ("min", "max", "modulo", "remainder", "not")
 _OF_CASE = attrgetter(*({"seq_q": "max_q", "seq_k": "max_k"}.get(x, x) for x in FACTS[:-1]))

@@ -7,7 +7,11 @@ from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.fields import BIASES, MASKS, READERS
 
-FIELDS = (*(name for name in READERS if name not in ("seed", "values")), "group", "gqa")
+FIELDS = (
+    *(name for name in READERS if name not in ("seed", "values", "sample_rows")),
+    "group",
+    "gqa",
+)
 # The values that a feature takes while its presence is held fixed.
 WHEN_ON: dict[str, Any] = {
     "window_left": range(2**31),

@@ -72,6 +72,8 @@ def _check(
         if result.kind == "error" and call and call.in_backward and kernel.gradients is None:
             return dataclasses.replace(result, message=f"{result.message}\n{_FORWARD_ONLY}")
         return result
+    if case.is_sampled:
+        call.unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
     judge = judge_of(kernel, suspects)
     subject = Subject(
         kernel=kernel,

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from attncheck.reference.blocks import Block
 from attncheck.reference.errors import InputError
-from attncheck.reference.masks import Visibility, take_rows
+from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
 
 _BLOCK_ROWS = 64
@@ -34,7 +35,7 @@ def without_nans(problem: Problem) -> tuple[Problem, list[str]]:
                 found, axes, first = where.any(3) & seen, ("batch", "KV head", "key"), 0
             else:
                 here = visible if name == "bias" else visible.any(3, keepdim=True)
-                found = (take_rows(where, rows) & here).any(3)
+                found = (Block(rows).of(where) & here).any(3)
                 axes, first = ("batch", "head", "row"), start
             if found.any():
                 batch, head, position = found.nonzero()[0].tolist()

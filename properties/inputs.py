@@ -8,6 +8,7 @@ from attncheck.properties.noise import Noise
 from attncheck.reference.case import Case
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem, in_use, per_token
+from attncheck.reference.sampling import sampled_rows
 
 
 def build(case: Case, device: torch.device) -> Problem:
@@ -35,6 +36,10 @@ def build(case: Case, device: torch.device) -> Problem:
         values = noise.normal("dout", (case.batch, case.heads_q, case.max_q, case.value_dim))
         values = _broadcast(values, case.layout_do) * in_use(case.lengths_q, device)
         dout = _round(values, case.dtype)
+        if case.is_sampled:
+            is_checked = torch.zeros((case.max_q, 1), dtype=torch.bool, device=device)
+            is_checked[sampled_rows(case), :] = True
+            dout = torch.where(is_checked, dout, 0)
     return Problem(
         case=case,
         q=stored["q"],

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from attncheck.reference.attention import BLOCK_SCORES, MIN_BLOCK_ROWS
+from attncheck.reference.blocks import BLOCK_SCORES, MIN_BLOCK_ROWS
 from attncheck.reference.case import Case
 
 # Cases under this size are not worth a look at the free memory.

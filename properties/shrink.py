@@ -133,6 +133,8 @@ def _smaller_numbers(kernel: Kernel, case: Case) -> Iterator[Changes]:
 
 def _plainer(kernel: Kernel, case: Case) -> Iterator[Changes]:
     yield from ({name: DEFAULTS[name]} for name in _PLAINER if case.uses(name))
+    if not case.is_sampled:
+        yield {"sample_rows": None}
     if case.window_right is not None:
         yield {"window_right": None, "causal": True}
     for name, plain in (("mask", "random"), ("bias", "normal"), ("varlen", "packed")):

@@ -4,19 +4,16 @@ The order of operations: scale, soft cap, bias and ALiBi, mask, softmax with the
 its denominator, dropout. A row that sees nothing gives 0, and its LSE is the sink logit or -inf.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from attncheck.reference.masks import Visibility, take_rows
+from attncheck.reference.blocks import Block, Positions, Sums, blocks
+from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
-
-# Scores in one block. A CPU is fastest when a block stays in cache, a GPU with few launches.
-BLOCK_SCORES = {"cpu": 2**17, "cuda": 2**23}
-# With fewer rows, each block's pass over K and V costs more than its scores do.
-MIN_BLOCK_ROWS = 16
+from attncheck.reference.sampling import sampled_rows
 
 
 def over_keys(weights: Tensor, keyed: Tensor) -> Tensor:
@@ -33,10 +30,13 @@ def over_queries(weights: Tensor, rowed: Tensor, heads_kv: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Rows:
-    """Every step of the forward pass for some rows. Matrices are (B, Hq, rows, keys)."""
+    """Every step of the forward pass for one block. Matrices are (B, Hq, rows, keys)."""
 
-    rows: slice
+    rows: Positions
+    keys: Positions
     q: Tensor
+    k: Tensor
+    v: Tensor
     visible: Tensor
     raw: Tensor  # scale * q.k
     capped: Tensor
@@ -48,6 +48,10 @@ class Rows:
     sink_weight: Tensor
     lse: Tensor
     out: Tensor
+
+    @property
+    def place(self) -> Block:
+        return Block(self.rows, self.keys)
 
 
 @dataclass(frozen=True)
@@ -72,27 +76,30 @@ class Attention:
         self.dout = None
         if problem.dout is not None:
             self.dout = problem.dout.double() * self.visibility.queries_in_use
+        #: The queries that are computed.
+        self.rows: Sequence[int] = sampled_rows(self.case)
+        if self.case.is_sampled and self.dout is not None:
+            # A row adds nothing to any gradient only if its dO is 0, and a trial may bring its own.
+            adding = self.dout.any(3).flatten(0, 1).any(0).nonzero().flatten().tolist()
+            self.rows = sorted({*self.rows, *adding})
 
-    def blocks(self, block_rows: int | None = None) -> Iterator[Rows]:
-        case = self.case
-        if block_rows is None:
-            scores = BLOCK_SCORES.get(self.q.device.type, BLOCK_SCORES["cuda"])
-            block_rows = max(MIN_BLOCK_ROWS, scores // (case.batch * case.heads_q * case.max_k))
-        for start in range(0, case.max_q, block_rows):
-            yield self._forward(slice(start, start + block_rows))
+    def blocks(self, block_rows: int | None = None, *, skips_keys: bool = True) -> Iterator[Rows]:
+        device = self.q.device
+        parts = blocks(self.case, self.rows, device, skips_keys=skips_keys, block_rows=block_rows)
+        return map(self._forward, parts)
 
-    def _forward(self, rows: slice) -> Rows:
-        problem, case = self.problem, self.case
-        q = self.q[:, :, rows]
-        raw = over_keys(q, self.k.mT) * case.softmax_scale
-        visible = self.visibility.visible(rows).expand_as(raw)
+    def _forward(self, block: Block) -> Rows:
+        problem, case, (rows, keys) = self.problem, self.case, block
+        q, k, v = self.q[:, :, rows], self.k[:, :, keys], self.v[:, :, keys]
+        raw = over_keys(q, k.mT) * case.softmax_scale
+        visible = self.visibility.visible(rows, keys).expand_as(raw)
         capped = raw if case.softcap is None else case.softcap * torch.tanh(raw / case.softcap)
         added = []
         if problem.bias is not None:
-            added.append(torch.where(visible, take_rows(problem.bias, rows).double(), 0))
+            added.append(torch.where(visible, block.of(problem.bias).double(), 0))
         if problem.alibi_slopes is not None:
             slopes = problem.alibi_slopes.double()[:, None, None]
-            added.append(-slopes * self.visibility.offsets(rows).abs())
+            added.append(-slopes * self.visibility.offsets(rows, keys).abs())
         scores = torch.where(visible, sum(added, capped), -torch.inf)
 
         top = scores.amax(-1, keepdim=True)
@@ -110,10 +117,13 @@ class Attention:
         if case.dropout_p:
             if problem.keep is None:
                 raise ValueError("a case with dropout needs the keep mask")
-            dropout = problem.keep[:, :, rows].double() / (1 - case.dropout_p)
+            dropout = block.of(problem.keep).double() / (1 - case.dropout_p)
         return Rows(
             rows=rows,
+            keys=keys,
             q=q,
+            k=k,
+            v=v,
             visible=visible,
             raw=raw,
             capped=capped,
@@ -124,13 +134,13 @@ class Attention:
             dropout=dropout,
             sink_weight=(sink - top - log_total).exp(),
             lse=top + total.log(),
-            out=over_keys(weights * dropout, self.v),
+            out=over_keys(weights * dropout, v),
         )
 
     def backward(self, block: Rows) -> RowGradients:
         assert self.dout is not None
         dout = self.dout[:, :, block.rows]
-        dweights = over_keys(dout, self.v.mT) * block.dropout
+        dweights = over_keys(dout, block.v.mT) * block.dropout
         delta = (dout * block.out).sum(-1, keepdim=True)
         dscores = block.weights * (dweights - delta)
         chain: Tensor | float = self.case.softmax_scale
@@ -145,9 +155,9 @@ class Results:
     def __init__(self, attention: Attention) -> None:
         self._attention = attention
         self._rows: dict[str, list[Tensor]] = {"out": [], "lse": []}
-        self._sums: dict[str, Tensor] = {}
+        self._sums = Sums(attention.case)
         # dK and dV for each query head, before the heads of a group are added up.
-        self.per_head: dict[str, Tensor] = {}
+        self.per_head = Sums(attention.case)
 
     def add(self, block: Rows, gradients: RowGradients | None) -> None:
         self._rows["out"].append(block.out)
@@ -155,13 +165,13 @@ class Results:
         if gradients is None:
             return
         problem = self._attention.problem
-        self._rows.setdefault("dq", []).append(over_keys(gradients.dproducts, self._attention.k))
-        accumulate(self.per_head, "dk", gradients.dproducts.mT @ block.q)
-        accumulate(self.per_head, "dv", (block.weights * block.dropout).mT @ gradients.dout)
+        self._rows.setdefault("dq", []).append(over_keys(gradients.dproducts, block.k))
+        self.per_head.add("dk", gradients.dproducts.mT @ block.q, block.keys)
+        self.per_head.add("dv", (block.weights * block.dropout).mT @ gradients.dout, block.keys)
         if problem.bias is not None:
-            add_to_bias(self._sums, "dbias", gradients.dscores, problem.bias, block.rows)
+            self._sums.add_like("dbias", gradients.dscores, problem.bias, block.place)
         if problem.sink_logits is not None:
-            accumulate(self._sums, "dsink", -(block.sink_weight * gradients.delta).sum((0, 2, 3)))
+            self._sums.add("dsink", -(block.sink_weight * gradients.delta).sum((0, 2, 3)))
 
     def finish(self) -> dict[str, Tensor]:
         """dK and dV stand apart here even when K and V are shared. LSE is (B, Hq, Sq, 1)."""
@@ -173,17 +183,3 @@ class Results:
 
 def fold_heads(per_head: Tensor, group: int) -> Tensor:
     return per_head.reshape(per_head.shape[0], -1, group, *per_head.shape[2:]).sum(2)
-
-
-def accumulate(sums: dict[str, Tensor], name: str, term: Tensor) -> None:
-    sums[name] = sums[name] + term if name in sums else term
-
-
-def add_to_bias(
-    sums: dict[str, Tensor], name: str, term: Tensor, bias: Tensor, rows: slice
-) -> None:
-    """Add a block's matrix to a sum shaped like `bias`, reducing the axes it is broadcast along."""
-    if name not in sums:
-        sums[name] = term.new_zeros(bias.shape)
-    target = take_rows(sums[name], rows)
-    target += term.sum_to_size(target.shape)

@@ -10,22 +10,19 @@ from attncheck.reference.attention import (
     Attention,
     RowGradients,
     Rows,
-    accumulate,
-    add_to_bias,
     fold_heads,
     over_keys,
     over_queries,
 )
+from attncheck.reference.blocks import SMALLEST_TILE, Positions, Sums
 from attncheck.reference.budget_forward import SCORE_REACH, RowErrors
 from attncheck.reference.roundings import (
     FP32,
-    SMALLEST_TILE,
     TIE,
     Roundings,
     Terms,
     count_copies,
     group_copies,
-    with_like_weights,
 )
 
 # A recomputed weight is not bounded by 1. Past e^100 it is out of every format's range.
@@ -40,12 +37,10 @@ class BackwardBudget:
         self._accumulator = roundings.arithmetic.gradient_accumulator
         self._prescale = case.softmax_scale if roundings.prescaled else 0.0
         self._dq: list[Tensor] = []
-        self._terms: dict[str, Terms] = {}
-        self._sums: dict[str, Tensor] = {}
+        self._terms = {"dk": Sums(case), "dv": Sums(case)}  # the fields of their Terms
+        self._sums = Sums(case)
 
-        self._k_groups, self._k_copies = (
-            each.repeat_interleave(case.group, 1)[:, :, None] for each in group_copies(attention.k)
-        )
+        self._k_copies = count_copies(attention.k).repeat_interleave(case.group, 1)[:, :, None]
         self._has_equal_keys = bool((self._k_copies > 1).any())
 
         rows = torch.cat([attention.q, dout], -1)
@@ -63,13 +58,14 @@ class BackwardBudget:
         attention, roundings = self._attention, self._roundings
         problem, case = attention.problem, attention.case
         p, dout, dp = block.weights, gradients.dout, gradients.dweights
-        copies = self._query_copies[:, :, block.rows]
+        copies, k_copies = self._query_copies[:, :, block.rows], self._k_copies[..., block.keys]
+        pair_copies = self._key_copies[..., block.keys]
 
         # P is recomputed as exp(score - LSE), so nothing normalises the errors of the two.
         reach = (errors.log_reach + SCORE_REACH * errors.lse).clamp_max(_LARGEST_LOG_WEIGHT).exp()
         p_error = reach * (errors.scores + errors.lse)
 
-        dp_variance = roundings.dot_variance(dout, attention.v, dp) * block.dropout**2
+        dp_variance = roundings.dot_variance(dout, block.v, dp) * block.dropout**2
         dp_variance += (roundings.weight_unit * dp).square() + roundings.weights.underflow(dp) ** 2
         centred = dp - gradients.delta
         delta_variance = self._delta_variance(block, gradients, errors, dp_variance)
@@ -100,44 +96,46 @@ class BackwardBudget:
         # Delta's error is rounded along with dS, so it does not cancel over the keys exactly.
         noise += roundings.weights.underflow(SCORE_REACH * from_delta, later_scale).square()
         noise += (roundings.weight_unit * from_delta).square()
-        key_copies = self._key_copies
+        key_copies = pair_copies
         if isinstance(block.dropout, Tensor):  # dropped keys of equal K have one dS, whatever V is
-            key_copies = torch.where(block.dropout == 0, self._k_copies, key_copies)
+            key_copies = torch.where(block.dropout == 0, k_copies, key_copies)
         terms = roundings.terms(
             over_keys,
             dproducts,
-            attention.k,
+            block.k,
             copies=key_copies,
             noise=noise,
             drift=drift,
             prescale=self._prescale,
         )
-        dq = over_keys(dproducts, attention.k)
+        dq = over_keys(dproducts, block.k)
         variance = roundings.sum_variance(terms, dq, errors.keys_seen, self._accumulator)
         if isinstance(block.dropout, Tensor):
             dropped = (block.dropout == 0) & block.visible
             step = 2 * roundings.weights.tiny * later_scale
-            variance = variance + _near_equal(dproducts, lost, dropped, step, attention.k)
+            variance = variance + _near_equal(dproducts, lost, dropped, step, block.k)
         if self._has_equal_keys:  # their weights round alike, whatever their V
             moved = (p_lost + roundings.weight_unit * p) * centred * chain
-            groups = self._k_groups.expand_as(moved)
+            groups, present = (
+                each.repeat_interleave(case.group, 1)[:, :, None] for each in group_copies(block.k)
+            )
+            groups = groups.expand_as(moved)
             shared = torch.zeros_like(moved).scatter_add_(3, groups, moved).gather(3, groups)
-            each = shared.square() / self._k_copies * (self._k_copies > 1)
-            variance = variance + over_keys(each, attention.k.square())
-        self._dq.append(variance + over_keys(from_delta, attention.k).square())
+            each = shared.square() / present * (k_copies > 1)
+            variance = variance + over_keys(each, block.k.square())
+        self._dq.append(variance + over_keys(from_delta, block.k).square())
 
         noise = noise + from_delta.square()
-        self._add_terms("dk", dproducts, block.q, copies, noise, drift)
-        accumulate(
-            self._sums, "dk_delta", self._over_queries(from_delta * self._agreement, block.q)
-        )
+        self._add_terms("dk", block.keys, dproducts, block.q, copies, noise, drift)
+        from_deltas = self._over_queries(from_delta * self._agreement, block.q)
+        self._sums.add("dk_delta", from_deltas, block.keys)
         dv_error = (p_error + p_lost) * block.dropout
         alike = self._dout_copies[:, :, block.rows]
         applied, dv_noise = p * block.dropout, dv_error.square()
         if case.dropout_p:  # a weight may be rounded, rescaled and rounded again: twice the error
             dv_noise += 3 * (roundings.weight_unit * applied).square()
-        self._add_terms("dv", applied, dout, alike, dv_noise, dv_error)
-        accumulate(self._sums, "queries", block.visible.sum(2).double()[..., None])
+        self._add_terms("dv", block.keys, applied, dout, alike, dv_noise, dv_error)
+        self._sums.add("queries", block.visible.sum(2).double()[..., None], block.keys)
 
         if problem.bias is not None:
             ds = gradients.dscores
@@ -147,13 +145,13 @@ class BackwardBudget:
             noise = ds_noise + (stored * ds).square() + lost.square() + delta_error.square()
             along_keys = problem.bias.shape[3] == 1
             parts = {
-                "noise": copies * noise * (self._key_copies if along_keys else 1),
+                "noise": copies * noise * (pair_copies if along_keys else 1),
                 "drift": ds_drift + lost,
                 "delta": delta_error * (1 if along_keys else self._agreement),
                 "mass": ds.abs(),
             }
             for name, part in parts.items():
-                add_to_bias(self._sums, f"dbias_{name}", part, problem.bias, block.rows)
+                self._sums.add_like(f"dbias_{name}", part, problem.bias, block.place)
         if problem.sink_logits is not None:
             weight = block.sink_weight * (SCORE_REACH * errors.lse).clamp_max(50).exp()
             term, from_delta = weight * gradients.delta, weight * delta_variance.sqrt()
@@ -165,13 +163,13 @@ class BackwardBudget:
                 "mass": term.abs(),
             }
             for name, part in parts.items():
-                accumulate(self._sums, f"dsink_{name}", part.sum((0, 2, 3)))
+                self._sums.add(f"dsink_{name}", part.sum((0, 2, 3)))
 
     def _forward_mismatch(self, block: Rows, gradients: RowGradients, errors: RowErrors) -> Tensor:
         """Each key's part of the variance that the roundings of out give to a row's sum of dS."""
         summing = FP32 * (2 + (errors.keys_seen / SMALLEST_TILE).sqrt() / 2) * gradients.delta
         unit, terms = self._roundings.weight_unit, block.weights * gradients.dweights
-        terms, alike = with_like_weights(block.log_weights, terms, unit)
+        terms, alike = self._roundings.with_like_weights(block.log_weights, terms)
         return block.weights * summing.square() + unit**2 * (terms * alike).clamp_min(0)
 
     def _delta_variance(
@@ -182,7 +180,7 @@ class BackwardBudget:
         # One weight's error moves every element of out together, so it is counted through dP.
         moved = (roundings.weight_unit * p + roundings.weights.underflow(p)) * dp
         moved = moved.square() + (errors.weights * (dp - gradients.delta)).square()
-        each_key = self._key_copies * (moved + p.square() * dp_variance)
+        each_key = self._key_copies[..., block.keys] * (moved + p.square() * dp_variance)
         variance = (gradients.dout.square() * errors.out_variance).sum(-1, keepdim=True)
         variance += each_key.sum(-1, keepdim=True)
         common = errors.row_scale + roundings.result.unit
@@ -191,7 +189,14 @@ class BackwardBudget:
         return variance + (common * gradients.delta).square()
 
     def _add_terms(
-        self, name: str, w: Tensor, x: Tensor, copies: Tensor, noise: Tensor, drift: Tensor
+        self,
+        name: str,
+        keys: Positions,
+        w: Tensor,
+        x: Tensor,
+        copies: Tensor,
+        noise: Tensor,
+        drift: Tensor,
     ) -> None:
         terms = self._roundings.terms(
             self._over_queries,
@@ -202,14 +207,17 @@ class BackwardBudget:
             drift=drift,
             prescale=self._prescale if name == "dk" else 0.0,
         )
-        self._terms[name] = self._terms[name] + terms if name in self._terms else terms
+        for field, term in vars(terms).items():
+            if isinstance(term, Tensor):
+                self._terms[name].add(field, term, keys)
 
     def finish(self, values: dict[str, Tensor], per_head: dict[str, Tensor]) -> dict[str, Tensor]:
         """The variance of each gradient."""
         roundings, case, sums = self._roundings, self._attention.case, self._sums
         queries = fold_heads(sums["queries"], case.group)
         variances = {"dq": torch.cat(self._dq, 2)}
-        for name, terms in self._terms.items():
+        for name, fields in self._terms.items():
+            terms = Terms(**fields)
             variance = roundings.sum_variance(terms, values[name], queries, self._accumulator)
             if case.gqa:  # each query head's share may be rounded before the group is summed
                 share = (roundings.result.unit * per_head[name]).square() + roundings.result.tiny**2

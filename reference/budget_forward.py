@@ -13,7 +13,6 @@ from attncheck.reference.roundings import (
     FP32,
     Roundings,
     count_copies,
-    with_like_weights,
 )
 
 # A score's error is taken to reach this many sigmas when asking how large a weight could become.
@@ -42,7 +41,7 @@ class ForwardBudget:
         self.key_copies = copies.repeat_interleave(attention.case.group, 1)[:, :, None]
 
     def errors(self, block: Rows) -> RowErrors:
-        roundings, v = self._roundings, self._attention.v
+        roundings, v, key_copies = self._roundings, block.v, self.key_copies[..., block.keys]
         arithmetic, p, out = roundings.arithmetic, block.weights, block.out
         scores, tanh = self._score_errors(block)
         keys_seen = block.visible.sum(-1, keepdim=True).double()
@@ -55,7 +54,7 @@ class ForwardBudget:
         weights = (reach * scores + (reach - p) * row_error.clamp_max(1)).clamp_max(1)
 
         # Normalising takes back the common part: a moved weight pulls out toward its own value.
-        moved = self.key_copies * weights.square()
+        moved = key_copies * weights.square()
         kept = moved * block.dropout
         variance = over_keys(kept * block.dropout, v.square()) - 2 * out * over_keys(kept, v)
         variance = (variance + out.square() * moved.sum(-1, keepdim=True)).clamp_min(0)
@@ -64,8 +63,8 @@ class ForwardBudget:
         row_scale = roundings.running_sum(keys_seen, arithmetic.accumulator) + step
         row_scale += block.sink_weight * step * (1 + block.top.abs())
         if arithmetic.rounded_sum:
-            rounds, alike = with_like_weights(block.log_weights, p, roundings.weight_unit)
-            squares = torch.maximum(self.key_copies * p.square(), rounds * alike)
+            rounds, alike = roundings.with_like_weights(block.log_weights, p)
+            squares = torch.maximum(key_copies * p.square(), rounds * alike)
             rounded = squares.sum(-1, keepdim=True).sqrt()
             row_scale += roundings.weight_unit * (
                 1 if arithmetic.rounding == "truncate" else rounded
@@ -81,7 +80,7 @@ class ForwardBudget:
             over_keys,
             applied,
             v,
-            copies=self.key_copies,
+            copies=key_copies,
             noise=lost.square(),
             drift=lost,
             prescale=float(roundings.dequantised),
@@ -101,6 +100,11 @@ class ForwardBudget:
     def _key_likeness(self) -> Tensor:
         return _likeness(self._attention.k).repeat_interleave(self._attention.case.group, 1).mT
 
+    @cached_property
+    def _longest_key(self) -> Tensor:
+        """As a square."""
+        return self._attention.k.square().sum(-1).amax()
+
     def _overflowing_rows(self, block: Rows) -> Tensor:
         """Rows whose 16-bit scores leave their format, so that any result may follow."""
         products = block.raw.abs().amax(-1, keepdim=True)
@@ -109,7 +113,7 @@ class ForwardBudget:
 
     def _score_errors(self, block: Rows) -> tuple[Tensor, Tensor | None]:
         """The sigma of each score as it enters exp, and of the soft cap's tanh."""
-        roundings, case, k = self._roundings, self._attention.case, self._attention.k
+        roundings, case, k = self._roundings, self._attention.case, block.k
         scale, narrow = case.softmax_scale, roundings.scores.is_narrow
         unit = roundings.scores.unit
 
@@ -119,11 +123,11 @@ class ForwardBudget:
             rounding = roundings.result
             squares = over_keys(block.q.square(), k.square().mT)
             variance += 2 * (rounding.unit * scale) ** 2 * squares
-            lengths = block.q.square().sum(-1, keepdim=True) + k.square().sum(-1).amax()
+            lengths = block.q.square().sum(-1, keepdim=True) + self._longest_key
             variance += rounding.tiny**2 * lengths
             alike: Tensor | float = 1.0
             if roundings.arithmetic.rounding != "truncate":
-                alike = torch.maximum(_likeness(block.q), self._key_likeness)
+                alike = torch.maximum(_likeness(block.q), self._key_likeness[..., block.keys])
             variance += alike * (rounding.unit * block.raw).square()
         variance += 2 * (unit * block.raw).square()  # the product, and the product scaled
 

@@ -76,6 +76,7 @@ class Case:
     layout_do: str = "contiguous"
     values: str = "normal"
     grad: bool = True
+    sample_rows: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -226,6 +227,11 @@ class Case:
     def scores(self) -> int:
         """How many there are, padding included."""
         return self.batch * self.heads_q * self.max_q * self.max_k
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether only some of the queries are checked."""
+        return self.sample_rows is not None and self.sample_rows < self.max_q
 
     @property
     def group(self) -> int:

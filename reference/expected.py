@@ -45,7 +45,8 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
         backward = BackwardBudget(attention, roundings, forward.key_copies)
 
     out_variances, lse_variances, empty = [], [], []
-    for block in attention.blocks(block_rows):
+    # A hidden score that overflows 16 bits can spoil its row, so then no key is left out.
+    for block in attention.blocks(block_rows, skips_keys=not roundings.scores.is_narrow):
         errors = forward.errors(block)
         out_variances.append(errors.out_variance)
         undefined = errors.lost_rows | block.lse.isinf()
@@ -67,6 +68,13 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
             variances["dk"][shared] += variances.pop("dv")
             variances["dk"] += (roundings.result.unit * values["dk"]).square()
 
+    empty_rows = torch.cat(empty, 2)
+    if len(attention.rows) < problem.case.max_q:
+        empty_rows = _among_all_rows(attention, empty_rows, False)
+        for name in values.keys() & {"out", "lse", "dq"}:
+            values[name] = _among_all_rows(attention, values[name], 0)
+            variances[name] = _among_all_rows(attention, variances[name], torch.inf)
+
     queries, keys = attention.visibility.queries_in_use, attention.visibility.keys_in_use
     in_use = {"out": queries, "lse": queries, "dq": queries, "dk": keys, "dv": keys}
     tensors = {}
@@ -75,4 +83,10 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
         if name in in_use:
             sigma = sigma.masked_fill(~in_use[name], torch.inf)
         tensors[name] = Expected(values[name], sigma)
-    return Expectation(tensors, torch.cat(empty, 2) & queries)
+    return Expectation(tensors, empty_rows & queries)
+
+
+def _among_all_rows(attention: Attention, computed: Tensor, others: float) -> Tensor:
+    whole = computed.new_full((*attention.q.shape[:3], computed.shape[3]), others)
+    whole[:, :, attention.rows] = computed
+    return whole

@@ -187,6 +187,7 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(LAYOUT_FIELDS, choice(*LAYOUTS)),
     "values": choice(*MODEL_VALUES, *EXTREME_VALUES),
     "grad": flag,
+    "sample_rows": optional(integer(16, 2**16)),
     "seed": integer(0, 2**63 - 1),
 }
 

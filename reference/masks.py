@@ -3,12 +3,8 @@
 import torch
 from torch import Tensor
 
+from attncheck.reference.blocks import EVERY, Block, Positions, blocks
 from attncheck.reference.problem import Problem, in_use
-
-
-def take_rows(tensor: Tensor, rows: slice | Tensor) -> Tensor:
-    """Some query rows of a tensor that may be broadcast along them."""
-    return tensor if tensor.shape[2] == 1 else tensor[:, :, rows]
 
 
 class Visibility:
@@ -25,33 +21,35 @@ class Visibility:
             diagonal = diagonal + self.keys_in_use.sum(2, True) - self.queries_in_use.sum(2, True)
         self._diagonal = diagonal
 
-    def offsets(self, rows: slice | Tensor) -> Tensor:
+    def offsets(self, rows: Positions, keys: Positions = EVERY) -> Tensor:
         """How far each key lies to the right of each row's diagonal."""
-        return self._keys - self._diagonal[:, :, rows]
+        return self._keys[keys] - self._diagonal[:, :, rows]
 
-    def visible(self, rows: slice | Tensor) -> Tensor:
+    def visible(self, rows: Positions, keys: Positions = EVERY) -> Tensor:
         """bool, broadcastable to (batch, heads_q, rows, keys)."""
-        problem, case = self._problem, self._problem.case
-        offsets = self.offsets(rows)
-        visible = self.queries_in_use[:, :, rows] & self.keys_in_use.mT
+        problem, case, block = self._problem, self._problem.case, Block(rows, keys)
+        offsets = self.offsets(rows, keys)
+        visible = self.queries_in_use[:, :, rows] & self.keys_in_use[:, :, keys].mT
         right = 0 if case.causal else case.window_right
         if right is not None:
             visible = visible & (offsets <= right)
         if case.window_left is not None:
-            visible = visible & ((offsets >= -case.window_left) | (self._keys < case.sink_tokens))
+            is_sink = self._keys[keys] < case.sink_tokens
+            visible = visible & ((offsets >= -case.window_left) | is_sink)
         if problem.mask is not None:
-            visible = visible & take_rows(problem.mask, rows)
+            visible = visible & block.of(problem.mask)
         if problem.topk_indices is not None:
-            chosen = indices_to_mask(problem.topk_indices[:, :, rows], case.max_k)
+            chosen = indices_to_mask(problem.topk_indices[:, :, rows], case.max_k)[..., keys]
             visible = visible & chosen.repeat_interleave(case.group, 1)
         if problem.bias is not None:
-            visible = visible & (take_rows(problem.bias, rows) != -torch.inf)
+            visible = visible & (block.of(problem.bias) != -torch.inf)
         return visible
 
     def keys_seen(self) -> Tensor:
         """How many each query sees, broadcastable to (batch, heads_q, queries, 1)."""
-        blocks = (slice(start, start + 256) for start in range(0, self._problem.case.max_q, 256))
-        return torch.cat([self.visible(rows).sum(3, keepdim=True) for rows in blocks], 2)
+        case = self._problem.case
+        parts = blocks(case, range(case.max_q), self._keys.device, block_rows=256)
+        return torch.cat([self.visible(*part).sum(3, keepdim=True) for part in parts], 2)
 
     def has_empty_rows(self) -> bool:
         return bool((self.queries_in_use & (self.keys_seen() == 0)).any())

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention import over_keys
+from attncheck.reference.blocks import SMALLEST_TILE
 from attncheck.reference.case import Case
 from attncheck.reference.formats import FORMATS, FP8_FORMATS
 
 FP32 = FORMATS["fp32"].unit
 TIE = 1e-6  # scores as near as this may be equal in fp32
 _FAINTEST = 100.0  # a weight under e to the minus this is 0 in every format
-SMALLEST_TILE = 16  # keys or queries
 # The most that one step of a matrix unit loses, in roundings: two by truncating the sum, and one
 # by truncating the terms. On an H100, sums of one sign lose about one a step on average.
 TRUNCATED_STEP = 3
@@ -61,11 +61,7 @@ class Terms:
     mass: Tensor  # their magnitudes
     noise: Tensor  # the variance that independent errors in w bring
     drift: Tensor  # the signed sum of those errors in w that may all point one way
-    lost: Tensor | float  # the most that underflow in x takes from the terms
-
-    def __add__(self, other: "Terms") -> "Terms":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Terms(*(mine + theirs for mine, theirs in pairs))
+    lost: Tensor | float = 0.0  # the most that underflow in x takes from the terms
 
 
 class Roundings:
@@ -175,16 +171,17 @@ class Roundings:
             variance += narrow.tiny**2 * (count / SMALLEST_TILE)
         return variance.add_(self.result.tiny**2)
 
+    def with_like_weights(self, log_weights: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
+        """The terms whose weights round, and for each the sum of those whose weights round alike.
 
-def with_like_weights(log_weights: Tensor, terms: Tensor, unit: float) -> tuple[Tensor, Tensor]:
-    """The terms whose weights round, and for each the sum of those whose weights round alike.
-
-    Such weights lie within a fraction of a rounding, as under a saturated cap or with equal keys.
-    A row's largest are exactly 1 when they are rounded.
-    """
-    terms = terms * (log_weights < log_weights.amax(3, keepdim=True) - TIE)
-    bins = (log_weights.clamp_min(-_FAINTEST) * (-4 / unit)).long() % terms.shape[3]
-    return terms, torch.zeros_like(terms).scatter_add_(3, bins, terms).gather(3, bins)
+        Such weights lie within a fraction of a rounding, as under a saturated cap or with equal
+        keys. A row's largest are exactly 1 when they are rounded.
+        """
+        terms = terms * (log_weights < log_weights.amax(3, keepdim=True) - TIE)
+        count = min(self._case.max_k, max(4096, 8 * terms.shape[3]))  # so that few share by chance
+        bins = (log_weights.clamp_min(-_FAINTEST) * (-4 / self.weight_unit)).long() % count
+        sums = terms.new_zeros((*terms.shape[:3], count)).scatter_add_(3, bins, terms)
+        return terms, sums.gather(3, bins)
 
 
 def group_copies(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -242,6 +242,8 @@ def draw_case(pick: Picker) -> Case:
         if forced or (_suits(pick, case, name) and pick.wants(name, percent)):
             case = step(pick, case)
     case = case.replace(grad=pick.field("grad", (False, True, True, True)))
+    if "sample_rows" in pick.choices.allowed:
+        case = case.replace(sample_rows=pick.field("sample_rows", (None, 256)))
     return values(pick, layouts(pick, case))
 
 

@@ -1,0 +1,168 @@
+"""The time and memory that checking takes, beside its baselines.
+
+python benchmarks/check_speed.py [--device D] [--shorten N] [WORK ...]
+
+Each measurement has a process of its own. Memory is the peak above what that process held before:
+on a GPU what torch allocated, and on a CPU the resident set. Times on a GPU are the second of two.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from attncheck import Case
+from attncheck.kernels import registry
+from attncheck.properties import inputs
+from attncheck.properties.agreement import check_case
+from attncheck.reference.attention import Attention
+
+# Each of these prepares for a case and a device, and returns what is to be timed.
+
+
+def reference(case, device):
+    problem = inputs.build(case, device)
+    return lambda: [block.out for block in Attention(problem).blocks()]
+
+
+def sdpa_math(case, device):
+    problem = inputs.build(case, device)
+    operands = [problem.real(name) for name in "qkv"]
+
+    def work():
+        with sdpa_kernel(SDPBackend.MATH):
+            scaled_dot_product_attention(*operands, is_causal=True)
+
+    return work
+
+
+def matrix_product(case, device):
+    square = torch.randn(case.max_q, case.max_q, dtype=torch.float64, device=device)
+    return lambda: square @ square
+
+
+def whole_check(case, device):
+    kernel = registry.resolve("sdpa-flash" if device.type == "cuda" else "tiled", device)
+
+    def work():
+        if (result := check_case(kernel, case, device)).status != "pass":
+            raise SystemExit(f"{case}: {result.status}: {result.message}")
+
+    return work
+
+
+def peers(case, device):
+    """Dense attention and its gradients, in fp32 for a reference and in bf16 for a baseline."""
+    problem = inputs.build(case, device)
+
+    def work():
+        future = torch.ones(case.max_q, case.max_k, dtype=torch.bool, device=device).triu(1)
+        for dtype in (torch.float32, torch.bfloat16):
+            q, k, v = (getattr(problem, x).to(dtype, copy=True).requires_grad_() for x in "qkv")
+            scores = (q * case.softmax_scale @ k.mT).masked_fill(future, -torch.inf)
+            (scores.softmax(-1) @ v).backward(problem.dout.to(dtype))
+
+    return work
+
+
+def _measure(prepare, case, device):
+    work = prepare(case, device)
+    if device.type == "cpu":
+        before, started = psutil.Process().memory_info().rss, time.perf_counter()
+        work()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return time.perf_counter() - started, (peak - before) / 2**30
+    torch.cuda.set_device(device)
+    if case.scores < 2**34:  # beyond that, warming up is lost in the time
+        work()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before, started = torch.cuda.memory_allocated(), time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started, (torch.cuda.max_memory_allocated() - before) / 2**30
+
+
+def measure(prepare, case, device):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        seconds, memory = process.submit(_measure, prepare, case, device).result()
+    print(f"  {prepare.__name__}, {case.max_q:,} tokens: {seconds:.4g} s, {memory:.2f} GiB")
+    return seconds, memory
+
+
+def forward(device, shorten):
+    case = Case(heads_q=15, seq_q=8192 // shorten, head_dim=128, causal=True, grad=False)
+    ours, theirs, product = (
+        measure(each, case, device)[0] for each in (reference, sdpa_math, matrix_product)
+    )
+    rate = (2 * case.scores * case.head_dim / ours) / (2 * case.max_q**3 / product)
+    print(f"  {theirs / ours:.2f} times as fast as SDPA math, at {rate:.0%} of the matrix rate")
+
+
+def whole(device, shorten):
+    case = Case(heads_q=15, seq_q=8192 // shorten, head_dim=128, causal=True)
+    ours, theirs = (measure(each, case, device) for each in (whole_check, peers))
+    print(f"  {theirs[0] / ours[0]:.2f} times as fast, in {ours[1] / theirs[1]:.2f} of the memory")
+
+
+def long(device, shorten):
+    case = Case(heads_q=8, seq_q=2**17 // shorten, head_dim=128, causal=True)
+    if device.type == "cpu":
+        case = Case(seq_q=2**15 // shorten, causal=True)
+    for each in (case, case.replace(sample_rows=256)):
+        print(f"  with sample_rows={each.sample_rows}")
+        measure(whole_check, each, device)
+
+
+def growth(device, shorten):
+    least = (2**13 if device.type == "cuda" else 3200) // shorten
+    for window in (None, 512):
+        print(f"  with window_left={window}")
+        cases = (Case(seq_q=least * n, causal=True, window_left=window) for n in (1, 10))
+        short, longer = (measure(whole_check, each, device) for each in cases)
+        print(f"  {longer[0] / short[0]:.1f} times the time, {longer[1] / short[1]:.1f} the memory")
+
+
+def smoke(device, shorten):
+    with tempfile.TemporaryDirectory() as folder:
+        options = f"--kernel sdpa-flash --device {device} --workers {os.cpu_count()}"
+        line = f"-m attncheck run smoke {options} --time {60 // shorten} --out"
+        subprocess.run([sys.executable, *line.split(), folder], cwd=folder, capture_output=True)
+        results = [*map(json.loads, Path(folder, "results.jsonl").read_text().splitlines())]
+    tested = [x["seconds"] for x in results if x["status"] in ("pass", "fail", "known")]
+    print(f"  {len(tested) / max(tested):.1f} tested cases a second, on {os.cpu_count()} workers")
+
+
+WORK = {each.__name__: each for each in (forward, whole, long, growth, smoke)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", nargs="*", help=f"of {', '.join(WORK)}; by default all")
+    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--shorten", type=int, default=1, help="divides the lengths and the time")
+    given = parser.parse_args()
+    if unknown := set(given.work) - WORK.keys():
+        parser.error(f"no such work: {', '.join(unknown)}")
+    device = torch.device(given.device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    print(f"{name}, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    for work in given.work or WORK:
+        print(work, flush=True)
+        WORK[work](device, given.shorten)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Cutting the scores into blocks: some queries, and the keys that their windows can reach."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attncheck.reference.case import Case
+
+Positions = slice | Tensor  # along one axis, in rising order
+EVERY = slice(None)
+
+# Scores in one block. A CPU is fastest when a block stays in cache, a GPU with few launches.
+BLOCK_SCORES = {"cpu": 2**17, "cuda": 2**23}
+# With fewer rows, each block's pass over K and V costs more than its scores do.
+MIN_BLOCK_ROWS = 16
+SMALLEST_TILE = 16  # of a kernel, in keys or queries. A block's keys are whole tiles
+
+
+class Block(NamedTuple):
+    rows: Positions
+    keys: Positions = EVERY
+
+    def of(self, matrix: Tensor) -> Tensor:
+        """Its part of a mask or bias, which may be broadcast along either axis."""
+        return matrix[self._index(matrix)]
+
+    def add_to(self, matrix: Tensor, term: Tensor) -> None:
+        """Add to that part, summing over the axes along which it is broadcast."""
+        part = self.of(matrix)
+        matrix[self._index(matrix)] = part + term.sum_to_size(part.shape)
+
+    def _index(self, matrix: Tensor) -> tuple[Positions, ...]:
+        rows, keys = (
+            x if size > 1 else EVERY for x, size in zip(self, matrix.shape[2:], strict=True)
+        )
+        if isinstance(rows, Tensor) and isinstance(keys, Tensor):
+            rows = rows[:, None]
+        return EVERY, EVERY, rows, keys
+
+
+def blocks(
+    case: Case,
+    rows: Sequence[int],
+    device: torch.device,
+    *,
+    skips_keys: bool = True,
+    block_rows: int | None = None,
+) -> Iterator[Block]:
+    """They cover those rows once. A key that a block leaves out is hidden from all its rows."""
+    reach = _Reach(case)
+    if block_rows is None:
+        scores = BLOCK_SCORES.get(device.type, BLOCK_SCORES["cuda"]) // (case.batch * case.heads_q)
+        block_rows = scores // case.max_k
+        if skips_keys and isinstance(rows, range):
+            # The most for which rows * (width + rows) fits.
+            in_a_band = (math.isqrt(reach.width**2 + 4 * scores) - reach.width) // 2
+            block_rows = max(block_rows, min(in_a_band, max(reach.width, 128)))
+        block_rows = max(block_rows, MIN_BLOCK_ROWS)
+    for start in range(0, len(rows), block_rows):
+        some = rows[start : start + block_rows]
+        first, last = some[0], some[-1]
+        whole = last - first + 1 == len(some)
+        yield Block(
+            slice(first, last + 1) if whole else torch.tensor(some, device=device),
+            reach.keys(first, last, device) if skips_keys else EVERY,
+        )
+
+
+class _Reach:
+    """Query i sees no key before i + `behind` but the sinks, and none after i + `ahead`."""
+
+    def __init__(self, case: Case) -> None:
+        shifts = {0}
+        if case.align != "top_left":
+            shifts = {k - q for q, k in zip(case.lengths_q, case.lengths_k, strict=True)}
+        far = case.max_q + case.max_k
+        left, right = case.window_left, 0 if case.causal else case.window_right
+        self._behind = min(shifts) - (far if left is None else left)
+        self._ahead = max(shifts) + (far if right is None else right)
+        self._sinks, self._keys = _whole_tiles(case.sink_tokens), case.max_k
+        self.width = self._ahead - self._behind + self._sinks + 2 * SMALLEST_TILE
+
+    def keys(self, first: int, last: int, device: torch.device) -> Positions:
+        stop = min(_whole_tiles(max(last + self._ahead + 1, 1)), self._keys)
+        start = min(max(first + self._behind, 0), stop - 1) // SMALLEST_TILE * SMALLEST_TILE
+        if start <= self._sinks:
+            return EVERY if stop == self._keys else slice(0, stop)
+        if not self._sinks:
+            return slice(start, stop)
+        parts = (0, self._sinks), (start, stop)
+        return torch.cat([torch.arange(*part, device=device) for part in parts])
+
+
+def _whole_tiles(keys: int) -> int:
+    return -(-keys // SMALLEST_TILE) * SMALLEST_TILE
+
+
+class Sums(dict[str, Tensor]):
+    """Totals over the blocks, by name. It keeps and changes the first term of each."""
+
+    def __init__(self, case: Case) -> None:
+        self._keys = case.max_k
+
+    def add(self, name: str, term: Tensor, keys: Positions = EVERY) -> None:
+        """With `keys`, the term is (batch, heads, those keys, n)."""
+        if keys is EVERY:
+            self[name] = self[name].add_(term) if name in self else term
+            return
+        if name not in self:
+            self[name] = term.new_zeros((*term.shape[:2], self._keys, term.shape[3]))
+        self[name][:, :, keys] += term
+
+    def add_like(self, name: str, term: Tensor, bias: Tensor, block: Block) -> None:
+        """Add a block's matrix to a total that is shaped like `bias`."""
+        if name not in self:
+            self[name] = term.new_zeros(bias.shape)
+        block.add_to(self[name], term)
