@@ -25,22 +25,25 @@ def errors(got: Tensor, expected: Expected) -> tuple[Tensor, Tensor, Tensor]:
     """Each element's error as a plain number and in sigmas, and whether it is checked at all."""
     value, sigma = expected.value, expected.sigma
     # A result that may lie beyond its format may be infinite, or NaN after a sum of infinities.
-    beyond = value.abs() + WORST_LIMIT * sigma > torch.finfo(got.dtype).max
+    largest = torch.finfo(got.dtype).max
+    beyond = value.abs() + WORST_LIMIT * sigma > largest
     got = got.double()
     checked = sigma.isfinite() & (got.isfinite() | ~(value.isfinite() & beyond))
+    # One that does lie there stops at the largest number if it is truncated.
+    checked &= ~(value.isfinite() & (value.abs() > largest) & (got == largest * value.sign()))
     error = torch.where(checked & (got != value), got - value, 0)
     z = torch.where(error == 0, 0, error / sigma).nan_to_num(math.inf, math.inf, math.inf)
     return error, z, checked
 
 
 def _statistics(got: Tensor, expected: Expected) -> list[float]:
-    """Most results are finite wherever they are checked, and take a third of the passes."""
+    """Most results are within their limit in every element, and take a third of the passes."""
     value, sigma = expected.value, expected.sigma
     checked = sigma < math.inf
     error = torch.where(checked, got.double() - value, 0)
     z = error / sigma
     worst, place = z.abs().flatten().max(0)
-    if worst < _HUGE:
+    if worst <= WORST_LIMIT:
         finite_z, finite_error, largest_error = z, error, error.abs().amax()
     else:
         error, z, checked = errors(got, expected)

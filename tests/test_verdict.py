@@ -209,3 +209,20 @@ def test_tiled_on_each_device_with_every_feature(device):
     assert result.status == "pass"
     assert all(each.informative for each in result.measurements.values())
     assert len(result.measurements) == 7
+
+
+@pytest.mark.parametrize(
+    ("got", "value", "passes"),
+    [
+        (65504, 1e5, True),
+        (torch.inf, 1e5, True),
+        (-65504, -1e5, True),
+        (-65504, 1e5, False),
+        (65472, 1e5, False),
+        (65504, 6e4, False),
+    ],
+)
+def test_only_a_result_beyond_its_format_may_stop_at_the_largest_number(got, value, passes):
+    value = torch.full((1, 1, 1, 1), value, dtype=torch.float64)
+    got = torch.full_like(value, got, dtype=torch.float16)
+    assert measure("dv", got, Expected(value, value.abs() / 1000), Case()).passed == passes
