@@ -127,8 +127,8 @@ def long(device, shorten):
 
 
 def growth(device, shorten):
-    least = (2**13 if device.type == "cuda" else 3200) // shorten
-    for window in (None, 512):
+    least = (2**13 if device.type == "cuda" else 1600) // shorten
+    for window in (None, 128):
         print(f"  with window_left={window}")
         cases = (Case(seq_q=least * n, causal=True, window_left=window) for n in (1, 10))
         short, longer = (measure(whole_check, each, device) for each in cases)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attncheck.reference.blocks import Block, Positions, Sums, blocks
+from attncheck.reference.blocks import Block, ByRow, Positions, Sums, blocks
 from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
 from attncheck.reference.sampling import sampled_rows
@@ -154,18 +154,18 @@ class Results:
 
     def __init__(self, attention: Attention) -> None:
         self._attention = attention
-        self._rows: dict[str, list[Tensor]] = {"out": [], "lse": []}
+        self._rows = ByRow(attention.case, 0)
         self._sums = Sums(attention.case)
         # dK and dV for each query head, before the heads of a group are added up.
         self.per_head = Sums(attention.case)
 
     def add(self, block: Rows, gradients: RowGradients | None) -> None:
-        self._rows["out"].append(block.out)
-        self._rows["lse"].append(block.lse)
+        self._rows.put("out", block.out, block.rows)
+        self._rows.put("lse", block.lse, block.rows)
         if gradients is None:
             return
         problem = self._attention.problem
-        self._rows.setdefault("dq", []).append(over_keys(gradients.dproducts, block.k))
+        self._rows.put("dq", over_keys(gradients.dproducts, block.k), block.rows)
         self.per_head.add("dk", gradients.dproducts.mT @ block.q, block.keys)
         self.per_head.add("dv", (block.weights * block.dropout).mT @ gradients.dout, block.keys)
         if problem.bias is not None:
@@ -176,9 +176,8 @@ class Results:
     def finish(self) -> dict[str, Tensor]:
         """dK and dV stand apart here even when K and V are shared. LSE is (B, Hq, Sq, 1)."""
         case = self._attention.case
-        rows = {name: torch.cat(parts, 2) for name, parts in self._rows.items()}
         folded = {name: fold_heads(each, case.group) for name, each in self.per_head.items()}
-        return rows | folded | self._sums
+        return self._rows | folded | self._sums
 
 
 def fold_heads(per_head: Tensor, group: int) -> Tensor:

@@ -98,6 +98,25 @@ def _whole_tiles(keys: int) -> int:
     return -(-keys // SMALLEST_TILE) * SMALLEST_TILE
 
 
+class ByRow(dict[str, Tensor]):
+    """Results for each query, by name. Rows that no block has hold `rest`.
+
+    They are not kept in parts: those would lie among the blocks' freed matrices, and keep the
+    heap from using that memory again.
+    """
+
+    def __init__(self, case: Case, rest: float) -> None:
+        self._rows, self._rest = case.max_q, rest
+
+    def put(self, name: str, part: Tensor, rows: Positions) -> None:
+        if part.shape[2] == self._rows:
+            self[name] = part
+            return
+        if name not in self:
+            self[name] = part.new_full((*part.shape[:2], self._rows, part.shape[3]), self._rest)
+        self[name][:, :, rows] = part
+
+
 class Sums(dict[str, Tensor]):
     """Totals over the blocks, by name. It keeps and changes the first term of each."""
 

@@ -14,7 +14,7 @@ from attncheck.reference.attention import (
     over_keys,
     over_queries,
 )
-from attncheck.reference.blocks import SMALLEST_TILE, Positions, Sums
+from attncheck.reference.blocks import SMALLEST_TILE, ByRow, Positions, Sums
 from attncheck.reference.budget_forward import SCORE_REACH, RowErrors
 from attncheck.reference.roundings import (
     FP32,
@@ -36,7 +36,7 @@ class BackwardBudget:
         case, dout = attention.case, attention.dout
         self._accumulator = roundings.arithmetic.gradient_accumulator
         self._prescale = case.softmax_scale if roundings.prescaled else 0.0
-        self._dq: list[Tensor] = []
+        self._by_row = ByRow(case, torch.inf)
         self._terms = {"dk": Sums(case), "dv": Sums(case)}  # the fields of their Terms
         self._sums = Sums(case)
 
@@ -123,7 +123,7 @@ class BackwardBudget:
             shared = torch.zeros_like(moved).scatter_add_(3, groups, moved).gather(3, groups)
             each = shared.square() / present * (k_copies > 1)
             variance = variance + over_keys(each, block.k.square())
-        self._dq.append(variance + over_keys(from_delta, block.k).square())
+        self._by_row.put("dq", variance + over_keys(from_delta, block.k).square(), block.rows)
 
         noise = noise + from_delta.square()
         self._add_terms("dk", block.keys, dproducts, block.q, copies, noise, drift)
@@ -215,7 +215,7 @@ class BackwardBudget:
         """The variance of each gradient."""
         roundings, case, sums = self._roundings, self._attention.case, self._sums
         queries = fold_heads(sums["queries"], case.group)
-        variances = {"dq": torch.cat(self._dq, 2)}
+        variances = dict(self._by_row)
         for name, fields in self._terms.items():
             terms = Terms(**fields)
             variance = roundings.sum_variance(terms, values[name], queries, self._accumulator)

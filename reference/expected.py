@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention import Attention, Results
+from attncheck.reference.blocks import ByRow
 from attncheck.reference.budget_backward import BackwardBudget
 from attncheck.reference.budget_forward import ForwardBudget
 from attncheck.reference.fields import TENSORS
@@ -44,14 +45,14 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
     if problem.dout is not None:
         backward = BackwardBudget(attention, roundings, forward.key_copies)
 
-    out_variances, lse_variances, empty = [], [], []
+    variances, flags = ByRow(problem.case, torch.inf), ByRow(problem.case, False)
     # A hidden score that overflows 16 bits can spoil its row, so then no key is left out.
     for block in attention.blocks(block_rows, skips_keys=not roundings.scores.is_narrow):
         errors = forward.errors(block)
-        out_variances.append(errors.out_variance)
+        variances.put("out", errors.out_variance, block.rows)
         undefined = errors.lost_rows | block.lse.isinf()
-        lse_variances.append(errors.lse.square().masked_fill(undefined, torch.inf))
-        empty.append(errors.keys_seen == 0)
+        variances.put("lse", errors.lse.square().masked_fill(undefined, torch.inf), block.rows)
+        flags.put("empty", errors.keys_seen == 0, block.rows)
         gradients = None
         if backward is not None:
             gradients = attention.backward(block)
@@ -59,7 +60,6 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
         results.add(block, gradients)
 
     values = results.finish()
-    variances = {"out": torch.cat(out_variances, 2), "lse": torch.cat(lse_variances, 2)}
     if backward is not None:
         variances |= backward.finish(values, results.per_head)
         if problem.case.shared_kv:
@@ -67,13 +67,6 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
             values["dk"][shared] += values.pop("dv")
             variances["dk"][shared] += variances.pop("dv")
             variances["dk"] += (roundings.result.unit * values["dk"]).square()
-
-    empty_rows = torch.cat(empty, 2)
-    if len(attention.rows) < problem.case.max_q:
-        empty_rows = _among_all_rows(attention, empty_rows, False)
-        for name in values.keys() & {"out", "lse", "dq"}:
-            values[name] = _among_all_rows(attention, values[name], 0)
-            variances[name] = _among_all_rows(attention, variances[name], torch.inf)
 
     queries, keys = attention.visibility.queries_in_use, attention.visibility.keys_in_use
     in_use = {"out": queries, "lse": queries, "dq": queries, "dk": keys, "dv": keys}
@@ -83,10 +76,4 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
         if name in in_use:
             sigma = sigma.masked_fill(~in_use[name], torch.inf)
         tensors[name] = Expected(values[name], sigma)
-    return Expectation(tensors, empty_rows & queries)
-
-
-def _among_all_rows(attention: Attention, computed: Tensor, others: float) -> Tensor:
-    whole = computed.new_full((*attention.q.shape[:3], computed.shape[3]), others)
-    whole[:, :, attention.rows] = computed
-    return whole
+    return Expectation(tensors, flags["empty"] & queries)
