@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attncheck.reference import budget_totals as totals
 from attncheck.reference.attention import (
     Attention,
     RowGradients,
@@ -15,51 +16,32 @@ from attncheck.reference.attention import (
     over_queries,
 )
 from attncheck.reference.blocks import SMALLEST_TILE, ByRow, Positions, Sums
-from attncheck.reference.budget_forward import SCORE_REACH, RowErrors
-from attncheck.reference.roundings import (
-    FP32,
-    TIE,
-    Roundings,
-    Terms,
-    count_copies,
-    group_copies,
-)
+from attncheck.reference.budget_forward import RowErrors
+from attncheck.reference.copies import Copies, group_copies
+from attncheck.reference.roundings import FP32, SCORE_REACH, TIE, Roundings, Terms
 
 # A recomputed weight is not bounded by 1. Past e^100 it is out of every format's range.
 _LARGEST_LOG_WEIGHT = 100.0
 
 
 class BackwardBudget:
-    def __init__(self, attention: Attention, roundings: Roundings, key_copies: Tensor) -> None:
-        assert attention.dout is not None
-        self._attention, self._roundings, self._key_copies = attention, roundings, key_copies
-        case, dout = attention.case, attention.dout
+    def __init__(self, attention: Attention, roundings: Roundings, copies: Copies) -> None:
+        self._attention, self._roundings, self._copies = attention, roundings, copies
+        case = attention.case
         self._accumulator = roundings.arithmetic.gradient_accumulator
         self._prescale = case.softmax_scale if roundings.prescaled else 0.0
         self._by_row = ByRow(case, torch.inf)
         self._terms = {"dk": Sums(case), "dv": Sums(case)}  # the fields of their Terms
         self._sums = Sums(case)
-
-        self._k_copies = count_copies(attention.k).repeat_interleave(case.group, 1)[:, :, None]
-        self._has_equal_keys = bool((self._k_copies > 1).any())
-
-        rows = torch.cat([attention.q, dout], -1)
-        self._query_copies = count_copies(rows.flatten(0, 2)).view(*rows.shape[:3], 1)
-        # In dV, rows of one group with equal dout and near-equal weights round alike.
-        by_group = dout.reshape(case.batch, case.heads_kv, -1, case.value_dim)
-        self._dout_copies = count_copies(by_group).view_as(self._query_copies)
-        # Near-equal rows of out round alike. That error reaches their deltas with one sign as
-        # far as their rows of dout agree: 1 for equal rows, 1/sqrt(rows) for random ones.
-        common = dout.sum(2, keepdim=True).norm(dim=-1, keepdim=True)
-        self._agreement = common / dout.norm(dim=-1, keepdim=True).sum(2, True).clamp_min(1e-300)
+        self._has_equal_keys = bool((copies.k > 1).any())
         self._over_queries = partial(over_queries, heads_kv=case.heads_kv)
 
     def add(self, block: Rows, gradients: RowGradients, errors: RowErrors) -> None:
         attention, roundings = self._attention, self._roundings
         problem, case = attention.problem, attention.case
         p, dout, dp = block.weights, gradients.dout, gradients.dweights
-        copies, k_copies = self._query_copies[:, :, block.rows], self._k_copies[..., block.keys]
-        pair_copies = self._key_copies[..., block.keys]
+        copies, k_copies = self._copies.queries[:, :, block.rows], self._copies.k[..., block.keys]
+        pair_copies = self._copies.keys[..., block.keys]
 
         # P is recomputed as exp(score - LSE), so nothing normalises the errors of the two.
         reach = (errors.log_reach + SCORE_REACH * errors.lse).clamp_max(_LARGEST_LOG_WEIGHT).exp()
@@ -68,8 +50,8 @@ class BackwardBudget:
         dp_variance = roundings.dot_variance(dout, block.v, dp) * block.dropout**2
         dp_variance += (roundings.weight_unit * dp).square() + roundings.weights.underflow(dp) ** 2
         centred = dp - gradients.delta
-        delta_variance = self._delta_variance(block, gradients, errors, dp_variance)
-        delta_error = reach * delta_variance.sqrt()  # what it does to each dS
+        delta_sigma = self._delta_variance(block, gradients, errors, dp_variance).sqrt()
+        delta_error = reach * delta_sigma  # what it does to each dS
 
         ds_drift = p_error * centred
         ds_noise = ds_drift.square() + reach.square() * dp_variance
@@ -87,8 +69,7 @@ class BackwardBudget:
             slope_error = 2 * errors.tanh * (block.capped.abs() / case.softcap + errors.tanh)
             from_slope = reach * centred * case.softmax_scale * slope_error
             drift, noise = drift + from_slope, noise + from_slope.square()
-        # dS may be rounded before or after the softmax's scale and dropout's are applied.
-        later_scale = max(1, abs(case.softmax_scale)) / (1 - case.dropout_p)
+        later_scale = roundings.later_scale
         lost = roundings.weights.underflow(gradients.dproducts, later_scale)
         drift, noise = drift + lost, noise + lost.square()
 
@@ -127,10 +108,10 @@ class BackwardBudget:
 
         noise = noise + from_delta.square()
         self._add_terms("dk", block.keys, dproducts, block.q, copies, noise, drift)
-        from_deltas = self._over_queries(from_delta * self._agreement, block.q)
+        from_deltas = self._over_queries(from_delta * self._copies.agreement, block.q)
         self._sums.add("dk_delta", from_deltas, block.keys)
         dv_error = (p_error + p_lost) * block.dropout
-        alike = self._dout_copies[:, :, block.rows]
+        alike = self._copies.dout[:, :, block.rows]
         applied, dv_noise = p * block.dropout, dv_error.square()
         if case.dropout_p:  # a weight may be rounded, rescaled and rounded again: twice the error
             dv_noise += 3 * (roundings.weight_unit * applied).square()
@@ -147,23 +128,23 @@ class BackwardBudget:
             parts = {
                 "noise": copies * noise * (pair_copies if along_keys else 1),
                 "drift": ds_drift + lost,
-                "delta": delta_error * (1 if along_keys else self._agreement),
+                "delta": delta_error * (1 if along_keys else self._copies.agreement),
                 "mass": ds.abs(),
             }
             for name, part in parts.items():
                 self._sums.add_like(f"dbias_{name}", part, problem.bias, block.place)
         if problem.sink_logits is not None:
-            weight = block.sink_weight * (SCORE_REACH * errors.lse).clamp_max(50).exp()
-            term, from_delta = weight * gradients.delta, weight * delta_variance.sqrt()
-            drift = term * (errors.lse + 2 * FP32 * (1 + block.top.abs()))
-            parts = {
-                "noise": copies * (from_delta.square() + drift.square()),
-                "drift": drift,
-                "delta": from_delta * self._agreement,
-                "mass": term.abs(),
-            }
+            parts = totals.sink_sums(
+                sink_weight=block.sink_weight,
+                top=block.top,
+                lse_sigma=errors.lse,
+                delta=gradients.delta,
+                delta_sigma=delta_sigma,
+                copies=copies,
+                agreement=self._copies.agreement,
+            )
             for name, part in parts.items():
-                self._sums.add(f"dsink_{name}", part.sum((0, 2, 3)))
+                self._sums.add(name, part)
 
     def _forward_mismatch(self, block: Rows, gradients: RowGradients, errors: RowErrors) -> Tensor:
         """Each key's part of the variance that the roundings of out give to a row's sum of dS."""
@@ -180,13 +161,15 @@ class BackwardBudget:
         # One weight's error moves every element of out together, so it is counted through dP.
         moved = (roundings.weight_unit * p + roundings.weights.underflow(p)) * dp
         moved = moved.square() + (errors.weights * (dp - gradients.delta)).square()
-        each_key = self._key_copies[..., block.keys] * (moved + p.square() * dp_variance)
-        variance = (gradients.dout.square() * errors.out_variance).sum(-1, keepdim=True)
-        variance += each_key.sum(-1, keepdim=True)
-        common = errors.row_scale + roundings.result.unit
-        products = (gradients.dout * block.out).abs().sum(-1, keepdim=True)
-        variance += (FP32 * (2 + block.out.shape[-1] / 16) * products).square()
-        return variance + (common * gradients.delta).square()
+        each_key = self._copies.keys[..., block.keys] * (moved + p.square() * dp_variance)
+        return each_key.sum(-1, keepdim=True) + totals.delta_variance(
+            roundings,
+            dout=gradients.dout,
+            out=block.out,
+            delta=gradients.delta,
+            out_variance=errors.out_variance,
+            row_scale=errors.row_scale,
+        )
 
     def _add_terms(
         self,
@@ -217,31 +200,13 @@ class BackwardBudget:
         queries = fold_heads(sums["queries"], case.group)
         variances = dict(self._by_row)
         for name, fields in self._terms.items():
-            terms = Terms(**fields)
-            variance = roundings.sum_variance(terms, values[name], queries, self._accumulator)
-            if case.gqa:  # each query head's share may be rounded before the group is summed
-                share = (roundings.result.unit * per_head[name]).square() + roundings.result.tiny**2
-                underflow = fold_heads(roundings.result.underflow(per_head[name]), case.group)
-                variance += fold_heads(share, case.group) + underflow.square()
-            variances[name] = variance
+            variances[name] = roundings.sum_variance(
+                Terms(**fields), values[name], queries, self._accumulator
+            )
         variances["dk"] += sums["dk_delta"].square()
-        for name in ("dq", "dk"):  # they may be scaled after they are rounded
-            variances[name] += (
-                roundings.result.tiny * case.softmax_scale / (1 - case.dropout_p)
-            ) ** 2
-
-        rows = case.batch * case.heads_q * case.max_q
-        for name, terms_in_all, stored in (
-            ("dbias", rows * case.max_k, roundings.to(case.format_of("bias"))),
-            ("dsink", rows, roundings.to("fp32")),
-        ):
-            if name in values:
-                count = terms_in_all / values[name].numel()
-                variance = sums[f"{name}_noise"] + sums[f"{name}_drift"].square()
-                variance += sums[f"{name}_delta"].square()
-                variance += (FP32 * (2 + count**0.5) * sums[f"{name}_mass"]).square()
-                unit = max(stored.unit, roundings.scores.unit)
-                variances[name] = variance + (unit * values[name]).square() + stored.tiny**2
+        totals.add_last_roundings(roundings, variances, per_head)
+        for name in values.keys() & {"dbias", "dsink"}:
+            variances[name] = totals.summed_variance(roundings, name, values[name], sums)
         return variances
 
 

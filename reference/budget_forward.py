@@ -6,17 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from attncheck.reference import budget_totals as totals
 from attncheck.reference.attention import Attention, Rows, over_keys
-from attncheck.reference.roundings import (
-    FAST_EXP,
-    FAST_TANH,
-    FP32,
-    Roundings,
-    count_copies,
-)
-
-# A score's error is taken to reach this many sigmas when asking how large a weight could become.
-SCORE_REACH = 2.0
+from attncheck.reference.copies import Copies, count_copies
+from attncheck.reference.roundings import FAST_EXP, FAST_TANH, FP32, SCORE_REACH, Roundings
 
 
 @dataclass(frozen=True)
@@ -35,13 +28,11 @@ class RowErrors:
 
 
 class ForwardBudget:
-    def __init__(self, attention: Attention, roundings: Roundings) -> None:
-        self._attention, self._roundings = attention, roundings
-        copies = count_copies(torch.cat([attention.k, attention.v], -1))
-        self.key_copies = copies.repeat_interleave(attention.case.group, 1)[:, :, None]
+    def __init__(self, attention: Attention, roundings: Roundings, copies: Copies) -> None:
+        self._attention, self._roundings, self._copies = attention, roundings, copies
 
     def errors(self, block: Rows) -> RowErrors:
-        roundings, v, key_copies = self._roundings, block.v, self.key_copies[..., block.keys]
+        roundings, v, key_copies = self._roundings, block.v, self._copies.keys[..., block.keys]
         arithmetic, p, out = roundings.arithmetic, block.weights, block.out
         scores, tanh = self._score_errors(block)
         keys_seen = block.visible.sum(-1, keepdim=True).double()
@@ -59,9 +50,7 @@ class ForwardBudget:
         variance = over_keys(kept * block.dropout, v.square()) - 2 * out * over_keys(kept, v)
         variance = (variance + out.square() * moved.sum(-1, keepdim=True)).clamp_min(0)
 
-        step = 2 * FP32 + (roundings.scores.unit if roundings.scores.is_narrow else 0)
-        row_scale = roundings.running_sum(keys_seen, arithmetic.accumulator) + step
-        row_scale += block.sink_weight * step * (1 + block.top.abs())
+        row_scale = totals.row_scale(roundings, keys_seen, block.sink_weight, block.top)
         if arithmetic.rounded_sum:
             rounds, alike = roundings.with_like_weights(block.log_weights, p)
             squares = torch.maximum(key_copies * p.square(), rounds * alike)
@@ -87,8 +76,8 @@ class ForwardBudget:
         )
         variance += roundings.sum_variance(terms, out, keys_seen, arithmetic.accumulator)
 
-        lse = (reach * scores).sum(-1, keepdim=True) + row_scale
-        lse += step * block.lse.nan_to_num(neginf=0).abs()
+        of_the_sum = (reach * scores).sum(-1, keepdim=True) + row_scale
+        lse = totals.lse_sigma(roundings, block.lse, of_the_sum)
         if roundings.scores.is_narrow:
             overflows = self._overflowing_rows(block)
             lse, variance = (each.masked_fill(overflows, torch.inf) for each in (lse, variance))

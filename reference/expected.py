@@ -10,7 +10,9 @@ from attncheck.reference.attention import Attention, Results
 from attncheck.reference.blocks import ByRow
 from attncheck.reference.budget_backward import BackwardBudget
 from attncheck.reference.budget_forward import ForwardBudget
+from attncheck.reference.copies import Copies
 from attncheck.reference.fields import TENSORS
+from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
 from attncheck.reference.roundings import Roundings
 
@@ -40,10 +42,11 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
     attention = Attention(problem)
     roundings = Roundings(arithmetic, problem.case)
     results = Results(attention)
-    forward = ForwardBudget(attention, roundings)
+    copies = Copies(attention)
+    forward = ForwardBudget(attention, roundings, copies)
     backward = None
     if problem.dout is not None:
-        backward = BackwardBudget(attention, roundings, forward.key_copies)
+        backward = BackwardBudget(attention, roundings, copies)
 
     variances, flags = ByRow(problem.case, torch.inf), ByRow(problem.case, False)
     # A hidden score that overflows 16 bits can spoil its row, so then no key is left out.
@@ -62,18 +65,30 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
     values = results.finish()
     if backward is not None:
         variances |= backward.finish(values, results.per_head)
-        if problem.case.shared_kv:
-            shared = (..., slice(problem.case.value_dim))
-            values["dk"][shared] += values.pop("dv")
-            variances["dk"][shared] += variances.pop("dv")
-            variances["dk"] += (roundings.result.unit * values["dk"]).square()
+    return assembled(roundings, attention.visibility, values, variances, flags["empty"])
 
-    queries, keys = attention.visibility.queries_in_use, attention.visibility.keys_in_use
-    in_use = {"out": queries, "lse": queries, "dq": queries, "dk": keys, "dv": keys}
+
+def assembled(
+    roundings: Roundings,
+    visibility: Visibility,
+    values: dict[str, Tensor],
+    variances: dict[str, Tensor],
+    empty_rows: Tensor,
+) -> Expectation:
+    """It takes over the memory of the variances."""
+    if roundings.case.shared_kv and "dv" in values:
+        shared = (..., slice(roundings.case.value_dim))
+        values["dk"][shared] += values.pop("dv")
+        variances["dk"][shared] += variances.pop("dv")
+        variances["dk"] += (roundings.result.unit * values["dk"]).square()
+
+    queries, keys = visibility.queries_in_use, visibility.keys_in_use
+    no_query, no_key = ~queries, ~keys
+    unused = {"out": no_query, "lse": no_query, "dq": no_query, "dk": no_key, "dv": no_key}
     tensors = {}
     for name in (name for name in TENSORS if name in values):
-        sigma = variances[name].sqrt()
-        if name in in_use:
-            sigma = sigma.masked_fill(~in_use[name], torch.inf)
+        sigma = variances[name].sqrt_()
+        if name in unused:
+            sigma.masked_fill_(unused[name], torch.inf)
         tensors[name] = Expected(values[name], sigma)
-    return Expectation(tensors, flags["empty"] & queries)
+    return Expectation(tensors, empty_rows & queries)

@@ -7,7 +7,6 @@ error is 0.29 to 0.58 of that, which is the margin that the verdict's limits res
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from attncheck.reference.arithmetic import Arithmetic
@@ -17,6 +16,8 @@ from attncheck.reference.case import Case
 from attncheck.reference.formats import FORMATS, FP8_FORMATS
 
 FP32 = FORMATS["fp32"].unit
+# A score's error is taken to reach this many sigmas when asking how large a weight could become.
+SCORE_REACH = 2.0
 TIE = 1e-6  # scores as near as this may be equal in fp32
 _FAINTEST = 100.0  # a weight under e to the minus this is 0 in every format
 # The most that one step of a matrix unit loses, in roundings: two by truncating the sum, and one
@@ -64,11 +65,21 @@ class Terms:
     lost: Tensor | float = 0.0  # the most that underflow in x takes from the terms
 
 
+@dataclass(frozen=True)
+class SumFactors:
+    """What the `Terms` of a product, and its value, are multiplied by in its variance."""
+
+    squares: Tensor
+    value: Tensor  # for its square
+    mass: Tensor  # before that is squared
+    floor: Tensor | float  # is added
+
+
 class Roundings:
     """An arithmetic, resolved for the formats of one case."""
 
     def __init__(self, arithmetic: Arithmetic, case: Case) -> None:
-        self.arithmetic, self._case = arithmetic, case
+        self.arithmetic, self.case = arithmetic, case
         fp8_products = case.format_of("q") != case.dtype
         self.result = self.to("input")
         self.scores = self.to(arithmetic.scores)
@@ -78,13 +89,15 @@ class Roundings:
         matmul = arithmetic.matmul if case.dtype == "fp32" else "ieee"
         self.dequantised = arithmetic.dequantised and case.fp8 != "none"
         self.prescaled = arithmetic.prescaled or self.dequantised or self.scores.is_narrow
-        self._operand_unit, self._period = _MATMULS[matmul]
+        self.operand_unit, self._period = _MATMULS[matmul]
         self._sum_unit = 2.0 ** -(arithmetic.fp8_accumulator_bits + 1) if fp8_products else FP32
-        self.weight_unit = max(self.weights.unit, self.scores.unit, 2**0.5 * self._operand_unit)
+        self.weight_unit = max(self.weights.unit, self.scores.unit, 2**0.5 * self.operand_unit)
+        # dS may be rounded before or after the softmax's scale and dropout's are applied.
+        self.later_scale = max(1, abs(case.softmax_scale)) / (1 - case.dropout_p)
 
     def to(self, name: str) -> Rounding:
         """The conversion to a named format, or to "input"."""
-        target = FORMATS[self._case.dtype if name == "input" else name]
+        target = FORMATS[self.case.dtype if name == "input" else name]
         truncates = self.arithmetic.rounding == "truncate" and target.name != "fp32"
         unit = target.unit * (2 if truncates else 1)
         normal = target.smallest_normal
@@ -100,17 +113,20 @@ class Roundings:
         """The magnitudes of the operand's subnormal elements."""
         return operand.abs() * (operand.abs() < self.result.normal)
 
+    def dot_steps(self, dim: int) -> float:
+        """The error of adding `dim` products, relative to the sum of their magnitudes."""
+        return self._sum_unit * (2 + TRUNCATED_STEP * dim / self._period)
+
     def dot_variance(self, rowed: Tensor, keyed: Tensor, dots: Tensor) -> Tensor:
         """The variance of `dots = rowed @ keyed^T`, a product over the head dim."""
-        steps = self._sum_unit * (2 + TRUNCATED_STEP * rowed.shape[-1] / self._period)
-        bound = steps * over_keys(rowed.abs(), keyed.abs().mT)
+        bound = self.dot_steps(rowed.shape[-1]) * over_keys(rowed.abs(), keyed.abs().mT)
         if self.arithmetic.flush_subnormals:
             bound += over_keys(self.flushed(rowed), keyed.abs().mT)
             bound += over_keys(rowed.abs(), self.flushed(keyed).mT)
         variance = bound.square()
-        if self._operand_unit:
+        if self.operand_unit:
             squares = over_keys(rowed.square(), keyed.square().mT)
-            variance += self._operand_unit**2 * (2 * squares + dots.square())
+            variance += self.operand_unit**2 * (2 * squares + dots.square())
         return variance
 
     def terms(
@@ -155,21 +171,30 @@ class Roundings:
             error = error + narrow.unit * (1 + count / SMALLEST_TILE).sqrt()
         return error
 
-    def sum_variance(self, terms: Terms, value: Tensor, count: Tensor, accumulator: str) -> Tensor:
-        """The variance of a product over `count` keys or queries, as it is finally stored."""
+    def sum_factors(self, count: Tensor, accumulator: str) -> SumFactors:
+        """For a product over `count` keys or queries, as it is finally stored."""
         # Terms of mixed sign keep the running sum near a random walk, far under their mass.
         running = self.running_sum(count, accumulator).square()
         if self.partials.is_narrow:
             running += self.partials.unit**2
-        # Equal or truncated weights all round one way, which scales the whole result.
-        last = max(self.result.unit, self.weight_unit)
-        variance = terms.noise.addcmul(terms.squares, running + self.weight_unit**2)
-        variance.addcmul_(value.square(), running + last**2)
-        one_way = (FP32 * (2 + count.sqrt() / 4) * terms.mass).add_(terms.lost)
-        variance.addcmul_(one_way, one_way).addcmul_(terms.drift, terms.drift)
+        floor: Tensor | float = self.result.tiny**2
         if (narrow := self.to(accumulator)).is_narrow:
-            variance += narrow.tiny**2 * (count / SMALLEST_TILE)
-        return variance.add_(self.result.tiny**2)
+            floor = floor + narrow.tiny**2 * (count / SMALLEST_TILE)
+        return SumFactors(
+            squares=running + self.weight_unit**2,
+            # Equal or truncated weights all round one way, which scales the whole result.
+            value=running + max(self.result.unit, self.weight_unit) ** 2,
+            mass=2 * FP32 + FP32 / 4 * count.sqrt(),
+            floor=floor,
+        )
+
+    def sum_variance(self, terms: Terms, value: Tensor, count: Tensor, accumulator: str) -> Tensor:
+        factors = self.sum_factors(count, accumulator)
+        variance = terms.noise.addcmul(terms.squares, factors.squares)
+        variance.addcmul_(value.square(), factors.value)
+        one_way = (factors.mass * terms.mass).add_(terms.lost)
+        variance.addcmul_(one_way, one_way).addcmul_(terms.drift, terms.drift)
+        return variance.add_(factors.floor)
 
     def with_like_weights(self, log_weights: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
         """The terms whose weights round, and for each the sum of those whose weights round alike.
@@ -178,21 +203,7 @@ class Roundings:
         keys. A row's largest are exactly 1 when they are rounded.
         """
         terms = terms * (log_weights < log_weights.amax(3, keepdim=True) - TIE)
-        count = min(self._case.max_k, max(4096, 8 * terms.shape[3]))  # so that few share by chance
+        count = min(self.case.max_k, max(4096, 8 * terms.shape[3]))  # so that few share by chance
         bins = (log_weights.clamp_min(-_FAINTEST) * (-4 / self.weight_unit)).long() % count
         sums = terms.new_zeros((*terms.shape[:3], count)).scatter_add_(3, bins, terms)
         return terms, sums.gather(3, bins)
-
-
-def group_copies(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row of (..., n, dim): a number below n that equal rows share, and how many do."""
-    probe = torch.arange(1, rows.shape[-1] + 1, dtype=rows.dtype, device=rows.device).sin()
-    # float32 hides the last bits, in which two sums of the same numbers may differ.
-    prints = (rows * probe).sum(-1).float().contiguous()
-    ordered = prints.sort(-1).values
-    after, first = (torch.searchsorted(ordered, prints, right=side) for side in (True, False))
-    return first, (after - first).to(rows.dtype)
-
-
-def count_copies(rows: Tensor) -> Tensor:
-    return group_copies(rows)[1]
