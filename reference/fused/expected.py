@@ -1,0 +1,51 @@
+"""The fused path's expectation, with a check of the gradients' sums."""
+
+import torch
+from torch import Tensor
+
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.attention import Attention, fold_heads
+from attncheck.reference.expected import Expectation, assembled
+from attncheck.reference.fused.budget import Budget
+from attncheck.reference.fused.launch import Launcher
+from attncheck.reference.fused.values import Values
+from attncheck.reference.problem import Problem
+from attncheck.reference.roundings import Roundings
+
+
+class Disagreement(Exception):
+    """The fused path has given a wrong result."""
+
+
+@torch.no_grad()
+def expect(problem: Problem, arithmetic: Arithmetic) -> Expectation:
+    """As the plain `expect`, with sigmas that are no larger. It computes every row."""
+    attention, roundings = Attention(problem), Roundings(arithmetic, problem.case)
+    launcher = Launcher(attention)
+    values = Values(attention, launcher)
+    variances = Budget(attention, launcher, values, roundings).variances
+    if attention.dout is not None:
+        results = values.results
+        _balance("dk", attention.k, results["dq"] * attention.q, results, variances)
+        _balance("dv", attention.v, results["out"] * attention.dout, results, variances)
+    empty_rows = values.keys_seen == 0
+    return assembled(roundings, attention.visibility, values.results, variances, empty_rows)
+
+
+def _balance(
+    name: str,
+    operand: Tensor,
+    by_query: Tensor,
+    values: dict[str, Tensor],
+    variances: dict[str, Tensor],
+) -> None:
+    """In each column, dK * K adds up to what dQ * Q does, and dV * V to what out * dO does.
+
+    That ties the results for keys, which no sample of rows can check, to those for queries.
+    """
+    by_key, group = values[name] * operand, by_query.shape[1] // operand.shape[1]
+    gap = by_key.sum(2) - fold_heads(by_query.sum(2), group)
+    size = by_key.abs_().sum(2) + fold_heads(by_query.abs_().sum(2), group)
+    sigma = variances[name].sqrt().mul_(operand).abs_().sum(2)
+    if not (gap.abs() <= 1e-12 * size + 1e-6 * sigma).all():
+        raise Disagreement(f"its {name} does not add up to what its results for the queries do")

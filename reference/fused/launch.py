@@ -1,0 +1,174 @@
+"""Laying out a problem for the fused kernels, and launching them."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attncheck.reference.attention import Attention
+from attncheck.reference.fused.arguments import Form, Job, Matrix, Scales, Sizes
+from attncheck.reference.fused.rough import INTERPRETED
+from attncheck.reference.masks import indices_to_mask
+
+TILE = 64  # every tile's side divides this
+
+
+class Launcher:
+    """For one problem. Its kernels give float64 values, unless it is `for_budget`."""
+
+    def __init__(self, attention: Attention) -> None:
+        self._attention, self._device = attention, attention.q.device
+        problem, case = attention.problem, attention.case
+        self._case, widest = case, max(case.head_dim, case.value_dim)
+        # AMD's GPUs have too little shared memory for the deeper step.
+        self._depth = 128 if 64 < widest <= 128 and not torch.version.hip else 64
+        self._width = _whole(widest, self._depth)
+        self._padded_q, self._padded_k = _whole(case.max_q, TILE), _whole(case.max_k, TILE)
+
+        mask, mask_group = problem.mask, int(problem.mask is not None)
+        if problem.topk_indices is not None:
+            mask, mask_group = indices_to_mask(problem.topk_indices, case.max_k), case.group
+        if case.dropout_p and problem.keep is None:
+            raise ValueError("a case with dropout needs the keep mask")
+        far = case.max_q + case.max_k
+        left, right = case.window_left, 0 if case.causal else case.window_right
+        sizes = Sizes(
+            batch=case.batch,
+            heads=case.heads_q,
+            group=case.group,
+            padded_q=self._padded_q,
+            padded_k=self._padded_k,
+            steps=self._width // self._depth,
+            left=far if left is None else min(left, far),
+            right=far if right is None else min(right, far),
+            sinks=min(case.sink_tokens, case.max_k),
+            bottom_right=case.align != "top_left",
+            mask_group=mask_group,
+            has_bias=problem.bias is not None,
+            has_cap=case.softcap is not None,
+            has_dropout=case.dropout_p > 0,
+        )
+        scales = Scales(case.softmax_scale, case.softcap or 1, 1 / (1 - case.dropout_p))
+        slopes = problem.alibi_slopes
+        self._extras = slopes is not None or any(
+            (sizes.mask_group, sizes.has_bias, sizes.has_cap, sizes.has_dropout)
+        )
+        bias = None if problem.bias is None else problem.bias.float().contiguous()
+        self._scales = self.table(scales, torch.float64)
+        self._job = Job(
+            **self._operands(torch.float64),
+            lengths_q=self.table(case.lengths_q, torch.int32),
+            lengths_k=self.table(case.lengths_k, torch.int32),
+            slopes=attention.q.new_zeros(case.heads_q) if slopes is None else slopes.double(),
+            mask=self._matrix(mask, torch.uint8),
+            bias=self._matrix(bias, torch.float32),
+            keep=self._matrix(problem.keep, torch.uint8),
+            sizes=Sizes(*self.table(sizes, torch.int32)),
+            scales=Scales(*self._scales),
+        )
+        self._budget: dict[str, bool] = {}
+
+    def for_budget(self, *, rounded_operands: bool) -> None:
+        """From now on. Operands of 16 bits are multiplied as they are, and others in float64."""
+        case, job = self._case, self._job
+        self._budget = {"rounded_operands": rounded_operands, "fp32": case.dtype == "fp32"}
+        if case.dtype != "fp32" and case.fp8 == "none":
+            dtype = torch.float32 if INTERPRETED else self._attention.problem.q.dtype
+            job = job._replace(**self._operands(dtype))
+        self._job = job._replace(slopes=job.slopes.float(), scales=Scales(*self._scales.float()))
+
+    def table(self, numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(numbers, dtype=dtype).to(self._device, non_blocking=True)
+
+    def per_row(self, numbers: Tensor, rows: int | None = None) -> Tensor:
+        """(batch, heads, rows, 1), as the kernels read it. It may be broadcast along the rows."""
+        rows = rows or numbers.shape[2]
+        numbers = numbers[..., 0].expand(-1, -1, rows).to(self._dtype)
+        return pad(numbers, (0, _whole(rows, TILE) - rows)).contiguous()
+
+    def sweep(
+        self, kernel: Any, result: str, *arguments: Any, sums: int = 1, totals: int = 0
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The kernel's sums, shaped like `result` for each query head, and its totals by row."""
+        case, form = self._case, self._form(result)
+        rows, dim = case.max_k if form.by_keys else case.max_q, case.head_dim
+        if result in ("out", "dv"):
+            dim = case.value_dim
+        shape = (case.batch, case.heads_q, _whole(rows, TILE))
+        programs = shape[0] * shape[1] * shape[2] // form.own
+        new = self._attention.q.new_empty
+        per_row = tuple(new(shape, dtype=self._dtype) for _ in range(totals))
+        if result == "dbias":
+            found = tuple(new(self._job.bias.pointer.shape).zero_() for _ in range(sums))
+        else:
+            found = tuple(new((*shape, self._width), dtype=self._dtype) for _ in range(sums))
+            programs *= self._width // form.columns
+        on_gpu = self._device.type == "cuda"
+        with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+            run(kernel, programs, (self._job, *arguments, found, per_row), form)
+        if result == "dbias":
+            return list(found), []
+        return [x[:, :, :rows, :dim] for x in found], [x[:, :, :rows, None] for x in per_row]
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float32 if self._budget else torch.float64
+
+    def _form(self, result: str) -> Form:
+        """The tiles were chosen by what they compile to for sm90: few spilled registers."""
+        wide = self._width > self._depth
+        return Form(
+            result=result,
+            by_keys=result in ("dk", "dv"),
+            own=32 if self._job.q.dtype == torch.float64 else 64,
+            other=16 if self._budget else 32,
+            depth=self._depth,
+            columns=64 if self._budget else self._depth,
+            wide=wide,
+            extras=self._extras,
+            warps=4,
+            stages=1 if wide or self._extras else 2,
+            budget=bool(self._budget),
+            **self._budget,
+        )
+
+    def _operands(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        attention, operands = self._attention, {}
+        for name in ("q", "k", "v", "dout"):
+            if (operand := getattr(attention, name)) is None:
+                operands[name] = operands["q"]
+                continue
+            spare = (0, self._width - operand.shape[3], 0, -operand.shape[2] % TILE)
+            operand = operand.to(dtype)
+            operands[name] = (pad(operand, spare) if any(spare) else operand).contiguous()
+        return operands
+
+    def _matrix(self, matrix: Tensor | None, dtype: torch.dtype) -> Matrix:
+        if matrix is None:
+            matrix = self._attention.q.new_empty((1, 1, 1, 1), dtype=dtype)
+        strides = [matrix.stride(axis) * (matrix.shape[axis] > 1) for axis in range(4)]
+        return Matrix(matrix.view(dtype), self.table(strides, torch.int64))
+
+
+def run(kernel: Any, programs: int, arguments: tuple[Any, ...], form: Form) -> None:
+    with numpy.errstate(all="ignore"):  # the interpreter warns of what a GPU does silently
+        kernel[(programs,)](*arguments, **options(form))
+
+
+def options(form: Form) -> dict[str, Any]:
+    return {
+        "form": Form(*map(tl.constexpr, form)),
+        "num_warps": form.warps,
+        "num_stages": form.stages,
+        # Fused, `product * scale - top` would not be 0 for the row's largest score.
+        "enable_fp_fusion": form.budget,
+    }
+
+
+def _whole(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

@@ -1,0 +1,97 @@
+"""Attention and its gradients, with every step in float64."""
+
+
+import triton
+import triton.language as tl
+
+from attncheck.reference.fused import tiles
+from attncheck.reference.fused.arguments import Form, Job, Softmax
+from attncheck.reference.fused.tiles import Tile, Work
+
+
+@triton.jit
+def forward(job: Job, sums: tl.tuple, totals: tl.tuple, form: Form) -> None:
+    """The sum is weighted by exp(score - top). The totals: top, those weights, and the keys."""
+    work = tiles.begin(job, form)
+    weighted = tl.zeros((form.own, form.columns), tl.float64)
+    top = tl.full((form.own,), float("-inf"), tl.float64)
+    total, seen = tl.zeros((form.own,), tl.float64), tl.zeros((form.own,), tl.int32)
+    for number in range(work.visits):
+        tile = tiles.visit(job, work, number, form)
+        if tile.any_visible:
+            scores = _scores(job, work, tile, form)[0]
+            raised = tl.maximum(top, tl.max(scores, 1))
+            finite = tl.where(raised == float("-inf"), 0.0, raised)
+            weights, rescale = tl.exp(scores - finite[:, None]), tl.exp(top - finite)
+            top, total = raised, total * rescale + tl.sum(weights, 1)
+            seen += tl.sum(tile.visible.to(tl.int32), 1)
+            v = tiles.summed_operand(job, work, tile, form)
+            weighted = _dot(weights * tile.dropout, v, weighted * rescale[:, None])
+    tiles.store(sums[0], work, weighted, form)
+    tiles.store_totals(totals[0], work, top, form)
+    tiles.store_totals(totals[1], work, total, form)
+    tiles.store_totals(totals[2], work, seen.to(tl.float64), form)
+
+
+@triton.jit
+def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form: Form) -> None:
+    """dK and dV are for each query head. dV's totals: a key's largest log weight, its queries."""
+    work = tiles.begin(job, form)
+    weighted = tl.zeros((form.own, form.columns), tl.float64)
+    peak, seen = tl.full((form.own,), float("-inf"), tl.float32), tl.zeros((form.own,), tl.int32)
+    for number in range(work.visits):
+        tile = tiles.visit(job, work, number, form)
+        if tile.any_visible:
+            scores, chain = _scores(job, work, tile, form)
+            scores -= tiles.of_queries(softmax.top, work, tile)
+            log_weights = scores - tiles.of_queries(softmax.log_total, work, tile)
+            if form.result == "dv":
+                terms = tl.exp(log_weights) * tile.dropout
+                peak = tl.maximum(peak, tl.max(log_weights.to(tl.float32), 1))
+                seen += tl.sum(tile.visible.to(tl.int32), 1)
+            else:
+                dweights = _products(job.dout, job.v, work, tile, form) * tile.dropout
+                delta = tiles.of_queries(softmax.delta, work, tile)
+                terms = tl.exp(log_weights) * (dweights - delta)
+                if form.result != "dbias":
+                    terms *= chain
+            if form.result == "dbias":
+                place = tiles.offsets(job.bias, work.batch, work.head, tile.query, tile.key)
+                tl.atomic_add(sums[0] + place, terms, tile.visible, sem="relaxed")
+            else:
+                weighted = _dot(terms, tiles.summed_operand(job, work, tile, form), weighted)
+    if form.result != "dbias":
+        tiles.store(sums[0], work, weighted, form)
+    if form.result == "dv":
+        tiles.store_totals(totals[0], work, peak.to(tl.float64), form)
+        tiles.store_totals(totals[1], work, seen.to(tl.float64), form)
+
+
+@triton.jit
+def _scores(job: Job, work: Work, tile: Tile, form: Form) -> tuple[tl.tensor, tl.tensor]:
+    """-inf where hidden, and their derivative by q.k."""
+    scales = work.scales
+    scores, chain = _products(job.q, job.k, work, tile, form) * scales.softmax, scales.softmax
+    if form.extras:
+        chain += tl.zeros_like(scores)
+        if work.sizes.has_cap != 0:
+            value, slope = tiles.tanh(scores / scales.cap)
+            scores, chain = scales.cap * value, chain * slope
+        scores = scores + tile.bias + tiles.alibi(work, tile)
+    return tl.where(tile.visible, scores, float("-inf")), chain
+
+
+@triton.jit
+def _products(
+    queried: tl.tensor, keyed: tl.tensor, work: Work, tile: Tile, form: Form
+) -> tl.tensor:
+    products = tl.zeros((form.own, form.other), tl.float64)
+    for step in range(work.sizes.steps if form.wide else 1):
+        own, other = tiles.factors(queried, keyed, work, tile, step, form)
+        products = _dot(own, other, products)
+    return products
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
+    return tl.dot(a, b, accumulator, input_precision="ieee", out_dtype=tl.float64)
