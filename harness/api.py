@@ -11,7 +11,7 @@ import torch
 from attncheck import text
 from attncheck.kernels import registry
 from attncheck.kernels.contract import Function
-from attncheck.plan import Request
+from attncheck.plan import Request, read_route
 from attncheck.properties.result import STATUSES
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unavailable
@@ -40,6 +40,8 @@ def check(
     timeout: float | None = None,
     adiffs: str | Path | None = None,
     out: str | Path | None = None,
+    reference: str | None = None,
+    reference_device: str | torch.device | None = None,
 ) -> Report:
     """Fuzz a kernel as `attncheck run` does, and raise `CheckFailed` unless it passes.
 
@@ -62,6 +64,8 @@ def check(
         workers=workers,
         timeout=timeout,
         adiffs=adiffs,
+        reference=reference,
+        reference_device=reference_device,
     )
     try:
         run = Run(request)
@@ -85,6 +89,8 @@ def check_case(
     *,
     device: str | torch.device | None = None,
     properties: str | Sequence[str] | None = None,
+    reference: str | None = None,
+    reference_device: str | torch.device | None = None,
 ) -> Report:
     """Check one case as `attncheck replay` does, and raise `CheckFailed` if the kernel fails.
 
@@ -94,7 +100,8 @@ def check_case(
     if registry.LOADING.get():
         return _SKIPPED
     try:
-        report = replay(kernel, case, device, properties=properties)
+        route = read_route(reference, reference_device)
+        report = replay(kernel, case, device, properties=properties, route=route)
     except Unavailable as error:
         raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
     if report.failures:

@@ -45,6 +45,13 @@ Properties = Annotated[
         help="Only this property or group; `list` shows them. Repeatable. Default: all.",
     ),
 ]
+ReferencePath = Annotated[
+    str | None,
+    typer.Option(help="plain, fused or auto: fused for large cases on a GPU. Default: auto."),
+]
+ReferenceDevice = Annotated[
+    str | None, typer.Option(help="Where the reference runs. Default: where the kernel does.")
+]
 InProcess = Annotated[
     bool, typer.Option("--in-process", help="Use no worker, for debuggers and sanitizers.")
 ]
@@ -75,6 +82,8 @@ def run(
     ] = None,
     timeout: Timeout = None,
     in_process: InProcess = False,
+    reference: ReferencePath = None,
+    reference_device: ReferenceDevice = None,
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Run part I of N, counting from 1.")
     ] = None,
@@ -111,6 +120,8 @@ def run(
             shard=shard,
             like=like,
             adiffs=adiffs,
+            reference=reference,
+            reference_device=reference_device,
         )
         if resume:
             job = Run.resumed(request, out)
@@ -145,6 +156,8 @@ def replay(
     ] = None,
     timeout: Timeout = None,
     in_process: InProcess = False,
+    reference: ReferencePath = None,
+    reference_device: ReferenceDevice = None,
 ) -> None:
     """Run one case and explain the verdict."""
     printed: list[str] = []
@@ -152,6 +165,7 @@ def replay(
         if not in_process:
             processes.warm_up()
         from attncheck import replaying
+        from attncheck.plan import read_route
         from attncheck.suites.suite import read_seconds
 
         with about("timeout"):
@@ -164,6 +178,7 @@ def replay(
             after=after or [],
             timeout=None if in_process else seconds,
             script=script,
+            route=read_route(reference, reference_device),
             show_output=printed.append,
         )
     if output := "".join(printed).rstrip():

@@ -16,11 +16,13 @@ from attncheck.kernels.architecture import architecture
 from attncheck.kernels.contract import Function, Kernel
 from attncheck.known import KnownHere
 from attncheck.properties import memory, trials
+from attncheck.properties.route import PATHS, Route
 from attncheck.properties.scope import DRAWN_TRIALS
+from attncheck.properties.shelf import ROOM, Shelf
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about
-from attncheck.reference.fields import Reader, integer
+from attncheck.reference.fields import Reader, choice, integer
 from attncheck.suites import devices, files, processes, stream, units
 from attncheck.suites.combinations import Combinations, possible_families
 from attncheck.suites.fitting import fitted
@@ -47,6 +49,8 @@ class Request:
     shard: str | None = None
     like: str | Path | None = None
     adiffs: str | Path | None = None
+    reference: str | None = None
+    reference_device: str | torch.device | None = None
 
 
 class Plan:
@@ -57,6 +61,7 @@ class Plan:
         self.seed: int = _read("seed", request.seed, integer(0, 2**63 - 1), 0)
         self.shard = units.Shard() if request.shard is None else units.Shard.parse(request.shard)
         self.workers = _read("workers", request.workers, integer(0, 256), 1) * processes.AVAILABLE
+        self.route = read_route(request.reference, request.reference_device)
         self.known = KnownHere(Adiffs(Path(request.adiffs) if request.adiffs else None), device)
         if request.like is not None and request.suite is not None:
             raise InputError("--like gives the cases, so leave out the suite")
@@ -66,10 +71,9 @@ class Plan:
         self.suite, self._most_fixed = self._settings(device)
         if self.suite.cases:
             stream.require_possible(self.suite)
-        if (include := self.suite.include) and all(memory.shortage(x, device) for x in include):
-            raise InputError(
-                f"{self.suite.name}: {include[0]}: {memory.shortage(include[0], device)}"
-            )
+        shortages = [memory.shortage(x, self.route.device or device) for x in self.suite.include]
+        if shortages and all(shortages):
+            raise InputError(f"{self.suite.name}: {self.suite.include[0]}: {shortages[0]}")
         given = request.kernels or (self.earlier.kernels() if self.earlier else ())
         kernels = [registry.resolve(x, device) for x in given or registry.defaults(device)]
         if not given and self.suite.cases:  # of the defaults, those that the suite is for
@@ -116,13 +120,26 @@ class Plan:
         )
         return (dataclasses.replace(x, trials=earlier[x.case]) for x in found) if earlier else found
 
-    def runners(self, kernel: Kernel, sharers: int = 1) -> list[Runner]:
+    def runners(self, kernel: Kernel, sharers: int = 1, shelf: Path | None = None) -> list[Runner]:
         """`sharers` counts the processes like this one among which the CPU is divided."""
+        route, places = self.route, [*self.devices] * self.workers
+        if shelf:
+            room = ROOM // ((len(self.kernels) - 1 or 1) * (len(places) or 1))
+            route = dataclasses.replace(route, shelf=Shelf(shelf, room * self._has_heir(kernel)))
         if not self.workers:
-            return [InProcess(kernel, self.devices[0])]
-        patience, places = Patience(self.suite.timeout), [*self.devices] * self.workers
+            return [InProcess(kernel, self.devices[0], route)]
+        patience = Patience(self.suite.timeout)
         threads = max(1, torch.get_num_threads() // (len(places) * sharers))
-        return [Worker(kernel, device, patience, threads) for device in places]
+        return [Worker(kernel, device, patience, threads, route=route) for device in places]
+
+    def _has_heir(self, kernel: Kernel) -> bool:
+        """Whether a later kernel will want some of the same expectations."""
+        has_fixed, draw = bool(self.earlier or self.suite.include), self.suite.draw
+        return any(
+            each.arithmetic == kernel.arithmetic
+            and (has_fixed or (draw & each.choices).allowed == (draw & kernel.choices).allowed)
+            for each in self.kernels[self.kernels.index(kernel) + 1 :]
+        )
 
     def tally(self, kernel: Kernel) -> Tally:
         return Tally(
@@ -146,6 +163,8 @@ class Plan:
             "properties": self.suite.properties and list(self.suite.properties),
             "workers": request.workers,
             "adiffs": request.adiffs and str(request.adiffs),
+            "reference": self.route.path,
+            "reference_device": self.route.device and str(self.route.device),
             "shard": request.shard and [self.shard.index, self.shard.count],
             "device": str(device),
             "devices": [str(each) for each in self.devices],
@@ -172,6 +191,13 @@ def plans(request: Request) -> list[Plan]:
     if request.workers == 0 and sum(map(len, groups)) > 1:
         raise InputError("a run in this process can use only one device")
     return [Plan(request, group) for group in groups]
+
+
+def read_route(path: str | None, device: str | torch.device | None) -> Route:
+    return Route(
+        _read("reference", path, choice(*PATHS), "auto"),
+        _read("reference device", device, lambda given: devices.resolve(str(given)), None),
+    )
 
 
 def _source_digest(kernel: Kernel) -> str | None:

@@ -20,7 +20,7 @@ from attncheck.suites.runners import Runner
 from attncheck.suites.units import Unit
 
 MOST_ITEMS = 100_000
-_OPTIONS = ("cases", "seed", "timeout", "shard", "like", "adiffs", "properties")
+_OPTIONS = ("cases", "seed", "timeout", "shard", "like", "adiffs", "properties", "reference")
 
 
 @dataclass(eq=False)

@@ -26,6 +26,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "shard": (str, "run part I of N, as I/N"),
     "like": (str, "repeat that run's cases"),
     "adiffs": (str, "your known problems; by default ./adiffs"),
+    "reference": (str, "auto, plain or fused"),
 }
 
 

@@ -14,6 +14,7 @@ from attncheck.kernels.contract import Function
 from attncheck.known import KnownHere
 from attncheck.properties import trials
 from attncheck.properties.result import FATAL, STATUSES
+from attncheck.properties.route import AUTO, Route
 from attncheck.properties.scope import Scope, members, unmet
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about
@@ -35,6 +36,7 @@ def replay(
     after: Sequence[str] = (),
     timeout: float | None = None,
     script: Path | None = None,
+    route: Route = AUTO,
     show_output: Callable[[str], None] = lambda _: None,
 ) -> Report:
     """With a timeout, it runs in a worker. `after` holds cases to run first in the same process."""
@@ -49,9 +51,9 @@ def replay(
     found = registry.resolve(kernel, chosen)
     registry.require_device(found, chosen)
     trials.exemptions(found)
-    runner: Runner = InProcess(found, chosen)
+    runner: Runner = InProcess(found, chosen, route)
     if timeout is not None and processes.AVAILABLE:
-        runner = Worker(found, chosen, Patience(timeout), torch.get_num_threads())
+        runner = Worker(found, chosen, Patience(timeout), torch.get_num_threads(), route=route)
     try:
         for each in earlier:
             runner.check(each)

@@ -14,6 +14,10 @@ from attncheck.reference.features import features_of
 from attncheck.suites.stored_run import StoredRun, result_of
 from attncheck.suites.tally import Tally
 
+_AS_GIVEN = (
+    *("seed", "cases", "time", "timeout", "workers", "adiffs", "properties"),
+    *("reference", "reference_device"),
+)
 # What must stay the same, or the folder would mix two runs.
 _SAME = {
     "suite_digest": "the suite's cases",
@@ -40,10 +44,7 @@ def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
     run, header = runs[0], runs[0].header
     if "suite_digest" not in header or header.get("by") == "pytest":
         raise InputError(f"{run.path} was not made by `attncheck run`, so that cannot resume it")
-    stored: dict[str, Any] = {
-        key: header.get(key)
-        for key in ("seed", "cases", "time", "timeout", "workers", "adiffs", "properties")
-    }
+    stored: dict[str, Any] = {key: header.get(key) for key in _AS_GIVEN}
     stored["shard"] = header.get("shard") and "{}/{}".format(*header["shard"])
     stored["device"] = ",".join(device for each in runs for device in each.header["devices"])
     if request.suite is None and request.like is None:

@@ -1,6 +1,7 @@
 """A whole run, from the user's arguments to its report. The command and `check` share it."""
 
 import itertools
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -66,6 +67,12 @@ class Part:
                 self._progress[name].seconds = 0
 
     def search(self, on_progress: Callable[["Part", Tally], None]) -> None:
+        if len(self.tallies) == 1:
+            return self._search_all(on_progress, None)
+        with tempfile.TemporaryDirectory(prefix="attncheck-", ignore_cleanup_errors=True) as shelf:
+            return self._search_all(on_progress, Path(shelf))
+
+    def _search_all(self, on_progress: Callable[["Part", Tally], None], shelf: Path | None) -> None:
         """Each kernel gets an equal share of the time that is left."""
         total, used = self.plan.suite.time, 0.0
         for number, tally in enumerate(self.tallies):
@@ -73,7 +80,7 @@ class Part:
             started, progress = time.monotonic(), self._progress[tally.kernel.name]
             on_progress(self, tally)
             try:
-                self._search_one(tally, progress, share, partial(on_progress, self, tally))
+                self._search_one(tally, progress, share, partial(on_progress, self, tally), shelf)
             except Unavailable as error:
                 tally.note = str(error)
             if self._is_stopped:
@@ -97,6 +104,7 @@ class Part:
         progress: Progress,
         seconds: float,
         on_progress: Callable[[], None],
+        shelf: Path | None,
     ) -> None:
         plan, kernel = self.plan, tally.kernel
         remembered = Remembered(kernel, plan.suite)
@@ -111,7 +119,7 @@ class Part:
             units=itertools.chain(
                 (Unit(None, x) for x in retried), plan.units(kernel, progress.done)
             ),
-            runners=plan.runners(kernel),
+            runners=plan.runners(kernel, shelf=shelf),
             folder=self.folder,
             seconds=seconds,
             spent=progress.seconds,

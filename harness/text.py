@@ -78,6 +78,10 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
             f"Properties that hold: {', '.join(dict.fromkeys(map(property_of, result.trials)))}."
         )
     lines += [f"Not checked: {name}; {reason}." for name, reason in result.unchecked.items()]
+    if result.reference:
+        lines.append(f"The reference was {result.reference}.")
+    if result.fallback:
+        lines.append(f"The reference {result.fallback}.")
     lines += [f"Known as {x.label} {x.name}: {x.reason} {x.source}".strip() for x in entries]
     if result.fits:
         lines.append(precision.advice(kernel.arithmetic, result.fits))
@@ -124,6 +128,8 @@ def _coverage(tally: Tally) -> Iterator[str]:
     if tally.properties:
         tried = (f"{x} {tally.properties[x]:,}" for x in PROPERTIES if tally.properties[x])
         yield f"cases for each property: {', '.join(tried)}"
+    for way, cases in tally.references.items():
+        yield f"the reference was {way} in {count(cases, 'case')}"
     if tally.probes:
         yield f"tried {count(tally.probes, 'more case')} near those that were close to a limit"
 
@@ -139,6 +145,8 @@ def caveats(tally: Tally) -> list[str]:
         notes.append(f"declared exempt from {', '.join(tally.kernel.exempt)}")
     for who, cases in tally.ran_out.most_common():
         notes.append(f"the {who} ran out of memory in {count(cases, 'case')}")
+    for fallback, cases in tally.fallbacks.most_common():
+        notes.append(f"in {count(cases, 'case')} the reference {fallback}")
     if tally.reasons and tally.reasons.total() >= tally.tested:
         notes.append(
             f"most cases were not run, chiefly because: {tally.reasons.most_common()[0][0]}"

@@ -13,6 +13,7 @@ from attncheck.properties.call import Call
 from attncheck.properties.judging import Judge, copied
 from attncheck.properties.raised import headline, result_of_raising
 from attncheck.properties.result import Result
+from attncheck.properties.route import AUTO, Reference, Route
 from attncheck.properties.scope import VALUES_ONLY, Scope
 from attncheck.properties.subject import Subject, as_far_as
 from attncheck.properties.trials import poison
@@ -36,18 +37,19 @@ def check_case(
     device: torch.device,
     suspects: Sequence[Arithmetic] = (),
     scope: Scope = VALUES_ONLY,
+    route: Route = AUTO,
 ) -> Result:
     """Run and judge one case. `suspects` are looser arithmetics to try first, if it fails."""
     case = kernel.adopt(case)
     result = partial(Result, kernel=kernel.name, case=case)
     if refusal := kernel.choices.refusal(case):
         return result(status="declined", message=f"the kernel does not claim this case: {refusal}")
-    if shortage := memory.shortage(case, device):
+    if shortage := memory.shortage(case, route.device or device):
         return result(status="oom", ran_out="harness", message=shortage)
     scope = trials.fitted(scope, kernel, case, device)
     try:
         with torch.inference_mode(False):  # the caller's would hide every gradient
-            return _check(kernel, inputs.build(case, device), suspects, scope)
+            return _check(kernel, inputs.build(case, device), suspects, scope, route)
     except (MemoryError, RuntimeError) as error:
         if not memory.is_out_of_memory(error):
             raise
@@ -56,7 +58,7 @@ def check_case(
 
 
 def _check(
-    kernel: Kernel, problem: Problem, suspects: Sequence[Arithmetic], scope: Scope
+    kernel: Kernel, problem: Problem, suspects: Sequence[Arithmetic], scope: Scope, route: Route
 ) -> Result:
     case, call = problem.case, None
     if not kernel.empty_rows and Visibility(problem).has_empty_rows():
@@ -74,24 +76,34 @@ def _check(
         return result
     if case.is_sampled:
         call.unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
-    judge = judge_of(kernel, suspects)
+    reference, asked = Reference(route), as_far_as(problem, got)
+    judge = dataclasses.replace(judge_of(kernel, suspects), reference=reference)
+    shelved = reference.shelved(asked, kernel.arithmetic)
+    expectation = shelved or reference.quickest(asked, kernel.arithmetic)
     subject = Subject(
         kernel=kernel,
         judge=judge,
         problem=problem,
         got=copied(got) if scope.names else got,
-        expectation=judge.expect(as_far_as(problem, got)),
+        expectation=judge.declared(expectation, problem),
         within=scope.within or Choices(),
         is_brief=scope.most is not None,
     )
     if before and (changed := before.changes()):
         return subject.failure("overwrite", changed, trial="inputs", trials=("inputs",))
     result = dataclasses.replace(
-        _compared(subject), unchecked=call.unchecked, trials=("inputs",) * bool(before)
+        _compared(subject),
+        unchecked=call.unchecked,
+        trials=("inputs",) * bool(before),
+        reference=("shared" if shelved else "fused") if subject.expectation.authority else None,
     )
-    del call, before, got
+    if route.shelf and not shelved and result.status == "pass":
+        route.shelf.put(asked, kernel.arithmetic, expectation)
+    del call, before, got, shelved, expectation
     result = trials.made(subject, result, scope)
-    return diagnosis.diagnosed(subject, result) if scope.diagnose and result.failed else result
+    if scope.diagnose and result.failed:
+        result = diagnosis.diagnosed(subject, result)
+    return dataclasses.replace(result, fallback=reference.fallback)
 
 
 def judge_of(kernel: Kernel, suspects: Sequence[Arithmetic] = ()) -> Judge:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
@@ -11,10 +11,11 @@ from torch import Tensor
 from attncheck.properties import precision
 from attncheck.properties.measurement import Measurement
 from attncheck.properties.result import Result, explain
+from attncheck.properties.route import Reference
 from attncheck.properties.verdict import heat_map, measure
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
-from attncheck.reference.expected import Expectation, Expected, expect
+from attncheck.reference.expected import Expectation, Expected
 from attncheck.reference.problem import Problem
 
 Got = Mapping[str, Tensor]  # results by name, shaped as the reference's are
@@ -29,20 +30,21 @@ class Judge:
     empty_lse: float | None = None  # in natural log
     #: Looser arithmetics to try first on a failure.
     suspects: Sequence[Arithmetic] = ()
+    reference: Reference = field(default_factory=Reference)
 
     def expect(self, problem: Problem) -> Expectation:
-        expectation = expect(problem, self.arithmetic)
+        return self.declared(self.reference.quickest(problem, self.arithmetic), problem)
+
+    def declared(self, expectation: Expectation, problem: Problem) -> Expectation:
+        """With what this kernel says of rows that see nothing."""
         if self.empty_lse is None or problem.sink_logits is not None:
             return expectation
-        lse, empty = expectation.tensors["lse"], expectation.empty_rows
-        sigma = 2.0**-23 * abs(self.empty_lse) if math.isfinite(self.empty_lse) else 0
-        declared = Expected(
-            lse.value.masked_fill(empty, self.empty_lse), lse.sigma.masked_fill(empty, sigma)
-        )
-        return Expectation(expectation.tensors | {"lse": declared}, empty)
+        return _with_empty_lse(expectation, self.empty_lse)
 
     def fits(self, problem: Problem, got: Got) -> bool:
-        return all(x.passed for x in measured(got, self.expect(problem), problem.case).values())
+        """For explaining a failure. Most answers are no, which only the plain path can give."""
+        expectation = self.declared(self.reference.plain(problem, self.arithmetic), problem)
+        return all(x.passed for x in measured(got, expectation, problem.case).values())
 
     def verdict(self, problem: Problem, got: Got, expectation: Expectation) -> Result:
         """A pass, an uninformative pass, or a failure of the kind wrong, nan or imprecise."""
@@ -94,8 +96,27 @@ def copied(got: Got) -> Got:
 
 
 def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measurement]:
-    return {
+    """If any fails, the expectation is the plain one by the time this returns."""
+    found = {
         name: measure(name, got[name], expected, case)
         for name, expected in expectation.tensors.items()
         if name in got
     }
+    if all(each.passed for each in found.values()) or not expectation.confirm():
+        return found
+    return measured(got, expectation, case)
+
+
+def _with_empty_lse(expectation: Expectation, declared: float) -> Expectation:
+    lse, empty, authority = (
+        expectation.tensors["lse"],
+        expectation.empty_rows,
+        expectation.authority,
+    )
+    sigma = 2.0**-23 * abs(declared) if math.isfinite(declared) else 0
+    lse = Expected(lse.value.masked_fill(empty, declared), lse.sigma.masked_fill(empty, sigma))
+    return Expectation(
+        expectation.tensors | {"lse": lse},
+        empty,
+        (lambda: _with_empty_lse(authority(), declared)) if authority else None,
+    )

@@ -68,6 +68,10 @@ class Result:
     misaligned: bool = False
     #: The names of the adiffs entries that cover a known failure.
     known: tuple[str, ...] = ()
+    #: "fused" or "shared", if the values passed against an expectation that came that way.
+    reference: str | None = None
+    #: Why the reference did not take its usual path or device.
+    fallback: str | None = None
     #: For oom: whether the kernel or the harness ran out.
     ran_out: str | None = None
     #: What a fresh process showed of a failure: confirmed, flaky or order.

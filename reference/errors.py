@@ -17,6 +17,10 @@ class Unavailable(Exception):
     """A kernel cannot be tested here: its device is missing, or the suite has no case for it."""
 
 
+class Disagreement(Exception):
+    """The reference's fused path has given a wrong result."""
+
+
 @contextmanager
 def about(subject: str) -> Iterator[None]:
     """Start the message of any `InputError` with what was being read."""

@@ -1,5 +1,6 @@
 """What a kernel should give: each result in float64, with a sigma for every element."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -25,12 +26,27 @@ class Expected:
     sigma: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class Expectation:
     """Results by name, shaped like the inputs of `Problem`. LSE is (batch, heads_q, q, 1)."""
 
     tensors: dict[str, Expected]
     empty_rows: Tensor  # bool, shaped like LSE: queries that see no key
+    #: If this came by a short cut, what computes the plain one. Only that may fail a kernel.
+    authority: Callable[[], "Expectation"] | None = None
+
+    def confirm(self) -> bool:
+        """Become the plain one, and say whether that is a change."""
+        if self.authority is None:
+            return False
+        vars(self).update(vars(self.authority()))
+        return True
+
+    def to(self, device: torch.device) -> "Expectation":
+        moved = {
+            x: Expected(y.value.to(device), y.sigma.to(device)) for x, y in self.tensors.items()
+        }
+        return Expectation(moved, self.empty_rows.to(device))
 
 
 @torch.no_grad()

@@ -1,6 +1,9 @@
 """The tensors of a case, apart from how a kernel wants them laid out in memory."""
 
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +31,12 @@ class Problem:
     alibi_slopes: Tensor | None = None  # (heads_q,)
     sink_logits: Tensor | None = None  # (heads_q,)
     keep: Tensor | None = None  # bool (batch, heads_q, q, k): the weights that dropout keeps
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Problem":
+        """With that done to every tensor."""
+        new: dict[str, Any] = {x: change(y) for x, y in vars(self).items() if isinstance(y, Tensor)}
+        new["descales"] = {name: change(each) for name, each in self.descales.items()}
+        return dataclasses.replace(self, **new)
 
     def real(self, operand: str) -> Tensor:
         """The numbers that `q`, `k` or `v` stands for, in float64."""

@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
@@ -47,16 +47,15 @@ def resolve_all(given: str | torch.device | None) -> list[list[torch.device]]:
     return list(groups.values())
 
 
-def pinning(device: torch.device, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables under which a new process sees only this GPU, as `cuda:0`."""
-    if device.type != "cuda":
+def pinning(gpus: Sequence[torch.device], environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables under which a new process sees only these, as `cuda:0` and so on."""
+    if not gpus:
         return {}
     # ROCm reads both, and prefers the first. Both count within ROCR_VISIBLE_DEVICES, which stays.
     names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")[0 if torch.version.hip else 1 :]
     listed = next((environment[each] for each in names if environment.get(each)), None)
-    return dict.fromkeys(
-        names, listed.split(",")[device.index].strip() if listed else str(device.index)
-    )
+    numbers = (listed.split(",")[x.index].strip() if listed else str(x.index) for x in gpus)
+    return dict.fromkeys(names, ",".join(numbers))
 
 
 def name(device: torch.device) -> str:

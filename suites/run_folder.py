@@ -103,6 +103,8 @@ def record_of(result: Result, *, unit: int | None = None, **place: Any) -> dict[
         "variant": result.variant and str(result.variant),
         "diagnosis": list(result.diagnosis),
         "key_map": result.key_map and dataclasses.asdict(result.key_map),
+        "reference": result.reference,
+        "fallback": result.fallback,
         "ran_out": result.ran_out,
         "repeats": result.repeats,
         "before": list(result.before),

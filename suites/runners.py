@@ -8,6 +8,7 @@ import signal
 import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
@@ -18,6 +19,7 @@ import torch
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import agreement
 from attncheck.properties.result import FATAL, Result
+from attncheck.properties.route import AUTO, Route
 from attncheck.properties.scope import VALUES_ONLY, Scope
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
@@ -36,8 +38,9 @@ class Stopped(Exception):
 class InProcess:
     """For debuggers and sanitizers. Nothing is timed, and a crash is the caller's."""
 
-    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, kernel: Kernel, device: torch.device, route: Route = AUTO) -> None:
         self.kernel, self.device = kernel, device
+        self._check_case = partial(agreement.check_case, route=route)
         #: Called with each case before it is launched.
         self.note: Callable[[Case], None] = lambda _: None
 
@@ -50,7 +53,7 @@ class InProcess:
     ) -> Result:
         self.note(case)
         with devices.current(self.device):
-            return worker.check(self.kernel, case, self.device, suspects, scope)
+            return worker.check(self.kernel, case, self.device, suspects, scope, self._check_case)
 
     def close(self) -> None:
         pass
@@ -70,10 +73,15 @@ class Worker:
         device: torch.device,
         patience: Patience,
         threads: int,
-        check_case: worker.CheckCase = agreement.check_case,
+        check_case: worker.CheckCase | None = None,
+        route: Route = AUTO,
     ) -> None:
+        """`route` is for the usual `check_case`."""
         import fcntl
 
+        gpus = [x for x in dict.fromkeys((device, route.device)) if x and x.type == "cuda"]
+        if route.device in gpus:
+            route = dataclasses.replace(route, device=torch.device("cuda", len(gpus) - 1))
         self.kernel, self.device, self._patience = kernel, device, patience
         self.note: Callable[[Case], None] = lambda _: None
         #: The cases that the last process has been sent, the latest last.
@@ -85,9 +93,9 @@ class Worker:
             name=kernel.name,
             kernel=portable.forms_of(kernel),
             device="cuda:0" if device.type == "cuda" else "cpu",
-            environment={**os.environ, **devices.pinning(device, os.environ)},
+            environment={**os.environ, **devices.pinning(gpus, os.environ)},
             threads=threads,
-            check_case=check_case,
+            check_case=check_case or partial(agreement.check_case, route=route),
         )
         self._live: _Live | None = None
         self._clock: Any = RawValue(worker.Clock)

@@ -24,6 +24,8 @@ class Tally:
     tensors: Counter[str] = field(default_factory=Counter)  # informative checks of each
     reasons: Counter[str] = field(default_factory=Counter)  # why cases were not run
     ran_out: Counter[str] = field(default_factory=Counter)  # of memory: the kernel or the harness
+    references: Counter[str] = field(default_factory=Counter)  # cases fused, and shared
+    fallbacks: Counter[str] = field(default_factory=Counter)  # of the reference
     features: set[str] = field(default_factory=set)  # of the cases that were tested
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
     properties: Counter[str] = field(default_factory=Counter)  # cases that each was tried on
@@ -58,6 +60,9 @@ class Tally:
         self.tensors.update(name for name, x in result.measurements.items() if x.informative)
         self.properties.update({*map(property_of, result.trials)})
         self._trials.update(result.trials)
+        self.references.update(filter(None, [result.reference]))
+        if result.fallback:
+            _count(self.fallbacks, result.fallback)
         for name in result.known:
             cases, smallest = self.known.get(name, (0, result.case))
             self.known[name] = cases + 1, min(smallest, result.case, key=lambda case: case.scores)

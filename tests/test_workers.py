@@ -189,7 +189,7 @@ def test_a_device_side_assert_on_cuda_leaves_the_following_cases_passing(run, tm
 )
 def test_pinning_keeps_within_the_visible_devices(hip, environment, expected, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
-    pinned = devices.pinning(torch.device("cuda:1"), environment)
+    pinned = devices.pinning([torch.device("cuda:1")], environment)
     assert pinned == {f"{name}_VISIBLE_DEVICES": value for name, value in expected.items()}
 
 

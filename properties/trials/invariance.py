@@ -189,13 +189,23 @@ def _halves(subject: Subject) -> tuple[Problem, Problem]:
 
 
 def _merge(subject: Subject) -> Result | None:
-    halves, whole = _halves(subject), subject.expectation
+    halves = _halves(subject)
     results = [copied(subject.call(half).run(backward=False)) for half in halves]
     require(all("lse" in each for each in results))
+    owns = [subject.judge.expect(dataclasses.replace(half, dout=None)) for half in halves]
+    failure = _merged(subject, halves, results, owns)
+    if failure and sum(each.confirm() for each in (subject.expectation, *owns)):
+        return _merged(subject, halves, results, owns)
+    return failure
+
+
+def _merged(
+    subject: Subject, halves: tuple[Problem, Problem], results: list[Got], owns: list[Expectation]
+) -> Result | None:
+    whole = subject.expectation
     out, lse = (whole.tensors[name].value for name in ("out", "lse"))
     lses, outs, sigma, blamed = [], [], whole.tensors["out"].sigma, None
-    for half, got in zip(halves, results, strict=True):
-        own = subject.judge.expect(dataclasses.replace(half, dout=None))
+    for half, got, own in zip(halves, results, owns, strict=True):
         own_out, own_lse = own.tensors["out"], own.tensors["lse"]
         is_empty = own.empty_rows & (half.sink_logits is None)  # its LSE may be anything
         lses.append(got["lse"].masked_fill(is_empty, -torch.inf))

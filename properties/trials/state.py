@@ -33,9 +33,11 @@ def _repeat(subject: Subject) -> Result | None:
         for name in (x for x in names if x in got):
             first, again = subject.got[name], got[name]
             same = (first == again) & (first.signbit() == again.signbit())
-            same |= (first.isnan() & again.isnan()) | ~subject.expectation.tensors[
-                name
-            ].sigma.isfinite()
+            same |= first.isnan() & again.isnan()
+            if same.all():
+                continue
+            subject.expectation.confirm()
+            same |= ~subject.expectation.tensors[name].sigma.isfinite()
             if differing := int((~same).sum()):
                 largest = float((first.double() - again.double())[~same].abs().max())
                 return subject.failure(

@@ -5,7 +5,6 @@ summed operand, the sums are: variances times x^2, two kinds of signed errors ti
 fp32 inputs the terms' magnitudes.
 """
 
-
 import triton
 import triton.language as tl
 
@@ -46,6 +45,8 @@ def forward(
             p = tl.exp(scores.log_weights + log_gain)
             reach = tl.exp(tl.minimum(scores.log_weights + REACH * scores.errors, 0.0) + log_gain)
             moved = copies * square(tl.minimum(reach * scores.errors, gain))
+            # The output is mostly this key's own value, and the difference is beyond bf16.
+            moved = tl.where(p > gain / 2, 0.0, moved)
             lost = underflow(p, costs.weight_normal * gain, costs.weight_tiny * gain)
             variance = moved + copies * (square(lost) + factor * square(p))
             v = tiles.summed_operand(job, work, tile, form)

@@ -5,16 +5,13 @@ from torch import Tensor
 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention import Attention, fold_heads
+from attncheck.reference.errors import Disagreement
 from attncheck.reference.expected import Expectation, assembled
 from attncheck.reference.fused.budget import Budget
 from attncheck.reference.fused.launch import Launcher
 from attncheck.reference.fused.values import Values
 from attncheck.reference.problem import Problem
 from attncheck.reference.roundings import Roundings
-
-
-class Disagreement(Exception):
-    """The fused path has given a wrong result."""
 
 
 @torch.no_grad()
@@ -48,4 +45,4 @@ def _balance(
     size = by_key.abs_().sum(2) + fold_heads(by_query.abs_().sum(2), group)
     sigma = variances[name].sqrt().mul_(operand).abs_().sum(2)
     if not (gap.abs() <= 1e-12 * size + 1e-6 * sigma).all():
-        raise Disagreement(f"its {name} does not add up to what its results for the queries do")
+        raise Disagreement(f"in the sums of {name}")

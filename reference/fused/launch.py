@@ -137,8 +137,9 @@ class Launcher:
             **self._budget,
         )
 
-    def _operands(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        attention, operands = self._attention, {}
+    def _operands(self, dtype: torch.dtype) -> dict[str, Any]:
+        attention = self._attention
+        operands: dict[str, Tensor] = {}
         for name in ("q", "k", "v", "dout"):
             if (operand := getattr(attention, name)) is None:
                 operands[name] = operands["q"]

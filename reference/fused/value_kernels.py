@@ -1,6 +1,5 @@
 """Attention and its gradients, with every step in float64."""
 
-
 import triton
 import triton.language as tl
 

@@ -1,0 +1,148 @@
+"""The fused path, under the watch of the plain one. The compiler may be what is under test."""
+
+import dataclasses
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attncheck.properties import inputs
+from attncheck.properties.memory import is_out_of_memory
+from attncheck.properties.noise import Noise
+from attncheck.properties.raised import headline
+from attncheck.reference import heads
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.reference.errors import Disagreement, Unavailable
+from attncheck.reference.expected import Expectation, Expected, expect
+from attncheck.reference.problem import Problem
+from attncheck.reference.sampling import sampled_rows
+
+SPOT_ROWS = 32
+AGREEMENT = 1e-12  # of a tensor's largest element
+# Where terms cancel, or scores are huge, two sound sums in float64 differ by more than that.
+OF_A_SIGMA = 1e-6
+# The fused sigma leaves out terms, and one of those may have cancelled another.
+LARGEST_SIGMA_RATIO = 1.5
+
+_PROBED: set[tuple[torch.device, Case, Arithmetic]] = set()
+#: Why this process has given up the fused path on a device.
+DISTRUSTED: dict[torch.device, str] = {}
+
+
+def expectation(problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
+    """None if the fused path cannot be trusted here. `DISTRUSTED` then says why."""
+    device = problem.q.device
+    if device in DISTRUSTED:
+        return None
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # any later fault is not the kernel's
+    try:
+        return _watched(problem, arithmetic)
+    except Disagreement as error:
+        distrust(device, error)
+    except Exception as error:  # whatever a compiler raises
+        if is_out_of_memory(error):
+            raise
+        _require_usable(device)
+        DISTRUSTED[device] = f"the fused path did not run: {headline(error)}"
+    return None
+
+
+def distrust(device: torch.device, error: Disagreement) -> None:
+    DISTRUSTED[device] = f"the fused path disagreed with the plain one: {error}"
+
+
+def _require_usable(device: torch.device) -> None:
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise Unavailable(
+            "the fused reference left the GPU unusable; try --reference plain"
+        ) from error
+
+
+def _watched(problem: Problem, arithmetic: Arithmetic) -> Expectation:
+    from attncheck.reference.fused import expected as fused
+
+    case, device = problem.case, problem.q.device
+    compute = partial(fused.expect, arithmetic=arithmetic)
+    if (key := (device, _miniature(problem), arithmetic)) not in _PROBED:
+        probe = _with_keep(inputs.build(key[1], device))
+        require_agreement(compute(probe).tensors, expect(probe, arithmetic).tensors)
+        _PROBED.add(key)
+
+    head = Noise(case.seed, device).pick("checked head", case.heads_kv)
+    sample = _sample(heads.part(problem, head, head + 1), arithmetic)  # while memory is free
+    found = heads.by_heads(compute, problem)
+    rows = list(sampled_rows(case.replace(sample_rows=SPOT_ROWS)))
+
+    def chosen(tensor: Tensor) -> Tensor:
+        return heads.share(tensor, head, head + 1, case.heads_kv)[:, :, rows]
+
+    tensors = {name: found.tensors[name] for name in sample}
+    require_agreement(
+        {name: Expected(chosen(x.value), chosen(x.sigma)) for name, x in tensors.items()}, sample
+    )
+    return found
+
+
+def require_agreement(fast: dict[str, Expected], plain: dict[str, Expected]) -> None:
+    for name, right in plain.items():
+        value, sigma = fast[name].value, fast[name].sigma
+        scale = right.value.nan_to_num(0, 0, 0).abs_().amax()
+        near = (value - right.value).abs_() <= AGREEMENT * scale + OF_A_SIGMA * right.sigma
+        if not (near | (value == right.value)).all():
+            raise Disagreement(f"in the values of {name}")
+        if not (sigma <= LARGEST_SIGMA_RATIO * right.sigma).all():
+            raise Disagreement(f"in the budget of {name}")
+
+
+def _sample(problem: Problem, arithmetic: Arithmetic) -> dict[str, Expected]:
+    """The plain path's results for a few queries."""
+    case = problem.case.replace(sample_rows=SPOT_ROWS)
+    rows, dout = list(sampled_rows(case)), problem.dout
+    if dout is not None:
+        dout, whole = torch.zeros_like(dout), dout
+        dout[:, :, rows] = whole[:, :, rows]
+    found = expect(dataclasses.replace(problem, case=case, dout=dout), arithmetic).tensors
+    return {
+        name: Expected(each.value[:, :, rows], each.sigma[:, :, rows])
+        for name, each in found.items()
+        if name in ("out", "lse", "dq")
+    }
+
+
+def _miniature(problem: Problem) -> Case:
+    """A small case that runs the same compiled code, and takes the same branches in it."""
+    case = problem.case
+    # What is compiled in is whether an operand is at most 64 wide, at most 128, or wider.
+    dim = next((x for x in (64, 128) if max(case.head_dim, case.value_dim) <= x), 192)
+    return Case(
+        dtype=case.dtype,
+        heads_q=2,
+        heads_kv=1,
+        seq_q=70,
+        seq_k=120,
+        head_dim=dim,
+        causal=True,
+        window_left=40,
+        sink_tokens=2,
+        sink_logits=case.sink_logits,
+        alibi=case.alibi,
+        softcap=case.softcap and 5.0,
+        mask="none" if case.mask == "none" else "block",
+        bias="none" if case.bias == "none" else "normal",
+        dropout_p=case.dropout_p and 0.25,
+        fp8=case.fp8,
+        fp8_operands=case.fp8_operands,
+        grad=problem.dout is not None,
+    )
+
+
+def _with_keep(problem: Problem) -> Problem:
+    case = problem.case
+    if not case.dropout_p:
+        return problem
+    keep = Noise(0, problem.q.device).chance("keep", case.shape_of("bhqk"), 1 - case.dropout_p)
+    return dataclasses.replace(problem, keep=keep)
