@@ -22,8 +22,9 @@ SPOT_ROWS = 32
 AGREEMENT = 1e-12  # of a tensor's largest element
 # Where terms cancel, or scores are huge, two sound sums in float64 differ by more than that.
 OF_A_SIGMA = 1e-6
-# The fused sigma leaves out terms, and one of those may have cancelled another.
-LARGEST_SIGMA_RATIO = 1.5
+# The fused sigma leaves out terms, which may have cancelled others. And it may put a weight on the
+# other side of a format's smallest number. So this share of its elements may be this much larger:
+_LARGER_SIGMAS = {1.5: 0.02, 16.0: 0.0}
 
 _PROBED: set[tuple[torch.device, Case, Arithmetic]] = set()
 #: Why this process has given up the fused path on a device.
@@ -94,8 +95,9 @@ def require_agreement(fast: dict[str, Expected], plain: dict[str, Expected]) -> 
         near = (value - right.value).abs_() <= AGREEMENT * scale + OF_A_SIGMA * right.sigma
         if not (near | (value == right.value)).all():
             raise Disagreement(f"in the values of {name}")
-        if not (sigma <= LARGEST_SIGMA_RATIO * right.sigma).all():
-            raise Disagreement(f"in the budget of {name}")
+        for ratio, share in _LARGER_SIGMAS.items():
+            if (~(sigma <= ratio * right.sigma)).sum() > share * sigma.numel():
+                raise Disagreement(f"in the budget of {name}")
 
 
 def _sample(problem: Problem, arithmetic: Arithmetic) -> dict[str, Expected]:

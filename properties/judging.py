@@ -1,18 +1,20 @@
 """From a kernel's results to a verdict on them, with what the errors look like."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from attncheck.properties import precision
 from attncheck.properties.measurement import Measurement
 from attncheck.properties.result import Result, explain
 from attncheck.properties.route import Reference
-from attncheck.properties.verdict import heat_map, measure
+from attncheck.properties.verdict import heat_map, measure_all
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.expected import Expectation, Expected
@@ -95,13 +97,17 @@ def copied(got: Got) -> Got:
     return {name: each.clone() for name, each in got.items()}
 
 
+def differing(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:
+    """The names of those that are not `torch.equal`. It waits for a GPU only once."""
+    if not pairs or any(a.is_cpu or a.shape != b.shape for a, b in pairs.values()):
+        return [name for name, (a, b) in pairs.items() if not torch.equal(a, b)]
+    differs = torch.stack([(a != b).any() for a, b in pairs.values()]).tolist()
+    return list(itertools.compress(pairs, differs))
+
+
 def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measurement]:
     """If any fails, the expectation is the plain one by the time this returns."""
-    found = {
-        name: measure(name, got[name], expected, case)
-        for name, expected in expectation.tensors.items()
-        if name in got
-    }
+    found = measure_all({x: (got[x], y) for x, y in expectation.tensors.items() if x in got}, case)
     if all(each.passed for each in found.values()) or not expectation.confirm():
         return found
     return measured(got, expectation, case)

@@ -8,6 +8,7 @@ import torch
 
 from attncheck.reference.blocks import BLOCK_SCORES, MIN_BLOCK_ROWS
 from attncheck.reference.case import Case
+from attncheck.reference.heads import heads_at_once
 
 # Cases under this size are not worth a look at the free memory.
 _SMALL = 2**28
@@ -15,14 +16,16 @@ _SMALL = 2**28
 
 def needed_bytes(case: Case, device: torch.device) -> int:
     """An estimate of the harness's peak. The factors count the float64 tensors alive at once."""
-    backward = case.has_gradients
-    heads, dims = case.batch * case.heads_q, case.head_dim + case.value_dim
+    backward, scores = case.has_gradients, case.scores
+    dims, heads_kv = case.head_dim + case.value_dim, case.batch * heads_at_once(case)
+    heads = heads_kv * case.group
     block = max(BLOCK_SCORES[device.type], MIN_BLOCK_ROWS * heads * case.max_k)
-    scores = case.scores
     elements = min(block, scores) * (45 if backward else 25)
     elements += heads * case.max_q * dims * 8
-    elements += case.batch * case.heads_kv * case.max_k * dims * (18 if backward else 5)
+    elements += heads_kv * case.max_k * dims * (18 if backward else 5)
     elements += heads * case.max_k * dims * 4 * backward
+    waiting = case.batch * case.heads_kv - heads_kv  # these hold only inputs and results
+    elements += waiting * (case.group * case.max_q + case.max_k) * dims * (6 if backward else 4)
     if case.mask == "topk":
         elements += case.batch * case.heads_kv * case.max_q * case.topk * 6 + scores // 4
     elif case.mask != "none":

@@ -23,6 +23,7 @@ def _word(text: str) -> int:
 _AXIS_STEPS = [_word(f"axis {axis}") | 1 for axis in range(4)]
 # The output function of SplitMix64 (Steele, Lea and Flood), with its multipliers as int64.
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+_PAIRS = 0x0000FFFF0000FFFF  # the first and third of four numbers of 16 bits
 
 
 def _shifted(state: Tensor, bits: int) -> Tensor:
@@ -34,18 +35,24 @@ class Noise:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.seed, self.device = seed, device
+        self._known_steps: dict[tuple[int, int], Tensor] = {}
 
     def positions(self, length: int) -> Tensor:
         return torch.arange(length, device=self.device)
+
+    def _steps(self, axis: int, length: int) -> Tensor:
+        if (axis, length) not in self._known_steps:
+            self._known_steps[axis, length] = self.positions(length).mul_(_AXIS_STEPS[axis])
+        return self._known_steps[axis, length]
 
     def pick(self, label: str, count: int) -> int:
         """One number below `count`."""
         return _word(f"{self.seed} {label}") % count
 
     def bits(self, label: str, shape: Shape) -> Tensor:
-        state = self.positions(shape[0]) * _AXIS_STEPS[0] + _word(f"{self.seed} {label}")
-        for length, step in zip(shape[1:], _AXIS_STEPS[1:], strict=False):
-            state = state[..., None] + self.positions(length) * step
+        state = self._steps(0, shape[0]) + _word(f"{self.seed} {label}")
+        for axis, length in enumerate(shape[1:], 1):
+            state = state[..., None] + self._steps(axis, length)
         for bits, multiplier in _ROUNDS:
             state.bitwise_xor_(_shifted(state, bits)).mul_(multiplier)
         return state.bitwise_xor_(_shifted(state, 31))
@@ -67,9 +74,8 @@ class Noise:
     def normal(self, label: str, shape: Shape) -> Tensor:
         """float64 of mean 0 and variance 1: the sum of four uniform numbers, within +-3.47."""
         state = self.bits(label, shape)
-        total = state & 0xFFFF
-        for bits in (16, 32, 48):
-            total += (state >> bits) & 0xFFFF
+        pairs = (state >> 16).bitwise_and_(_PAIRS).add_(state.bitwise_and_(_PAIRS))
+        total = pairs.mul_(2**32 + 1).bitwise_right_shift_(32)  # the two halves, added
         return total.sub_(2 * 0xFFFF).double().mul_(math.sqrt(3) / 65536)
 
     def permutation(self, label: str, count: int) -> Tensor:

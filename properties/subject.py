@@ -11,7 +11,7 @@ import torch
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import dropout
 from attncheck.properties.call import Call
-from attncheck.properties.judging import Got, Judge, measured
+from attncheck.properties.judging import Got, Judge, differing, measured
 from attncheck.properties.result import Result
 from attncheck.properties.shrink import changed
 from attncheck.reference.case import Case
@@ -86,7 +86,7 @@ class Subject:
     def unchanged(self, got: Got, when: str) -> Result | None:
         """A failure unless these results are right for the case too. `when` says what differed."""
         ours = self.got
-        new = {x: each for x, each in got.items() if x in ours and not torch.equal(each, ours[x])}
+        new = {x: got[x] for x in differing({x: (got[x], ours[x]) for x in got if x in ours})}
         if all(x.passed for x in measured(new, self.expectation, self.case).values()):
             return None
         return self._failure(self.problem, {**ours, **new}, self.expectation, when)

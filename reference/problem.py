@@ -57,5 +57,7 @@ def per_token(descale: Tensor, operand: Tensor, page_size: int) -> Tensor:
 
 def in_use(lengths: tuple[int, ...], device: torch.device) -> Tensor:
     """bool (batch, 1, longest length, 1): the positions that belong to a sequence."""
+    if len(set(lengths)) == 1:  # copying them to a GPU would wait for it
+        return torch.ones((len(lengths), 1, lengths[0], 1), dtype=torch.bool, device=device)
     positions = torch.arange(max(lengths), device=device)
     return (positions < torch.tensor(lengths, device=device)[:, None])[:, None, :, None]

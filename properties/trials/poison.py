@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attncheck.properties.call import Call
-from attncheck.properties.judging import Got, copied
+from attncheck.properties.judging import Got, copied, differing
 from attncheck.properties.layouts import bytes_of, nan_byte, placed
 from attncheck.properties.result import Result
 from attncheck.properties.subject import Subject, Trial, require
@@ -26,10 +26,9 @@ class Snapshot:
 
     def changes(self, *, inputs: bool = True) -> str | None:
         """What has been written beside the tensors, or with `inputs` in them too."""
-        for name, tensor in self._tensors.items():
-            now, before = bytes_of(tensor), self._before[name]
-            if torch.equal(now, before):
-                continue
+        pairs = {name: (bytes_of(x), self._before[name]) for name, x in self._tensors.items()}
+        for name in differing(pairs):
+            tensor, (now, before) = self._tensors[name], pairs[name]
             size = tensor.element_size()
             differs = (now[: len(before)] != before).view(-1, size).any(1)
             own = differs.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -11,7 +11,7 @@ import triton.language as tl
 from attncheck.reference import roundings
 from attncheck.reference.fused import rough, tiles
 from attncheck.reference.fused.arguments import Costs, Errors, Form, Job, Softmax
-from attncheck.reference.fused.rough import square, underflow
+from attncheck.reference.fused.rough import SURELY, square, underflow
 from attncheck.reference.fused.tiles import Tile, Work
 
 REACH = tl.constexpr(roundings.SCORE_REACH)
@@ -184,7 +184,7 @@ def _ds_errors(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Its drift and its variance."""
     variance = square(p_error * centred) + square(reach) * dp_variance + square(p_lost * centred)
-    return (p_error + tl.where(p < 0.75 * tiny, p_lost, 0.0)) * centred, variance
+    return (p_error + tl.where(p < SURELY * tiny, p_lost, 0.0)) * centred, variance
 
 
 @triton.jit

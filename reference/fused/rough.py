@@ -17,6 +17,7 @@ from attncheck.reference.fused.tiles import Tile, Work
 # The interpreter gets bf16 products wrong. There, numbers are rounded by hand and stay in float32.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FP32 = tl.constexpr(roundings.FP32)
+SURELY = tl.constexpr(0.98)  # a number under this share of a limit is under it in float64 too
 _LARGEST_ERROR = tl.constexpr(100.0)  # of a score
 
 
@@ -51,8 +52,8 @@ def square(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def underflow(x: tl.tensor, normal: tl.tensor, tiny: tl.tensor) -> tl.tensor:
-    """As `Rounding.underflow`, but for values that may in truth lie above the normal range."""
-    return tl.where(tl.abs(x) < 0.75 * normal, tl.maximum(tl.minimum(x, tiny), -tiny), 0.0)
+    """As `Rounding.underflow`."""
+    return tl.where(tl.abs(x) < SURELY * normal, tl.maximum(tl.minimum(x, tiny), -tiny), 0.0)
 
 
 @triton.jit
