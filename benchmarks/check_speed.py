@@ -27,14 +27,28 @@ from attncheck import Case
 from attncheck.kernels import registry
 from attncheck.properties import inputs
 from attncheck.properties.agreement import check_case
+from attncheck.properties.route import Route
 from attncheck.reference.attention import Attention
 
 # Each of these prepares for a case and a device, and returns what is to be timed.
 
 
-def reference(case, device):
+def plain_reference(case, device):
     problem = inputs.build(case, device)
     return lambda: [block.out for block in Attention(problem).blocks()]
+
+
+def fused_reference(case, device):
+    from attncheck.reference.fused.launch import Launcher
+    from attncheck.reference.fused.values import Values
+
+    problem = inputs.build(case, device)
+
+    def work():
+        attention = Attention(problem)
+        Values(attention, Launcher(attention))
+
+    return work
 
 
 def sdpa_math(case, device):
@@ -50,17 +64,27 @@ def sdpa_math(case, device):
 
 def matrix_product(case, device):
     square = torch.randn(case.max_q, case.max_q, dtype=torch.float64, device=device)
-    return lambda: square @ square
+
+    def work():
+        torch.mm(square, square)
+
+    return work
 
 
-def whole_check(case, device):
+def whole_check(case, device, path="auto"):
     kernel = registry.resolve("sdpa-flash" if device.type == "cuda" else "tiled", device)
 
     def work():
-        if (result := check_case(kernel, case, device)).status != "pass":
-            raise SystemExit(f"{case}: {result.status}: {result.message}")
+        result = check_case(kernel, case, device, route=Route(path))
+        if result.status != "pass" or result.fallback:
+            raise SystemExit(f"{case}: {result.status}: {result.message or result.fallback}")
+        return result.reference
 
     return work
+
+
+def plain_check(case, device):
+    return whole_check(case, device, "plain")
 
 
 def peers(case, device):
@@ -83,38 +107,43 @@ def _measure(prepare, case, device):
         before, started = psutil.Process().memory_info().rss, time.perf_counter()
         work()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return time.perf_counter() - started, (peak - before) / 2**30
+        return time.perf_counter() - started, (peak - before) / 2**30, False
     torch.cuda.set_device(device)
-    if case.scores < 2**34:  # beyond that, warming up is lost in the time
+    prepare(case.replace(seq_q=min(case.max_q, 8192), seq_k=min(case.max_k, 8192)), device)()
+    if case.scores < 2**34:  # beyond that, it is enough to have compiled
         work()
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before, started = torch.cuda.memory_allocated(), time.perf_counter()
-    work()
+    was_fused = work() == "fused"
     torch.cuda.synchronize()
-    return time.perf_counter() - started, (torch.cuda.max_memory_allocated() - before) / 2**30
+    seconds = time.perf_counter() - started
+    return seconds, (torch.cuda.max_memory_allocated() - before) / 2**30, was_fused
 
 
 def measure(prepare, case, device):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        seconds, memory = process.submit(_measure, prepare, case, device).result()
-    print(f"  {prepare.__name__}, {case.max_q:,} tokens: {seconds:.4g} s, {memory:.2f} GiB")
+        seconds, memory, was_fused = process.submit(_measure, prepare, case, device).result()
+    name = prepare.__name__ + " (fused)" * was_fused
+    print(f"  {name}, {case.max_q:,} tokens: {seconds:.4g} s, {memory:.2f} GiB", flush=True)
     return seconds, memory
 
 
 def forward(device, shorten):
     case = Case(heads_q=15, seq_q=8192 // shorten, head_dim=128, causal=True, grad=False)
-    ours, theirs, product = (
-        measure(each, case, device)[0] for each in (reference, sdpa_math, matrix_product)
-    )
-    rate = (2 * case.scores * case.head_dim / ours) / (2 * case.max_q**3 / product)
-    print(f"  {theirs / ours:.2f} times as fast as SDPA math, at {rate:.0%} of the matrix rate")
+    theirs, product = (measure(each, case, device)[0] for each in (sdpa_math, matrix_product))
+    for prepare in (plain_reference, fused_reference)[: 1 + (device.type == "cuda")]:
+        ours = measure(prepare, case, device)[0]
+        rate = (2 * case.scores * case.head_dim / ours) / (2 * case.max_q**3 / product)
+        print(f"  {theirs / ours:.2f} times as fast as SDPA math, at {rate:.0%} of the matrix rate")
 
 
 def whole(device, shorten):
     case = Case(heads_q=15, seq_q=8192 // shorten, head_dim=128, causal=True)
-    ours, theirs = (measure(each, case, device) for each in (whole_check, peers))
-    print(f"  {theirs[0] / ours[0]:.2f} times as fast, in {ours[1] / theirs[1]:.2f} of the memory")
+    seconds, memory = measure(peers, case, device)
+    for prepare in (whole_check, plain_check)[: 1 + (device.type == "cuda")]:
+        ours = measure(prepare, case, device)
+        print(f"  {seconds / ours[0]:.2f} times as fast, in {ours[1] / memory:.2f} of the memory")
 
 
 def long(device, shorten):

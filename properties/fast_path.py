@@ -1,7 +1,7 @@
 """The fused path, under the watch of the plain one. The compiler may be what is under test."""
 
 import dataclasses
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -26,7 +26,6 @@ OF_A_SIGMA = 1e-6
 # other side of a format's smallest number. So this share of its elements may be this much larger:
 _LARGER_SIGMAS = {1.5: 0.02, 16.0: 0.0}
 
-_PROBED: set[tuple[torch.device, Case, Arithmetic]] = set()
 #: Why this process has given up the fused path on a device.
 DISTRUSTED: dict[torch.device, str] = {}
 
@@ -63,19 +62,25 @@ def _require_usable(device: torch.device) -> None:
         ) from error
 
 
-def _watched(problem: Problem, arithmetic: Arithmetic) -> Expectation:
-    from attncheck.reference.fused import expected as fused
+def _fused(problem: Problem, arithmetic: Arithmetic) -> Expectation:
+    from attncheck.reference.fused import expected  # it needs Triton
 
+    return expected.expect(problem, arithmetic)
+
+
+@cache
+def _probe(case: Case, arithmetic: Arithmetic, device: torch.device) -> None:
+    problem = with_some_keep(inputs.build(case, device))
+    require_agreement(_fused(problem, arithmetic).tensors, expect(problem, arithmetic).tensors)
+
+
+def _watched(problem: Problem, arithmetic: Arithmetic) -> Expectation:
     case, device = problem.case, problem.q.device
-    compute = partial(fused.expect, arithmetic=arithmetic)
-    if (key := (device, _miniature(problem), arithmetic)) not in _PROBED:
-        probe = _with_keep(inputs.build(key[1], device))
-        require_agreement(compute(probe).tensors, expect(probe, arithmetic).tensors)
-        _PROBED.add(key)
+    _probe(_miniature(problem), arithmetic, device)
 
     head = Noise(case.seed, device).pick("checked head", case.heads_kv)
     sample = _sample(heads.part(problem, head, head + 1), arithmetic)  # while memory is free
-    found = heads.by_heads(compute, problem)
+    found = heads.by_heads(partial(_fused, arithmetic=arithmetic), problem)
     rows = list(sampled_rows(case.replace(sample_rows=SPOT_ROWS)))
 
     def chosen(tensor: Tensor) -> Tensor:
@@ -142,7 +147,8 @@ def _miniature(problem: Problem) -> Case:
     )
 
 
-def _with_keep(problem: Problem) -> Problem:
+def with_some_keep(problem: Problem) -> Problem:
+    """With a dropout mask, if it needs one."""
     case = problem.case
     if not case.dropout_p:
         return problem
