@@ -25,8 +25,7 @@ class Launcher:
         self._attention, self._device = attention, attention.q.device
         problem, case = attention.problem, attention.case
         self._case, widest = case, max(case.head_dim, case.value_dim)
-        # AMD's GPUs have too little shared memory for the deeper step.
-        self._depth = 128 if 64 < widest <= 128 and not torch.version.hip else 64
+        self._depth = 128 if 64 < widest <= 128 and _is_roomy(self._device) else 64
         self._width = _whole(widest, self._depth)
         self._padded_q, self._padded_k = _whole(case.max_q, TILE), _whole(case.max_k, TILE)
 
@@ -169,6 +168,12 @@ def options(form: Form) -> dict[str, Any]:
         # Fused, `product * scale - top` would not be 0 for the row's largest score.
         "enable_fp_fusion": form.budget,
     }
+
+
+def _is_roomy(device: torch.device) -> bool:
+    """Whether a block may have the 160 KiB of shared memory that the deeper step takes."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    return not torch.version.hip and (major in (9, 10) or (major, minor) == (8, 0))
 
 
 def _whole(size: int, unit: int) -> int:
