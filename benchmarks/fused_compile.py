@@ -2,7 +2,7 @@
 
     python benchmarks/fused_compile.py [--all] [TARGET...]
 
-By default it builds the kernels of one case. `--all` builds every variant. Nothing is launched.
+By default it builds the kernels of two cases. `--all` builds every variant. Nothing is launched.
 """
 
 import argparse
@@ -21,6 +21,8 @@ from attncheck.reference.fused import launch
 from attncheck.reference.fused.budget import Budget
 from attncheck.reference.fused.values import Values
 from attncheck.reference.roundings import Roundings
+
+SOME_CASES = [("head_dim=128", False), ("head_dim=64 bias=normal", True)]
 
 
 def all_cases():
@@ -54,7 +56,7 @@ def main():
     for target in options.targets:
         triton.runtime.driver.set_active(Driver(target))
         limit = TARGETS[target][1]
-        for case in all_cases() if options.all else [("head_dim=128 bias=normal", False)]:
+        for case in all_cases() if options.all else SOME_CASES:
             for compiled, form in (x for x in build(target, *case) if x[0].hash not in seen):
                 seen.add(compiled.hash)
                 shared = compiled.metadata.shared

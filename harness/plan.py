@@ -124,8 +124,7 @@ class Plan:
         """`sharers` counts the processes like this one among which the CPU is divided."""
         route, places = self.route, [*self.devices] * self.workers
         if shelf:
-            room = ROOM // ((len(self.kernels) - 1 or 1) * (len(places) or 1))
-            route = dataclasses.replace(route, shelf=Shelf(shelf, room * self._has_heir(kernel)))
+            route = dataclasses.replace(route, shelf=Shelf(shelf, ROOM * self._has_heir(kernel)))
         if not self.workers:
             return [InProcess(kernel, self.devices[0], route)]
         patience = Patience(self.suite.timeout)

@@ -97,10 +97,10 @@ def _check(
         trials=("inputs",) * bool(before),
         reference=("shared" if shelved else "fused") if subject.expectation.authority else None,
     )
-    if route.shelf and not shelved and result.status == "pass":
-        route.shelf.put(asked, kernel.arithmetic, expectation)
-    del call, before, got, shelved, expectation
+    del call, before, got
     result = trials.made(subject, result, scope)
+    if route.shelf and not shelved and result.status == "pass" and not reference.fallback:
+        route.shelf.put(asked, kernel.arithmetic, expectation)
     if scope.diagnose and result.failed:
         result = diagnosis.diagnosed(subject, result)
     return dataclasses.replace(result, fallback=reference.fallback)

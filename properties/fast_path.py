@@ -1,6 +1,8 @@
 """The fused path, under the watch of the plain one. The compiler may be what is under test."""
 
 import dataclasses
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, partial
 
 import torch
@@ -28,6 +30,8 @@ _LARGER_SIGMAS = {1.5: 0.02, 16.0: 0.0}
 
 #: Why this process has given up the fused path on a device.
 DISTRUSTED: dict[torch.device, str] = {}
+#: Told when the fused path is entered and left, so that no kernel is blamed for a crash in it.
+IN_USE: ContextVar[Callable[[bool], None]] = ContextVar("in use", default=lambda _: None)
 
 
 def expectation(problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
@@ -37,16 +41,20 @@ def expectation(problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
         return None
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # any later fault is not the kernel's
+    found = None
+    IN_USE.get()(True)
     try:
-        return _watched(problem, arithmetic)
+        found = _watched(problem, arithmetic)
     except Disagreement as error:
         distrust(device, error)
     except Exception as error:  # whatever a compiler raises
-        if is_out_of_memory(error):
-            raise
         _require_usable(device)
+        if is_out_of_memory(error):
+            IN_USE.get()(False)
+            raise
         DISTRUSTED[device] = f"the fused path did not run: {headline(error)}"
-    return None
+    IN_USE.get()(False)
+    return found
 
 
 def distrust(device: torch.device, error: Disagreement) -> None:
@@ -57,6 +65,8 @@ def _require_usable(device: torch.device) -> None:
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            return
         raise Unavailable(
             "the fused reference left the GPU unusable; try --reference plain"
         ) from error
@@ -127,6 +137,7 @@ def _miniature(problem: Problem) -> Case:
     dim = next((x for x in (64, 128) if max(case.head_dim, case.value_dim) <= x), 192)
     return Case(
         dtype=case.dtype,
+        batch=2,
         heads_q=2,
         heads_kv=1,
         seq_q=70,
@@ -140,6 +151,7 @@ def _miniature(problem: Problem) -> Case:
         softcap=case.softcap and 5.0,
         mask="none" if case.mask == "none" else "block",
         bias="none" if case.bias == "none" else "normal",
+        bias_dims=case.bias_dims,
         dropout_p=case.dropout_p and 0.25,
         fp8=case.fp8,
         fp8_operands=case.fp8_operands,

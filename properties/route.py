@@ -1,6 +1,5 @@
 """Where a check gets its expectations: from which path, on which device, or from the shelf."""
 
-import contextlib
 import functools
 import importlib.util
 import math
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from attncheck.properties import fast_path
+from attncheck.properties import fast_path, memory
 from attncheck.properties.shelf import Shelf
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import Disagreement
@@ -27,11 +26,12 @@ _SLOWER = 4
 
 @dataclass(frozen=True)
 class Route:
-    """What the user chose."""
+    """What the user chose, and what the run adds to that."""
 
     path: str = "auto"
     device: torch.device | None = None  # None: the kernel's
     shelf: Shelf | None = None
+    obstacle: str | None = None  # to the fused path, which an earlier process met
 
 
 AUTO = Route()
@@ -56,7 +56,7 @@ class Reference:
         if not wanted or case.is_sampled:
             return self.plain(problem, arithmetic)
         found = None
-        if not (obstacle := _obstacle(device)):
+        if not (obstacle := self.route.obstacle or _obstacle(device)):
             found = fast_path.expectation(self._moved(problem), arithmetic)
         if found is None:
             self.fallback = f"took the plain path, since {obstacle or fast_path.DISTRUSTED[device]}"
@@ -86,7 +86,8 @@ class Reference:
     def _device(self, problem: Problem) -> torch.device:
         device = self.route.device or problem.q.device
         is_free = self.route.device is None and self.route.path == "auto"
-        if is_free and device != CPU and problem.case.scores >= LARGE and _is_slow(device):
+        is_large = is_free and device != CPU and problem.case.scores >= LARGE
+        if is_large and _is_slow(device) and not memory.shortage(problem.case, CPU):
             self.fallback = "ran on the CPU, since float64 is slower on the GPU, or missing"
             return CPU
         return device
@@ -113,10 +114,13 @@ def _is_slow(device: torch.device) -> bool:
 
 def _product_seconds(device: torch.device) -> float:
     times = [math.inf]
-    with contextlib.suppress(RuntimeError, TypeError):
+    try:
         square = torch.ones((1024, 1024), dtype=torch.float64, device=device)
         for _ in range(4):
             started = time.perf_counter()
             (square @ square)[0, 0].item()
             times.append(time.perf_counter() - started)
+    except (RuntimeError, TypeError) as error:
+        if memory.is_out_of_memory(error):
+            raise
     return min(times)

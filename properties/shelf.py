@@ -14,13 +14,14 @@ from attncheck.reference.expected import Expectation, Expected
 from attncheck.reference.fields import TENSORS
 from attncheck.reference.problem import Problem
 
-ROOM = 2**30  # bytes, for a whole run
+ROOM = 2**30  # bytes
+_PAGE = 4096
 
 
-@dataclass
+@dataclass(frozen=True)
 class Shelf:
     folder: Path
-    room: int  # the bytes that this process may still write; 0 if no later kernel would read them
+    room: int  # up to which this process may fill it; 0 if no later kernel would read more
 
     def take(self, problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
         if not (file := self._file(problem, arithmetic)).exists():
@@ -34,19 +35,23 @@ class Shelf:
         return Expectation(tensors, stored["empty rows"]).to(problem.q.device)
 
     def put(self, problem: Problem, arithmetic: Arithmetic, expectation: Expectation) -> None:
-        if problem.keep is not None:  # each kernel drops other weights
+        if not self.room or problem.keep is not None:  # each kernel drops other weights
             return
         tensors = {"empty rows": expectation.empty_rows}
         for name, each in expectation.tensors.items():
             tensors |= {name: each.value, f"{name} sigma": each.sigma}
-        if (size := sum(each.nbytes for each in tensors.values())) > self.room:
-            return
-        self.room -= size
         file = self._file(problem, arithmetic)
         unfinished = file.with_suffix(f".{os.getpid()}")
         with contextlib.suppress(OSError, SafetensorError):  # the next kernel computes its own
-            save_file({name: x.cpu().contiguous() for name, x in tensors.items()}, unfinished)
-            unfinished.replace(file)
+            if self._reserve(sum(each.nbytes for each in tensors.values())):
+                save_file({name: x.cpu().contiguous() for name, x in tensors.items()}, unfinished)
+                unfinished.replace(file)
+
+    def _reserve(self, size: int) -> bool:
+        """All processes count in one file, which has a byte for each page that is taken."""
+        pages = size // _PAGE + 1
+        with open(self.folder / "taken", "ab") as taken:
+            return (taken.tell() + pages) * _PAGE <= self.room and bool(taken.write(b"." * pages))
 
     def _file(self, problem: Problem, arithmetic: Arithmetic) -> Path:
         key = f"{problem.case} {problem.dout is None} {arithmetic}"

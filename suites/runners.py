@@ -97,6 +97,7 @@ class Worker:
             threads=threads,
             check_case=check_case or partial(agreement.check_case, route=route),
         )
+        self._route = route
         self._live: _Live | None = None
         self._clock: Any = RawValue(worker.Clock)
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -133,6 +134,13 @@ class Worker:
         self.start()
         limit = patience.limit(first_call=not self.history, hurried=self.hurried)
         result = self._attempt(case, suspects, scope, limit)
+        if self._clock.fused and result.kind in FATAL and not self._route.obstacle:
+            self._route = dataclasses.replace(
+                self._route, obstacle="the fused path crashed or hung"
+            )
+            check_case = partial(agreement.check_case, route=self._route)
+            self._job = dataclasses.replace(self._job, check_case=check_case)
+            return self.check(case, suspects, scope)
         if (took := self._clock.longest) > patience.timeout and not result.failed:
             result = self._attempt(case, suspects, scope, patience.timeout)
             patience.was_late_once |= result.kind not in FATAL
@@ -176,6 +184,7 @@ class Worker:
         self.history.append(str(case))
         self._log.truncate(0)
         self._clock.longest, self._clock.trial, self._clock.variant = 0, b"", b""
+        self._clock.fused = False
         try:
             with contextlib.suppress(ConnectionError):  # the wait will find it dead
                 live.connection.send((case, list(suspects), scope))
@@ -206,6 +215,8 @@ class Worker:
         except BaseException:  # or its late answer would be taken for the next case's
             self.retire()
             raise
+        if self._clock.fused:  # it left the GPU unusable
+            result = dataclasses.replace(self._unanswered(case), kind="crash")
         if not isinstance(result, Result):
             raise RuntimeError(f"in a worker, on {case}:\n{result}")
         if result.kind == "crash":

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties import agreement, call, subject
+from attncheck.properties import agreement, call, fast_path, subject
 from attncheck.properties.result import Result
 from attncheck.properties.scope import Scope
 from attncheck.reference.arithmetic import Arithmetic
@@ -49,6 +49,7 @@ class Clock(ctypes.Structure):
         ("entered", ctypes.c_double),  # when the call in progress began, or 0 outside the kernel
         ("longest", ctypes.c_double),  # of the finished calls of this case, or 0 before the first
         ("compiling", ctypes.c_bool),
+        ("fused", ctypes.c_bool),  # the reference's fused path is at work
         ("trial", ctypes.c_char * 64),  # the one in progress
         ("variant", ctypes.c_char * 2048),  # the case that it runs, if that is another
     )
@@ -90,6 +91,7 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
         return
     call.WATCH.set(lambda: _timed(clock))
     subject.ANNOUNCE.set(partial(_announce, clock))
+    fast_path.IN_USE.set(partial(setattr, clock, "fused"))
     threading.Thread(target=_watch_for_compilers, args=(clock,), daemon=True).start()
     connection.send(None)
     while True:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from attncheck.properties import fast_path, inputs
 from attncheck.properties.agreement import check_case
 from attncheck.properties.route import Route
 from attncheck.properties.scope import Scope
+from attncheck.properties.shelf import Shelf
 from attncheck.reference.expected import expect
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.fused import budget, launch
@@ -167,7 +169,8 @@ def miscompiled(monkeypatch, result, factor, *, in_budget=False, where=...):
     ("result", "factor", "in_budget", "words"),
     [
         ("out", 1 + 1e-7, False, "values of out"),
-        ("dq", math.nan, False, "sums of dk"),
+        ("dq", math.nan, False, "not finite"),
+        ("dq", 1.0001, False, "sums of dk"),
         ("dk", 1.0001, False, "sums of dk"),
         ("dv", 1.0001, False, "sums of dv"),
         ("out", 100.0, True, "budget of out"),
@@ -191,6 +194,39 @@ def test_a_wrong_row_outside_the_sample_is_found_when_it_would_fail_a_kernel(mon
     found = check_case(tiled.attention, case, DEVICE, route=FUSED)
     assert found.status == "pass"
     assert "values of out" in found.fallback
+
+
+@pytest.mark.usefixtures("_probed")
+def test_what_was_found_wrong_is_not_shared(monkeypatch, tmp_path):
+    miscompiled(monkeypatch, "dbias", 2.0)
+    shared = Route("fused", shelf=Shelf(tmp_path, 2**20))
+    found = check_case(tiled.attention, SMALL.replace(bias="normal"), DEVICE, route=shared)
+    assert "values of dbias" in found.fallback
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("_probed")
+def test_a_budget_that_checks_nothing_is_given_up(monkeypatch):
+    monkeypatch.setattr(budget.totals, "summed_variance", lambda *given: given[2] * math.nan)
+    found = check_case(tiled.attention, SMALL.replace(sink_logits=True), DEVICE, route=FUSED)
+    assert "not finite" in found.fallback
+
+
+@pytest.mark.parametrize("fault", ["os.abort()", "spoil()"])
+def test_a_crash_in_the_fused_path_is_not_the_kernels(fault, command):
+    Path("mine.py").write_text(
+        "import os, attncheck\n"
+        "from attncheck.kernels import tiled\n"
+        "from attncheck.properties import fast_path\n"
+        "def spoil(*_): raise fast_path.Unavailable\n"
+        "@attncheck.kernel\n"
+        "def sound(q, k, v):\n"
+        f"    fast_path._watched, fast_path._require_usable = lambda *_: {fault}, spoil\n"
+        "    return tiled.attention(q, k, v)\n"
+    )
+    status, out, _ = command("run --kernel mine.py:sound --reference fused --cases 3")
+    assert status == 0
+    assert "took the plain path, since the fused path crashed or hung" in out
 
 
 def test_what_no_sample_shows_is_found_before_use(monkeypatch):

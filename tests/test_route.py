@@ -82,7 +82,14 @@ def test_the_next_kernel_takes_the_expectation_from_the_shelf(tmp_path, monkeypa
 )
 def test_what_is_not_shelved(kernel, case, room, tmp_path):
     check_case(kernel, case, CPU, route=Route(shelf=Shelf(tmp_path, room)))
-    assert not list(tmp_path.iterdir())
+    assert not any(each.stat().st_size for each in tmp_path.iterdir())
+
+
+def test_all_processes_share_the_shelfs_room(tmp_path):
+    for seed in range(5):
+        anew = Route(shelf=Shelf(tmp_path, 70_000))
+        check_case(tiled.attention, CASE.replace(seed=seed), CPU, route=anew)
+    assert 30_000 < sum(each.stat().st_size for each in tmp_path.iterdir()) <= 70_000
 
 
 def test_a_damaged_shelf_fails_no_sound_kernel(tmp_path):
@@ -90,7 +97,7 @@ def test_a_damaged_shelf_fails_no_sound_kernel(tmp_path):
     damaged = expect(problem, tiled.attention.arithmetic)
     damaged.tensors["dk"].value.mul_(2)
     shelf.put(problem, tiled.attention.arithmetic, damaged)
-    (file,) = tmp_path.iterdir()
+    (file,) = (each for each in tmp_path.iterdir() if each.name != "taken")
     for _ in range(2):
         result = check_case(tiled.attention, CASE, CPU, route=Route(shelf=shelf))
         assert (result.status, result.reference) == ("pass", None)

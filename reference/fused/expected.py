@@ -21,6 +21,9 @@ def expect(problem: Problem, arithmetic: Arithmetic) -> Expectation:
     launcher = Launcher(attention)
     values = Values(attention, launcher)
     variances = Budget(attention, launcher, values, roundings).variances
+    # An element without a finite sigma would go unchecked.
+    if not sum(each.amax() for name, each in variances.items() if name != "lse") < torch.inf:
+        raise Disagreement("in a budget that is not finite")
     if attention.dout is not None:
         results = values.results
         _balance("dk", attention.k, results["dq"] * attention.q, results, variances)

@@ -151,6 +151,8 @@ class Launcher:
     def _matrix(self, matrix: Tensor | None, dtype: torch.dtype) -> Matrix:
         if matrix is None:
             matrix = self._attention.q.new_empty((1, 1, 1, 1), dtype=dtype)
+        if matrix.data_ptr() % 16:  # Triton would compile another variant for it
+            matrix = matrix.clone()
         strides = [matrix.stride(axis) * (matrix.shape[axis] > 1) for axis in range(4)]
         return Matrix(matrix.view(dtype), self.table(strides, torch.int64))
 
