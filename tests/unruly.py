@@ -67,9 +67,9 @@ def _abort_once_then_wait():
 
 
 def _stall_the_harness():
-    from attncheck.properties import judging
+    from attncheck.properties import route
 
-    judging.expect = lambda *_: time.sleep(600)
+    route.expect = lambda *_: time.sleep(600)
 
 
 aborts_once = doing(_abort_once_then_wait)
