@@ -69,7 +69,7 @@ def _abort_once_then_wait():
 def _stall_the_harness():
     from attncheck.properties import route
 
-    route.expect = lambda *_: time.sleep(600)
+    route.expect = lambda *_, **__: time.sleep(600)
 
 
 aborts_once = doing(_abort_once_then_wait)
