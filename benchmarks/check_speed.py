@@ -109,9 +109,10 @@ def _measure(prepare, case, device):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         return time.perf_counter() - started, (peak - before) / 2**30, False
     torch.cuda.set_device(device)
-    prepare(case.replace(seq_q=min(case.max_q, 8192), seq_k=min(case.max_k, 8192)), device)()
-    if case.scores < 2**34:  # beyond that, it is enough to have compiled
+    if case.scores < 2**34:
         work()
+    else:  # it is enough to have compiled
+        prepare(case.replace(seq_q=8192, seq_k=8192), device)()
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before, started = torch.cuda.memory_allocated(), time.perf_counter()

@@ -46,6 +46,11 @@ def largest(tensor):
     return float(tensor.nan_to_num(0, 0, 0).abs().max())
 
 
+def scale_of(expected, case):
+    """Where terms cancel, it is theirs: the size of which sigma is one rounding."""
+    return max(largest(expected.value), largest(expected.sigma) / FORMATS[case.dtype].unit)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
@@ -61,8 +66,8 @@ def main():
         fast_path.require_agreement(fast.tensors, plain)
         confirmed += not all(x.passed for x in measured(got, fast, problem.case).values())
         for name, right in plain.items():
-            ours, unit = fast.tensors[name], FORMATS[problem.case.dtype].unit
-            if scale := max(largest(right.value), largest(right.sigma) / unit):
+            ours = fast.tensors[name]
+            if scale := scale_of(right, problem.case):
                 gaps[name].append(largest(ours.value - right.value) / scale)
             if (finite := right.sigma.isfinite() & (right.sigma > 0)).any():
                 ratio = (ours.sigma / right.sigma)[finite]

@@ -5,14 +5,12 @@
 By default it builds the kernels of two cases. `--all` builds every variant. Nothing is launched.
 """
 
-import argparse
 import itertools
-import sys
 from unittest.mock import patch
 
 import torch
 import triton
-from triton_compile import KIB, TARGETS, Driver
+from triton_compile import Driver, main
 
 from attncheck import Arithmetic, Case
 from attncheck.properties import inputs
@@ -48,27 +46,15 @@ def build(target, text, prescaled):
     return built
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=list(TARGETS))
-    parser.add_argument("--all", action="store_true")
-    options, too_large, seen = parser.parse_args(), 0, set()
-    for target in options.targets:
-        triton.runtime.driver.set_active(Driver(target))
-        limit = TARGETS[target][1]
-        for case in all_cases() if options.all else SOME_CASES:
-            for compiled, form in (x for x in build(target, *case) if x[0].hash not in seen):
+def kernels_for(target, is_all):
+    triton.runtime.driver.set_active(Driver(target))
+    seen = set()
+    for text, prescaled in all_cases() if is_all else SOME_CASES:
+        for compiled, form in build(target, text, prescaled):
+            if compiled.hash not in seen:
                 seen.add(compiled.hash)
-                shared = compiled.metadata.shared
-                too_large += shared > limit
-                print(
-                    f"{target} {form.result}:{'budget' if form.budget else 'value'} "
-                    f"{shared / KIB:.0f} of {limit // KIB} KiB "
-                    f"{'fits' if shared <= limit else 'TOO LARGE'}: {case[0]}",
-                    flush=True,
-                )
-    sys.exit(1 if too_large else 0)
+                yield f"{form.result}:{'budget' if form.budget else 'value'}", compiled, text
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, kernels_for)

@@ -93,20 +93,25 @@ def build(target, cases):
         built.clear()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def kernels_for(target, is_all):
+    cases = (all_cases if is_all else some_cases)(hardware.Hardware(target, 1).fp8_formats)
+    return ((compiled.name, compiled, text) for text, compiled, _ in build(target, cases))
+
+
+def main(description, kernels_for):
+    """`kernels_for` gives each compiled kernel between its name and its case."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("targets", nargs="*", default=list(TARGETS))
     parser.add_argument("--all", action="store_true")
     options, too_large = parser.parse_args(), 0
     for target in options.targets:
         limit, started = TARGETS[target][1], time.monotonic()
-        cases = (all_cases if options.all else some_cases)(hardware.Hardware(target, 1).fp8_formats)
-        for text, compiled, _ in build(target, cases):
+        for name, compiled, text in kernels_for(target, options.all):
             shared = compiled.metadata.shared
             too_large += shared > limit
             verdict = "fits" if shared <= limit else "TOO LARGE"
             print(
-                f"{target} {compiled.name} {shared / KIB:.0f} of {limit // KIB} KiB {verdict} "
+                f"{target} {name} {shared / KIB:.0f} of {limit // KIB} KiB {verdict} "
                 f"({time.monotonic() - started:.0f} s): {text}",
                 flush=True,
             )
@@ -114,4 +119,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, kernels_for)

@@ -71,9 +71,11 @@ class Plan:
         self.suite, self._most_fixed = self._settings(device)
         if self.suite.cases:
             stream.require_possible(self.suite)
-        shortages = [memory.shortage(x, self.route.device or device) for x in self.suite.include]
-        if shortages and all(shortages):
-            raise InputError(f"{self.suite.name}: {self.suite.include[0]}: {shortages[0]}")
+        include, room = self.suite.include, self.route.device or device
+        if include and all(memory.shortage(x, room) for x in include):
+            raise InputError(
+                f"{self.suite.name}: {include[0]}: {memory.shortage(include[0], room)}"
+            )
         given = request.kernels or (self.earlier.kernels() if self.earlier else ())
         kernels = [registry.resolve(x, device) for x in given or registry.defaults(device)]
         if not given and self.suite.cases:  # of the defaults, those that the suite is for

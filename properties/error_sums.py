@@ -73,8 +73,7 @@ def _pieces(got: Tensor, expected: Expected) -> Iterator[tuple[int, Tensor, Expe
     step = max(1, PIECE_ELEMENTS // each)
     for first in range(0, len(got), step):
         some = first if step == 1 else slice(first, first + step)
-        part = Expected(expected.value[some], expected.sigma[some])
-        for start, piece, its in _pieces(got[some], part):
+        for start, piece, its in _pieces(got[some], expected.at(some)):
             yield first * each + start, piece, its
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from attncheck.properties import inputs
 from attncheck.properties.memory import is_out_of_memory
 from attncheck.properties.noise import Noise
-from attncheck.properties.raised import headline
+from attncheck.properties.raised import device_fault, headline
 from attncheck.reference import heads
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
@@ -48,7 +48,9 @@ def expectation(problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
     except Disagreement as error:
         distrust(device, error)
     except Exception as error:  # whatever a compiler raises
-        _require_usable(device)
+        if device_fault(device):
+            advice = "the fused reference left the GPU unusable; try --reference plain"
+            raise Unavailable(advice) from error
         if is_out_of_memory(error):
             IN_USE.get()(False)
             raise
@@ -59,17 +61,6 @@ def expectation(problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
 
 def distrust(device: torch.device, error: Disagreement) -> None:
     DISTRUSTED[device] = f"the fused path disagreed with the plain one: {error}"
-
-
-def _require_usable(device: torch.device) -> None:
-    try:
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            return
-        raise Unavailable(
-            "the fused reference left the GPU unusable; try --reference plain"
-        ) from error
 
 
 def _fused(problem: Problem, arithmetic: Arithmetic) -> Expectation:
@@ -89,17 +80,14 @@ def _watched(problem: Problem, arithmetic: Arithmetic) -> Expectation:
     _probe(_miniature(problem), arithmetic, device)
 
     head = Noise(case.seed, device).pick("checked head", case.heads_kv)
-    sample = _sample(heads.part(problem, head, head + 1), arithmetic)  # while memory is free
-    found = heads.by_heads(partial(_fused, arithmetic=arithmetic), problem)
     rows = list(sampled_rows(case.replace(sample_rows=SPOT_ROWS)))
+    sample = _sample(heads.part(problem, head, head + 1), rows, arithmetic)  # while memory is free
+    found = heads.by_heads(partial(_fused, arithmetic=arithmetic), problem)
 
     def chosen(tensor: Tensor) -> Tensor:
         return heads.share(tensor, head, head + 1, case.heads_kv)[:, :, rows]
 
-    tensors = {name: found.tensors[name] for name in sample}
-    require_agreement(
-        {name: Expected(chosen(x.value), chosen(x.sigma)) for name, x in tensors.items()}, sample
-    )
+    require_agreement({name: found.tensors[name].mapped(chosen) for name in sample}, sample)
     return found
 
 
@@ -115,16 +103,15 @@ def require_agreement(fast: dict[str, Expected], plain: dict[str, Expected]) -> 
                 raise Disagreement(f"in the budget of {name}")
 
 
-def _sample(problem: Problem, arithmetic: Arithmetic) -> dict[str, Expected]:
+def _sample(problem: Problem, rows: list[int], arithmetic: Arithmetic) -> dict[str, Expected]:
     """The plain path's results for a few queries."""
-    case = problem.case.replace(sample_rows=SPOT_ROWS)
-    rows, dout = list(sampled_rows(case)), problem.dout
+    case, dout = problem.case.replace(sample_rows=SPOT_ROWS), problem.dout
     if dout is not None:
         dout, whole = torch.zeros_like(dout), dout
         dout[:, :, rows] = whole[:, :, rows]
     found = expect(dataclasses.replace(problem, case=case, dout=dout), arithmetic).tensors
     return {
-        name: Expected(each.value[:, :, rows], each.sigma[:, :, rows])
+        name: each.mapped(lambda tensor: tensor[:, :, rows])
         for name, each in found.items()
         if name in ("out", "lse", "dq")
     }

@@ -1,6 +1,7 @@
 """What an exception from a kernel's call means for the case."""
 
 import traceback
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +24,19 @@ def result_of_raising(kernel: str, case: Case, error: BaseException) -> Result:
         message = f"the kernel ran out of memory: {headline(error)}"
         return result(status="oom", ran_out="kernel", message=message)
     return result(status="fail", kind="error", message=_describe(error))
+
+
+def device_fault(device: torch.device) -> str | None:
+    """After a fault such as an illegal access, every call on a GPU fails with this error."""
+    try:
+        if device.type == "cuda":
+            # A launch that failed in another library leaves its error for torch's next one.
+            with suppress(RuntimeError):
+                torch.ones(1, device=device)
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
 
 
 def is_from_a_call(error: BaseException) -> bool:

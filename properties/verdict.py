@@ -18,10 +18,6 @@ from attncheck.reference.case import Case
 from attncheck.reference.expected import Expected
 
 
-def measure(name: str, got: Tensor, expected: Expected, case: Case) -> Measurement:
-    return measure_all({name: (got, expected)}, case)[name]
-
-
 def measure_all(results: dict[str, tuple[Tensor, Expected]], case: Case) -> dict[str, Measurement]:
     return {
         name: _measurement(name, sums, results[name][1].value.shape, case)
@@ -55,7 +51,7 @@ def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: Case) -> M
 def heat_map(name: str, got: Tensor, expected: Expected, worst: tuple[int, ...]) -> HeatMap:
     """Of the head that holds the worst element, or of all heads if each has one column."""
     place = worst[: {"lse": 1, "dsink": 0}.get(name, 2)]
-    z = errors(got[place], Expected(expected.value[place], expected.sigma[place]))[1].abs()
+    z = errors(got[place], expected.at(place))[1].abs()
     axes = AXES[name][len(place) :]
     if name == "lse":
         z = z[..., 0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,12 @@ class Expected:
     value: Tensor
     sigma: Tensor
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Expected":
+        return Expected(change(self.value), change(self.sigma))
+
+    def at(self, index: Any) -> "Expected":
+        return Expected(self.value[index], self.sigma[index])
+
 
 @dataclass
 class Expectation:
@@ -43,9 +50,7 @@ class Expectation:
         return True
 
     def to(self, device: torch.device) -> "Expectation":
-        moved = {
-            x: Expected(y.value.to(device), y.sigma.to(device)) for x, y in self.tensors.items()
-        }
+        moved = {name: x.mapped(lambda y: y.to(device)) for name, x in self.tensors.items()}
         return Expectation(moved, self.empty_rows.to(device))
 
 

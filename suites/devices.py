@@ -3,7 +3,7 @@
 import platform
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -82,19 +82,6 @@ def _driver() -> str | None:
     except OSError:
         return None
     return match[0] if match else None
-
-
-def poison(device: torch.device) -> str | None:
-    """After a fault such as an illegal access, every call on a GPU fails with this error."""
-    try:
-        if device.type == "cuda":
-            # A launch that failed in another library leaves its error for torch's next one.
-            with suppress(RuntimeError):
-                torch.ones(1, device=device)
-            torch.cuda.synchronize(device)
-    except RuntimeError as error:
-        return str(error).partition("\n")[0]
-    return None
 
 
 def current(device: torch.device) -> AbstractContextManager[Any]:

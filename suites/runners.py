@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties import agreement
+from attncheck.properties import agreement, raised
 from attncheck.properties.result import FATAL, Result
 from attncheck.properties.route import AUTO, Route
 from attncheck.properties.scope import VALUES_ONLY, Scope
@@ -45,7 +45,7 @@ class InProcess:
         self.note: Callable[[Case], None] = lambda _: None
 
     def start(self) -> None:
-        if devices.poison(self.device):
+        if raised.device_fault(self.device):
             raise Unavailable("an earlier case left the GPU unusable in this process")
 
     def check(

@@ -21,12 +21,12 @@ from typing import Any
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties import agreement, call, fast_path, subject
+from attncheck.properties import agreement, call, fast_path, raised, subject
 from attncheck.properties.result import Result
 from attncheck.properties.scope import Scope
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
-from attncheck.suites import devices, portable
+from attncheck.suites import portable
 
 # A kernel that is in one of these is compiling, or waiting for another process to.
 _COMPILERS = (
@@ -127,10 +127,10 @@ def check(
     try:
         result = check_case(kernel, case, device, suspects, scope)
         is_settled = result.measurements and not scope.diagnose
-        if is_settled or not (fault := devices.poison(device)):
+        if is_settled or not (fault := raised.device_fault(device)):
             return result
     except RuntimeError:
-        if not (fault := devices.poison(device)):
+        if not (fault := raised.device_fault(device)):
             raise
         result = Result(kernel=kernel.name, case=kernel.adopt(case), status="fail")
     # Whichever call happened to come next raised some error of its own, which says less.

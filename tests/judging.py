@@ -9,6 +9,7 @@ from attncheck.kernels import registry, tiled
 from attncheck.properties.agreement import check_case
 from attncheck.properties.scope import Scope, members
 from attncheck.properties.trials import TRIALS
+from attncheck.properties.verdict import measure_all
 from attncheck.suites import suite, units
 
 CPU = torch.device("cpu")
@@ -23,6 +24,10 @@ def tried(kernel, case, *names, device=CPU):
     """With every trial of those properties, or of all."""
     scope = Scope(names=members(names or ["all"]), most=len(TRIALS))
     return check_case(registry.resolve(kernel, device), Case.parse(case), device, (), scope)
+
+
+def measure(name, got, expected, case):
+    return measure_all({name: (got, expected)}, case)[name]
 
 
 def tiled_with(change=lambda arguments: {}, finish=lambda out, lse: (out, lse)):

@@ -6,13 +6,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import CPU, judge, tiled_with
+from judging import CPU, judge, measure, tiled_with
 
 import attncheck
 from attncheck import Arithmetic, InputError, strategies
 from attncheck.kernels import sound, tiled
 from attncheck.properties import inputs
-from attncheck.properties.verdict import measure
 from attncheck.reference.expected import expect
 
 STRICT = Arithmetic(fast_exp=False, fast_tanh=False)

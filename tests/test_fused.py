@@ -12,6 +12,7 @@ from judging import scaled_gradient, tiled_with
 
 pytest.importorskip("triton")
 
+from fused_agreement import largest, scale_of
 from test_triton import compiling
 
 import attncheck
@@ -23,7 +24,6 @@ from attncheck.properties.route import Route
 from attncheck.properties.scope import Scope
 from attncheck.properties.shelf import Shelf
 from attncheck.reference.expected import expect
-from attncheck.reference.formats import FORMATS
 from attncheck.reference.fused import budget, launch
 from attncheck.reference.fused import expected as fused
 from attncheck.suites import devices
@@ -59,10 +59,6 @@ def both(case, arithmetic=ARITHMETICS[0]):
     assert torch.equal(fast.empty_rows, plain.empty_rows)
     fast_path.require_agreement(fast.tensors, plain.tensors)
     return fast.tensors, plain.tensors
-
-
-def largest(tensor):
-    return tensor.nan_to_num(0, 0, 0).abs().max()
 
 
 @pytest.mark.parametrize(
@@ -101,9 +97,7 @@ def test_drawn_cases_agree(data, arithmetic):
     case = data.draw(strategies.cases(**sizes))
     fast, plain = both(case, arithmetic)
     for name, right in plain.items():
-        # Where terms cancel, the scale is theirs: that of which sigma is one rounding.
-        scale = max(largest(right.value), largest(right.sigma) / FORMATS[case.dtype].unit)
-        assert largest(fast[name].value - right.value) <= 1e-12 * scale, name
+        assert largest(fast[name].value - right.value) <= 1e-12 * scale_of(right, case), name
 
 
 def test_hidden_tiles_are_not_visited(monkeypatch):
@@ -212,16 +206,15 @@ def test_a_budget_that_checks_nothing_is_given_up(monkeypatch):
     assert "not finite" in found.fallback
 
 
-@pytest.mark.parametrize("fault", ["os.abort()", "spoil()"])
+@pytest.mark.parametrize("fault", ["os.abort()", "1 / 0"])
 def test_a_crash_in_the_fused_path_is_not_the_kernels(fault, command):
     Path("mine.py").write_text(
         "import os, attncheck\n"
         "from attncheck.kernels import tiled\n"
         "from attncheck.properties import fast_path\n"
-        "def spoil(*_): raise fast_path.Unavailable\n"
         "@attncheck.kernel\n"
         "def sound(q, k, v):\n"
-        f"    fast_path._watched, fast_path._require_usable = lambda *_: {fault}, spoil\n"
+        f"    fast_path._watched, fast_path.device_fault = lambda *_: {fault}, lambda _: 'lost'\n"
         "    return tiled.attention(q, k, v)\n"
     )
     status, out, _ = command("run --kernel mine.py:sound --reference fused --cases 3")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import given, settings
-from judging import CPU, tiled_with
+from judging import CPU, measure, tiled_with
 from test_reference import problem_of
 
 import attncheck
@@ -18,7 +18,6 @@ from attncheck.properties import error_sums, inputs, route
 from attncheck.properties.agreement import check_case
 from attncheck.properties.route import Reference, Route
 from attncheck.properties.shelf import Shelf
-from attncheck.properties.verdict import measure
 from attncheck.reference import heads
 from attncheck.reference.expected import Expected, expect
 from attncheck.suites import devices

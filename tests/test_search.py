@@ -9,9 +9,10 @@ from judging import drawn, judge, scaled_gradient
 import attncheck
 from attncheck import CheckFailed, Unsupported
 from attncheck.kernels import faults, tiled
+from attncheck.properties import raised
 from attncheck.properties.shrink import shrink
 from attncheck.reference.features import features_of
-from attncheck.suites import devices, search
+from attncheck.suites import search
 
 
 def failing(kernel, cases=150, **options):
@@ -109,7 +110,7 @@ def test_a_poisoned_device_is_blamed_on_one_case(monkeypatch):
             raise RuntimeError("an illegal memory access was encountered")
         return tiled.attention(q, k, v)
 
-    monkeypatch.setattr(devices, "poison", lambda device: "illegal access" * (len(calls) >= 3))
+    monkeypatch.setattr(raised, "device_fault", lambda device: "illegal access" * (len(calls) >= 3))
     report = failing(attention, properties="values")
     assert (len(calls), report.counts["pass"], report.counts["fail"]) == (3, 2, 1)
     assert "unusable" in report.text

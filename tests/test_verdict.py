@@ -3,11 +3,10 @@
 import pytest
 import torch
 from hypothesis import given, settings
-from judging import judge, scaled_gradient, tiled_with
+from judging import judge, measure, scaled_gradient, tiled_with
 
 from attncheck import Case, strategies
 from attncheck.properties.measurement import WORST_LIMIT
-from attncheck.properties.verdict import measure
 from attncheck.reference.expected import Expected
 
 BASE = "heads_q=4 heads_kv=2 seq_q=40 seq_k=70 head_dim=32"

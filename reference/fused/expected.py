@@ -16,7 +16,7 @@ from attncheck.reference.roundings import Roundings
 
 @torch.no_grad()
 def expect(problem: Problem, arithmetic: Arithmetic) -> Expectation:
-    """As the plain `expect`, with sigmas that are no larger. It computes every row."""
+    """As the plain `expect`, with mostly smaller sigmas. It computes every row."""
     attention, roundings = Attention(problem), Roundings(arithmetic, problem.case)
     launcher = Launcher(attention)
     values = Values(attention, launcher)

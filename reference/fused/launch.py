@@ -1,6 +1,5 @@
 """Laying out a problem for the fused kernels, and launching them."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +26,6 @@ class Launcher:
         self._case, widest = case, max(case.head_dim, case.value_dim)
         self._depth = 128 if 64 < widest <= 128 and _is_roomy(self._device) else 64
         self._width = _whole(widest, self._depth)
-        self._padded_q, self._padded_k = _whole(case.max_q, TILE), _whole(case.max_k, TILE)
 
         mask, mask_group = problem.mask, int(problem.mask is not None)
         if problem.topk_indices is not None:
@@ -40,8 +38,8 @@ class Launcher:
             batch=case.batch,
             heads=case.heads_q,
             group=case.group,
-            padded_q=self._padded_q,
-            padded_k=self._padded_k,
+            padded_q=_whole(case.max_q, TILE),
+            padded_k=_whole(case.max_k, TILE),
             steps=self._width // self._depth,
             left=far if left is None else min(left, far),
             right=far if right is None else min(right, far),
@@ -107,8 +105,7 @@ class Launcher:
         else:
             found = tuple(new((*shape, self._width), dtype=self._dtype) for _ in range(sums))
             programs *= self._width // form.columns
-        on_gpu = self._device.type == "cuda"
-        with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+        with torch.cuda.device_of(self._attention.q):
             run(kernel, programs, (self._job, *arguments, found, per_row), form)
         if result == "dbias":
             return list(found), []
