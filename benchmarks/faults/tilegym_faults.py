@@ -109,15 +109,39 @@ def gemma_sees_keys_past_the_end(keys):
     return error(gemma(q * 0, k, v, causal=True), exact(q * 0, k, v, visible=visible))
 
 
-@fault(control=64, trigger=36)
-def gemma_pads_the_head_dim_with_nan(dim):
-    """It loads tiles whose padding is undefined. Here NaN lies after each tensor."""
-    q, k, v = qkv(1, 31, dim, heads=4)
-    gemma(q * torch.nan, k * torch.nan, v * torch.nan, dim**-0.5)
-    for n, each in enumerate(tensors := [q, k, v]):
-        memory = torch.full((2**16,), torch.nan).to(each)
-        tensors[n] = memory[: each.numel()].view_as(each).copy_(each)
-    return error(gemma(*tensors, dim**-0.5), exact(q, k, v, dim**-0.5))
+def unaligned(tensor, shift=1):
+    """A copy that starts that many elements into each row of a tensor of NaN."""
+    *outer, tokens, dim = tensor.shape
+    memory = tensor.new_full((*outer, tokens + 128, dim + shift), torch.nan)
+    return memory[..., :tokens, shift:].copy_(tensor)
+
+
+def after_other_work(call):
+    """A product of NaNs leaves them in registers and shared memory, where padding is undefined."""
+    call()
+    nan = torch.full((4096, 4096), torch.nan, dtype=torch.bfloat16, device="cuda")
+    torch.mm(nan, nan)
+    return call()
+
+
+@fault(control=128, trigger=86, of=(gemma, decode, gemma_decode))
+def head_dim_is_padded_with_nan(attend, dim):
+    q, k, v = map(unaligned, qkv(1, 256, dim, heads=256))
+    return error(after_other_work(lambda: attend(q, k, v, dim**-0.5)), exact(q, k, v, dim**-0.5))
+
+
+@fault(control=8, trigger=1)
+def gemma_decode_pads_an_unaligned_cache_with_nan(shift):
+    q, k, v = (unaligned(each, shift) for each in qkv(1, 31, heads=256))
+    return error(after_other_work(lambda: gemma_decode(q, k, v)), exact(q, k, v))
+
+
+@fault(control=8, trigger=1)
+def mla_decode_pads_an_unaligned_cache_with_nan(shift):
+    q, kv, _ = qkv(5, 1, 512, heads=256)
+    qpe, kpe, kv = q[0, ..., :64] * 0, kv[0, ..., :64] * 0, unaligned(kv, shift)
+    got = after_other_work(lambda: ops.mla_decoding(q[0], qpe, kv[0], kpe, sm_scale=0.04))
+    return error(got[0], exact(q, kv, kv, 0.04))
 
 
 @fault(control=128, trigger=64, of=(decode, gemma_decode))

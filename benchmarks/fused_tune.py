@@ -1,0 +1,76 @@
+"""Time candidate tiles for the fused reference on this GPU, to choose those in its `launch.py`.
+
+    python benchmarks/fused_tune.py [CASE...]
+
+Candidates are compiled side by side, and then timed one at a time. The five fastest are shown.
+"""
+
+import functools
+import itertools
+import multiprocessing
+import os
+import sys
+from collections import defaultdict
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.runtime.errors import OutOfResources
+
+from attncheck import Arithmetic, Case
+from attncheck.properties import inputs
+from attncheck.reference.fused import expected, launch
+
+CASES = ["heads_q=4 seq_q=8192 head_dim=128 causal=true"]
+SHAPES = {  # own, other, warps
+    False: [(32, 32, 2), (32, 16, 2), (32, 32, 4), (64, 16, 4), (64, 32, 4), (128, 16, 8), (128, 32, 8), (32, 64, 4), (32, 64, 8)],
+    True: [(64, 16, 4), (64, 32, 4), (64, 64, 4), (128, 16, 8), (128, 32, 8)],
+}
+
+
+@functools.cache
+def launches(text):
+    """The arguments of each call of `launch.run`."""
+    with patch.object(launch, "run", wraps=launch.run) as run:
+        expected.expect(inputs.build(Case.parse(text), torch.device("cuda")), Arithmetic())
+    return [call.args for call in run.call_args_list]
+
+
+def candidates(text):
+    for number, (*_, form) in enumerate(launches(text)):
+        widths = {64, form.depth} if form.budget else {form.depth}
+        for shape, columns, stages in itertools.product(SHAPES[form.budget], widths, (1, 2)):
+            changes = dict(zip(("own", "other", "warps"), shape, strict=True))
+            yield text, number, form._replace(**changes, columns=columns, stages=stages)
+
+
+def launcher(text, number, form):
+    kernel, programs, arguments, usual = launches(text)[number]
+    programs = programs * usual.own * usual.columns // (form.own * form.columns)
+    return functools.partial(launch.run, kernel, programs, arguments, form)
+
+
+def fits(candidate):
+    try:
+        launcher(*candidate)()
+    except (OutOfResources, RuntimeError):
+        return False
+    return True
+
+
+def main():
+    everything = [each for text in sys.argv[1:] or CASES for each in candidates(text)]
+    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+        usable = pool.map(fits, everything, chunksize=1)
+    times = defaultdict(list)
+    for text, number, form in itertools.compress(everything, usable):
+        taken = triton.testing.do_bench(launcher(text, number, form), 1, 5, return_mode="median")
+        tile = f"{form.own}x{form.other}x{form.columns} w{form.warps} s{form.stages}"
+        times[text, form.result, "budget" if form.budget else "value"].append((taken, tile))
+    print(torch.cuda.get_device_name())
+    for key, found in times.items():
+        print(*key, *(f"| {tile} {taken:.2f} ms" for taken, tile in sorted(found)[:int(os.environ.get("TOP", 5))]))
+
+
+if __name__ == "__main__":
+    main()
