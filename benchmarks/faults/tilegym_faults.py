@@ -109,7 +109,7 @@ def gemma_sees_keys_past_the_end(keys):
     return error(gemma(q * 0, k, v, causal=True), exact(q * 0, k, v, visible=visible))
 
 
-def unaligned(tensor, shift=1):
+def amid_nan(tensor, shift):
     """A copy that starts that many elements into each row of a tensor of NaN."""
     *outer, tokens, dim = tensor.shape
     memory = tensor.new_full((*outer, tokens + 128, dim + shift), torch.nan)
@@ -126,20 +126,20 @@ def after_other_work(call):
 
 @fault(control=128, trigger=86, of=(gemma, decode, gemma_decode))
 def head_dim_is_padded_with_nan(attend, dim):
-    q, k, v = map(unaligned, qkv(1, 256, dim, heads=256))
+    q, k, v = (amid_nan(each, 0) for each in qkv(1, 31, dim, heads=256))
     return error(after_other_work(lambda: attend(q, k, v, dim**-0.5)), exact(q, k, v, dim**-0.5))
 
 
 @fault(control=8, trigger=1)
 def gemma_decode_pads_an_unaligned_cache_with_nan(shift):
-    q, k, v = (unaligned(each, shift) for each in qkv(1, 31, heads=256))
+    q, k, v = (amid_nan(each, shift) for each in qkv(1, 31, heads=256))
     return error(after_other_work(lambda: gemma_decode(q, k, v)), exact(q, k, v))
 
 
 @fault(control=8, trigger=1)
 def mla_decode_pads_an_unaligned_cache_with_nan(shift):
     q, kv, _ = qkv(5, 1, 512, heads=256)
-    qpe, kpe, kv = q[0, ..., :64] * 0, kv[0, ..., :64] * 0, unaligned(kv, shift)
+    qpe, kpe, kv = q[0, ..., :64] * 0, kv[0, ..., :64] * 0, amid_nan(kv, shift)
     got = after_other_work(lambda: ops.mla_decoding(q[0], qpe, kv[0], kpe, sm_scale=0.04))
     return error(got[0], exact(q, kv, kv, 0.04))
 

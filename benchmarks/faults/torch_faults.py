@@ -82,6 +82,14 @@ def token_offsets_wrap(attend, stride):
     return error(attend(q, k, v), exact(q, k, v))
 
 
+@fault(control=2**16, trigger=2**31 + 2**17)
+def dynamic_head_offsets_wrap(stride):
+    q, k, v = qkv(384, 384, heads=2, heads_kv=1)
+    blocks = create_block_mask(lambda b, h, i, j: j <= i + 362, 1, 1, 384, 384)
+    got = flex(*far_apart([q], 1, stride), k, v, dynamic=True, block_mask=blocks)
+    return error(got, exact(q, k, v, visible=band(q, k, None, 362)))
+
+
 @fault(control=2**20, trigger=2**23)
 def flex_decode_does_not_compile_with_long_offsets(stride):
     q, k, v = qkv(1, 384)
