@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from attncheck.kernels.contract import Kernel, kernel
+from attncheck.kernels.dispatch import Watcher
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.fields import MAX_HEAD_DIM
@@ -166,11 +166,11 @@ def _adapter(backend: SDPBackend, **declarations: Any) -> Kernel:
     )
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(Watcher):
     """Keeps the results of one fused operator."""
 
     def __init__(self, operator: str, results: list[Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._operator, self._results = operator, results
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

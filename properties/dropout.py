@@ -54,7 +54,7 @@ def rate_fault(problem: Problem) -> str | None:
     """Why the mask cannot have come from `dropout_p`, or None if it can."""
     assert problem.keep is not None
     visible = Visibility(problem).visible(slice(None)).expand_as(problem.keep)
-    count, dropped = int(visible.sum()), int((visible & ~problem.keep).sum())
+    count, dropped = torch.stack([visible.sum(), (visible & ~problem.keep).sum()]).tolist()
     p = problem.case.dropout_p
     if not is_unlikely(dropped, count, p, RATE_STEP):
         return None

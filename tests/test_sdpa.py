@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from judging import CPU, judge
@@ -44,3 +47,12 @@ def test_a_silent_fallback_is_noticed(monkeypatch):
     result = judge("sdpa-flash", "seq_q=8", CPU)
     assert result.status == "declined"
     assert "did not run" in result.message
+
+
+def test_a_check_does_not_import_the_compiler():
+    code = (
+        "import sys, attncheck\n"
+        "assert attncheck.check_case('sdpa-flash', 'seq_q=5', properties='memory').passed\n"
+        "sys.exit('torch._dynamo' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import attncheck
+from attncheck.kernels.dispatch import Watcher
 
 # Without this, torch refuses the architectures that AOTriton calls experimental.
 os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
@@ -89,7 +89,7 @@ def attention(
         raise attncheck.Unsupported("torch documents is_causal with attn_mask as an error")
     _prefer_aotriton()
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    watch = _Watch()  # type: ignore[no-untyped-call]
+    watch = _Watch()
     with _declining(), _seeded(q.device, seed if dropout_p else None), sdpa_kernel(backends), watch:
         out = scaled_dot_product_attention(
             q, k, v, bias, dropout_p, causal, scale=scale, enable_gqa=q.shape[1] > k.shape[1]
@@ -133,7 +133,7 @@ def _prefer_aotriton() -> None:
     torch.backends.cuda.preferred_rocm_fa_library("aotriton")
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(Watcher):
     """Keeps the fused operator's results, of which the public function returns only the first."""
 
     results: tuple[Any, ...] = ()

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from attncheck.kernels.dispatch import Watcher
 from attncheck.properties.layouts import bytes_of
 
 BAND = 4096  # bytes
@@ -22,18 +22,14 @@ _M_PERTURB = -6  # glibc's option to fill what malloc returns with the complemen
 _SMALL_BLOCK = 2**20  # torch's GPU allocator takes a larger request from another pool
 
 
-class _Allocations(TorchDispatchMode):
+class _Allocations(Watcher):
     """It sees what Python and C++ extensions ask of torch, but not the inside of an operator."""
 
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._device = device
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which spares each worker the import of torch's compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

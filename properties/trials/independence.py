@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from scipy import fft
 from torch import Tensor
 
 from attncheck.properties import dropout
@@ -26,18 +27,19 @@ _STRIPE = 16
 _FEWEST = 64  # visible weights; with fewer, even equal masks could be chance
 
 # Whether each weight was dropped, and whether that is known because its key is visible.
-Fates = tuple[Tensor, Tensor]
+Fates = tuple[NDArray[np.bool_], NDArray[np.bool_]]
 
 
 def _fates(subject: Subject, keep: Tensor) -> Fates:
     rows = max(64, _MOST_WEIGHTS // keep[:, :, 0].numel())
     keep = keep[:, :, :rows]
     known = Visibility(subject.problem).visible(slice(rows))[..., : keep.shape[3]].expand_as(keep)
-    require(known.sum() >= _FEWEST)
-    return (known & ~keep).cpu(), known.cpu()
+    dropped, visible = torch.stack([known & ~keep, known]).cpu().numpy()
+    require(np.count_nonzero(visible) >= _FEWEST)
+    return dropped, visible
 
 
-def _at(fates: Fates, index: Sequence[slice | Tensor]) -> Fates:
+def _at(fates: Fates, index: Sequence[slice]) -> Fates:
     return fates[0][(*index,)], fates[1][(*index,)]
 
 
@@ -46,7 +48,7 @@ def _slack(p: float) -> float:
     return max(dropout.RATE_STEP, min(p, 1 - p) / 4)
 
 
-def _rare(fates: Fates, p: float) -> Tensor:
+def _rare(fates: Fates, p: float) -> NDArray[np.bool_]:
     dropped, known = fates
     return dropped if p <= 0.5 else known & ~dropped
 
@@ -67,19 +69,18 @@ def _go_together(dropped: ArrayLike, count: ArrayLike, p: float) -> NDArray[np.b
 
 def _dependence(first: Fates, second: Fates, p: float) -> str | None:
     chosen = _rare(first, p) & second[1]
-    count, dropped = int(chosen.sum()), int((chosen & second[0]).sum())
+    count, dropped = (int(np.count_nonzero(x)) for x in (chosen, chosen & second[0]))
     return _evidence(dropped, count, p) if _go_together(dropped, count, p) else None
 
 
 def _between_planes(fates: Fates, p: float) -> Iterator[str]:
     heads = fates[0].shape[1]
     rare, dropped, known = (
-        each.flatten(0, 1)[:_MOST_PLANES].flatten(1).float() for each in (_rare(fates, p), *fates)
+        torch.from_numpy(each).flatten(0, 1)[:_MOST_PLANES].flatten(1).float()
+        for each in (_rare(fates, p), *fates)
     )
-    counts, drops = ((rare @ each.T).triu(1).long() for each in (known, dropped))
-    for first, second in zip(
-        *_go_together(drops.numpy(), counts.numpy(), p).nonzero(), strict=True
-    ):
+    counts, drops = ((rare @ each.T).triu(1).numpy() for each in (known, dropped))
+    for first, second in np.argwhere(_go_together(drops, counts, p)):
         one, other = ("sequence {}, head {}".format(*divmod(x, heads)) for x in (first, second))
         evidence = _evidence(int(drops[first, second]), int(counts[first, second]), p)
         yield f"The dropout masks of {one} and of {other} are not independent.\n{evidence}"
@@ -90,9 +91,12 @@ def _along_axes(fates: Fates, p: float) -> Iterator[str]:
     for axis, name in enumerate(_AXES):
         length = fates[0].shape[axis]
         for lag in sorted({*(1 << x for x in range(length.bit_length())), 3, 48, 96, 192}):
-            firsts = torch.arange(max(0, length - lag))
-            firsts = firsts[firsts // lag % 2 == 0]
-            one, other = (_at(fates, [*[slice(None)] * axis, firsts + n]) for n in (0, lag))
+            if lag >= length:
+                break
+            firsts = np.flatnonzero(np.arange(length - lag) // lag % 2 == 0)
+            one, other = (
+                (fates[0].take(at, axis), fates[1].take(at, axis)) for at in (firsts, firsts + lag)
+            )
             if evidence := _dependence(one, other, p):
                 yield f"The dropout masks of {name} {lag} apart are not independent.\n{evidence}"
 
@@ -114,25 +118,28 @@ def _between_rows(fates: Fates, p: float) -> Iterator[str]:
     rows, keys = fates[0].shape[2] // 2 * 2, fates[0].shape[3]
     if not rows:
         return
-    first = torch.fft.rfft(_rare(fates, p)[:, :, :rows:2].double(), 2 * keys).conj()
+    size = fft.next_fast_len(2 * keys, real=True)
+    first = fft.rfft(_rare(fates, p)[:, :, :rows:2], size).conj()
     drops, counts = (
-        torch.fft.irfft((first * torch.fft.rfft(x[:, :, 1::2].double(), 2 * keys)).sum((0, 1, 2)))
-        .round()
-        .long()
+        fft.irfft((first * fft.rfft(x[:, :, 1::2], size)).sum((0, 1, 2)), size).round()
         for x in fates
     )
-    for shift in _go_together(drops.numpy(), counts.numpy(), p).nonzero()[0]:
-        distance = f"{shift} later" if shift < keys else f"{2 * keys - shift} earlier"
+    for shift in _go_together(drops, counts, p).nonzero()[0]:
+        distance = f"{shift} later" if shift < keys else f"{size - shift} earlier"
         evidence = _evidence(int(drops[shift]), int(counts[shift]), p)
         yield f"A query's dropout mask recurs in the next query's, at keys {distance}.\n{evidence}"
 
 
 def _uneven(fates: Fates, p: float) -> Iterator[str]:
+    by_query, by_key = (
+        [each.sum(axis, np.int32, keepdims=True) for each in fates] for axis in (3, 2)
+    )
     for axis, name in enumerate(_AXES):
-        width = 1 if axis < 2 else _STRIPE
-        sums = (each.sum([n for n in range(4) if n != axis]) for each in fates)
-        padded = (torch.nn.functional.pad(each, (0, -len(each) % width)) for each in sums)
-        drops, counts = (each.view(-1, width).sum(1).numpy() for each in padded)
+        width, rest = 1 if axis < 2 else _STRIPE, tuple({0, 1, 2, 3} - {axis})
+        drops, counts = (
+            np.add.reduceat(each.sum(rest), range(0, each.shape[axis], width))
+            for each in (by_key if axis == 3 else by_query)
+        )
         for place in dropout.is_unlikely(drops, counts, p, _slack(p)).nonzero()[0]:
             some = f"{name} {place * width} to {place * width + width - 1}"
             where = some if width > 1 else f"{name[:-1]} {place}"
