@@ -3,7 +3,8 @@
 python benchmarks/check_speed.py [--device D] [--shorten N] [WORK ...]
 
 Each measurement has a process of its own. Memory is the peak above what that process held before:
-on a GPU what torch allocated, and on a CPU the resident set. Times on a GPU are the second of two.
+on a GPU what torch allocated, and on a CPU the resident set. A GPU is warmed
+up, and a time under a second is the median of five.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import multiprocessing
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,7 +29,7 @@ from attncheck import Case
 from attncheck.kernels import registry
 from attncheck.properties import inputs
 from attncheck.properties.agreement import check_case
-from attncheck.properties.route import Route
+from attncheck.properties.route import Reference, Route
 from attncheck.reference.attention import Attention
 
 # Each of these prepares for a case and a device, and returns what is to be timed.
@@ -83,6 +85,15 @@ def whole_check(case, device, path="auto"):
     return work
 
 
+def reference_and_budget(case, device):
+    """The part of a check that the peers' method stands for."""
+    problem, arithmetic = (
+        inputs.build(case, device),
+        registry.resolve("sdpa-flash", device).arithmetic,
+    )
+    return lambda: Reference(Route()).quickest(problem, arithmetic).authority and "fused"
+
+
 def plain_check(case, device):
     return whole_check(case, device, "plain")
 
@@ -115,11 +126,13 @@ def _measure(prepare, case, device):
         prepare(case.replace(seq_q=8192, seq_k=8192), device)()
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
-    before, started = torch.cuda.memory_allocated(), time.perf_counter()
-    was_fused = work() == "fused"
-    torch.cuda.synchronize()
-    seconds = time.perf_counter() - started
-    return seconds, (torch.cuda.max_memory_allocated() - before) / 2**30, was_fused
+    before, times = torch.cuda.memory_allocated(), []
+    while len(times) < 5 and max(times, default=0) < 1:
+        started = time.perf_counter()
+        was_fused = work() == "fused"
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times), (torch.cuda.max_memory_allocated() - before) / 2**30, was_fused
 
 
 def measure(prepare, case, device):
@@ -142,7 +155,7 @@ def forward(device, shorten):
 def whole(device, shorten):
     case = Case(heads_q=15, seq_q=8192 // shorten, head_dim=128, causal=True)
     seconds, memory = measure(peers, case, device)
-    for prepare in (whole_check, plain_check)[: 1 + (device.type == "cuda")]:
+    for prepare in (whole_check, reference_and_budget, plain_check)[: 2 + (device.type == "cuda")]:
         ours = measure(prepare, case, device)
         print(f"  {seconds / ours[0]:.2f} times as fast, in {ours[1] / memory:.2f} of the memory")
 
@@ -157,22 +170,26 @@ def long(device, shorten):
 
 
 def growth(device, shorten):
-    least = (2**13 if device.type == "cuda" else 1600) // shorten
+    least, heads = (2**13, 4) if device.type == "cuda" else (1600, 1)
     for window in (None, 128):
         print(f"  with window_left={window}")
-        cases = (Case(seq_q=least * n, causal=True, window_left=window) for n in (1, 10))
+        case = Case(heads_q=heads, causal=True, window_left=window)
+        cases = (case.replace(seq_q=n, seq_k=n) for n in (least // shorten, 10 * least // shorten))
         short, longer = (measure(whole_check, each, device) for each in cases)
         print(f"  {longer[0] / short[0]:.1f} times the time, {longer[1] / short[1]:.1f} the memory")
 
 
 def smoke(device, shorten):
-    with tempfile.TemporaryDirectory() as folder:
+    for properties in ("all", "values"):
         options = f"--kernel sdpa-flash --device {device} --workers {os.cpu_count()}"
-        line = f"-m attncheck run smoke {options} --time {60 // shorten} --out"
-        subprocess.run([sys.executable, *line.split(), folder], cwd=folder, capture_output=True)
-        results = [*map(json.loads, Path(folder, "results.jsonl").read_text().splitlines())]
-    tested = [x["seconds"] for x in results if x["status"] in ("pass", "fail", "known")]
-    print(f"  {len(tested) / max(tested):.1f} tested cases a second, on {os.cpu_count()} workers")
+        options += " --property values" * (properties == "values")
+        line = f"-m attncheck run smoke {options} --time {30 // shorten} --out"
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([sys.executable, *line.split(), folder], cwd=folder, capture_output=True)
+            results = [*map(json.loads, Path(folder, "results.jsonl").read_text().splitlines())]
+        tested = [x["seconds"] for x in results if x["status"] in ("pass", "fail", "known")]
+        rate = len(tested) / max(tested)
+        print(f"  {properties}: {rate:.1f} tested cases a second, on {os.cpu_count()} workers")
 
 
 WORK = {each.__name__: each for each in (forward, whole, long, growth, smoke)}

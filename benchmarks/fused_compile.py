@@ -15,7 +15,7 @@ from triton_compile import Driver, main
 from attncheck import Arithmetic, Case
 from attncheck.properties import inputs
 from attncheck.reference.attention import Attention
-from attncheck.reference.fused import launch
+from attncheck.reference.fused import launch, shapes
 from attncheck.reference.fused.budget import Budget
 from attncheck.reference.fused.values import Values
 from attncheck.reference.roundings import Roundings
@@ -38,8 +38,11 @@ def build(target, text, prescaled):
         built.append((jitted.warmup(*arguments, grid=(1,), **launch.options(form)), form))
 
     attention = Attention(inputs.build(Case.parse(text), torch.device("cpu")))
-    hip = "any" if target.startswith("gfx") else None
-    with patch.object(launch, "run", compile_only), patch.object(torch.version, "hip", hip):
+    number = int(target[2:]) if target.startswith("sm") else 0
+    with (
+        patch.object(launch, "run", compile_only),
+        patch.object(shapes, "_architecture", lambda _: number),
+    ):
         launcher = launch.Launcher(attention)
         roundings = Roundings(Arithmetic(prescaled=prescaled), attention.case)
         Budget(attention, launcher, Values(attention, launcher), roundings)

@@ -1,4 +1,4 @@
-"""Time candidate tiles for the fused reference on this GPU, to choose those in its `launch.py`.
+"""Time candidate tiles for the fused reference on this GPU, to choose those in its `shapes.py`.
 
     python benchmarks/fused_tune.py [CASE...]
 
@@ -21,11 +21,16 @@ from attncheck import Arithmetic, Case
 from attncheck.properties import inputs
 from attncheck.reference.fused import expected, launch
 
-CASES = ["heads_q=4 seq_q=8192 head_dim=128 causal=true"]
-SHAPES = {  # own, other, warps
-    False: [(32, 32, 2), (32, 16, 2), (32, 32, 4), (64, 16, 4), (64, 32, 4), (128, 16, 8), (128, 32, 8), (32, 64, 4), (32, 64, 8)],
-    True: [(64, 16, 4), (64, 32, 4), (64, 64, 4), (128, 16, 8), (128, 32, 8)],
+CASES = [f"heads_q=4 seq_q=8192 head_dim={dim} causal=true" for dim in (64, 128)]
+# Own rows, other rows and warps.
+SHAPES = {
+    "value": [(32, 32, 4), (32, 64, 4), (32, 64, 8), (64, 16, 4), (64, 32, 4), (128, 32, 8)],
+    "budget": [(64, 16, 4), (64, 32, 4), (64, 64, 4), (128, 32, 8)],
 }
+
+
+def kind(form):
+    return "budget" if form.budget else "value"
 
 
 @functools.cache
@@ -39,7 +44,7 @@ def launches(text):
 def candidates(text):
     for number, (*_, form) in enumerate(launches(text)):
         widths = {64, form.depth} if form.budget else {form.depth}
-        for shape, columns, stages in itertools.product(SHAPES[form.budget], widths, (1, 2)):
+        for shape, columns, stages in itertools.product(SHAPES[kind(form)], widths, (1, 2)):
             changes = dict(zip(("own", "other", "warps"), shape, strict=True))
             yield text, number, form._replace(**changes, columns=columns, stages=stages)
 
@@ -59,17 +64,20 @@ def fits(candidate):
 
 
 def main():
-    everything = [each for text in sys.argv[1:] or CASES for each in candidates(text)]
+    texts = sys.argv[1:] or CASES
+    if any(x.max_q % 128 or x.max_k % 128 for x in map(Case.parse, texts)):
+        raise SystemExit("lengths must be multiples of 128, the largest candidate's side")
+    everything = [each for text in texts for each in candidates(text)]
     with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
         usable = pool.map(fits, everything, chunksize=1)
     times = defaultdict(list)
     for text, number, form in itertools.compress(everything, usable):
         taken = triton.testing.do_bench(launcher(text, number, form), 1, 5, return_mode="median")
         tile = f"{form.own}x{form.other}x{form.columns} w{form.warps} s{form.stages}"
-        times[text, form.result, "budget" if form.budget else "value"].append((taken, tile))
+        times[text, form.result, kind(form)].append((taken, tile))
     print(torch.cuda.get_device_name())
     for key, found in times.items():
-        print(*key, *(f"| {tile} {taken:.2f} ms" for taken, tile in sorted(found)[:int(os.environ.get("TOP", 5))]))
+        print(*key, *(f"| {tile} {taken:.2f} ms" for taken, tile in sorted(found)[:5]))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import diagnosis, dropout, inputs, memory, trials
 from attncheck.properties.call import Call
-from attncheck.properties.judging import Judge, copied
+from attncheck.properties.judging import Got, Judge, copied
 from attncheck.properties.raised import headline, result_of_raising
 from attncheck.properties.result import Result
 from attncheck.properties.route import AUTO, Reference, Route
@@ -67,15 +67,18 @@ def _check(
     try:
         call = Call(kernel, problem)
         before = poison.Snapshot(call) if scope.has("inputs") else None
-        got = call.run()
+        got: Got = call.run()
         problem = dropout.with_keep(kernel, problem)
     except (Exception, SystemExit) as error:
         result = result_of_raising(kernel.name, case, error)
         if result.kind == "error" and call and call.in_backward and kernel.gradients is None:
             return dataclasses.replace(result, message=f"{result.message}\n{_FORWARD_ONLY}")
         return result
+    unchecked, changed, watched = call.unchecked, before and before.changes(), bool(before)
     if case.is_sampled:
-        call.unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
+        unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
+    got = copied(got) if scope.names else got
+    del call, before  # the reference needs the memory
     reference, asked = Reference(route), as_far_as(problem, got)
     judge = dataclasses.replace(judge_of(kernel, suspects), reference=reference)
     shelved = reference.shelved(asked, kernel.arithmetic)
@@ -84,20 +87,19 @@ def _check(
         kernel=kernel,
         judge=judge,
         problem=problem,
-        got=copied(got) if scope.names else got,
+        got=got,
         expectation=judge.declared(expectation, problem),
         within=scope.within or Choices(),
         is_brief=scope.most is not None,
     )
-    if before and (changed := before.changes()):
+    if changed:
         return subject.failure("overwrite", changed, trial="inputs", trials=("inputs",))
     result = dataclasses.replace(
         _compared(subject),
-        unchecked=call.unchecked,
-        trials=("inputs",) * bool(before),
+        unchecked=unchecked,
+        trials=("inputs",) * watched,
         reference=("shared" if shelved else "fused") if subject.expectation.authority else None,
     )
-    del call, before, got
     result = trials.made(subject, result, scope)
     if route.shelf and not shelved and result.status == "pass" and not reference.fallback:
         route.shelf.put(asked, kernel.arithmetic, expectation)

@@ -95,11 +95,12 @@ def require_agreement(fast: dict[str, Expected], plain: dict[str, Expected]) -> 
     for name, right in plain.items():
         value, sigma = fast[name].value, fast[name].sigma
         scale = right.value.nan_to_num(0, 0, 0).abs_().amax()
-        near = (value - right.value).abs_() <= AGREEMENT * scale + OF_A_SIGMA * right.sigma
+        allowed = right.sigma.nan_to_num(torch.inf, torch.inf)  # NaN allows anything too
+        near = (value - right.value).abs_() <= AGREEMENT * scale + OF_A_SIGMA * allowed
         if not (near | (value == right.value)).all():
             raise Disagreement(f"in the values of {name}")
         for ratio, share in _LARGER_SIGMAS.items():
-            if (~(sigma <= ratio * right.sigma)).sum() > share * sigma.numel():
+            if (~(sigma <= ratio * allowed)).sum() > share * sigma.numel():
                 raise Disagreement(f"in the budget of {name}")
 
 

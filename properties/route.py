@@ -18,7 +18,9 @@ from attncheck.reference.problem import Problem
 
 PATHS = ("auto", "plain", "fused")
 # With fewer scores, the plain path is not worth the seconds that compiling takes.
-LARGE = 2**26
+LARGE = 2**28
+# With fewer queries or keys, the work is in the operands, and the plain path is the quicker.
+FEWEST_ROWS = 128
 CPU = torch.device("cpu")
 # The plain path mostly waits for memory, so a GPU that multiplies a little more slowly still wins.
 _SLOWER = 4
@@ -50,8 +52,9 @@ class Reference:
 
     def quickest(self, problem: Problem, arithmetic: Arithmetic) -> Expectation:
         case, device = problem.case, self._device(problem)
+        pays = case.scores >= LARGE and min(case.max_q, case.max_k) >= FEWEST_ROWS
         wanted = self.route.path == "fused" or (
-            self.route.path == "auto" and device.type == "cuda" and case.scores >= LARGE
+            self.route.path == "auto" and device.type == "cuda" and pays
         )
         if not wanted or case.is_sampled:
             return self.plain(problem, arithmetic)

@@ -100,6 +100,20 @@ def test_drawn_cases_agree(data, arithmetic):
         assert largest(fast[name].value - right.value) <= 1e-12 * scale_of(right, case), name
 
 
+def test_rows_that_the_plain_budget_gives_up_are_no_disagreement():
+    _, plain = both(Case.parse("dtype=fp16 seq_q=9 head_dim=16 values=abyss"), ARITHMETICS[3])
+    assert not plain["dq"].sigma.isfinite().any()
+
+
+def test_scores_that_rise_far_along_a_row_agree():
+    problem = inputs.build(Case.parse("seq_q=3 seq_k=200 head_dim=8 grad=false"), DEVICE)
+    bias = 7.0 * torch.arange(200, device=DEVICE).view(1, 1, 1, -1)  # past the range of exp
+    problem = dataclasses.replace(problem, bias=bias)
+    fast, plain = (x(problem, Arithmetic()).tensors for x in (fused.expect, expect))
+    for name, right in plain.items():
+        assert largest(fast[name].value - right.value) <= 1e-12 * largest(right.value), name
+
+
 def test_hidden_tiles_are_not_visited(monkeypatch):
     if ON_A_GPU:
         pytest.skip("it counts the interpreter's steps")
@@ -117,7 +131,7 @@ def test_hidden_tiles_are_not_visited(monkeypatch):
     whole = products("")
     assert products("causal=true window_left=5") < 0.45 * whole
     documents = torch.block_diag(*torch.ones(3, 64, 64, dtype=torch.bool))[None, None]
-    assert products("mask=document", documents) == whole / 3
+    assert products("mask=document", documents) == products("mask=document", documents | True) / 3
 
 
 def test_a_sound_kernel_passes_and_the_result_says_how():

@@ -109,7 +109,9 @@ def test_a_run_of_two_kernels_shares_and_says_so(command):
         "first = attncheck.kernel(lambda q, k, v: sdpa(q, k, v), name='first')\n"
         "second = attncheck.kernel(lambda q, k, v: sdpa(q, k, v), name='second')\n"
     )
-    status, out, _ = command("run --kernel two.py:first --kernel two.py:second --cases 9 --out run")
+    status, out, _ = command(
+        "run --kernel two.py:first --kernel two.py:second --cases 9 --device cpu --out run"
+    )
     records = [*map(json.loads, Path("run/results.jsonl").read_text().splitlines())]
     shared = [x["kernel"] for x in records if x.get("reference") == "shared"]
     assert status == 0
@@ -173,3 +175,20 @@ def test_a_large_case_leaves_a_device_whose_float64_is_slow(seconds, chosen, mon
     reference = Reference(Route())
     assert reference._device(inputs.build(CASE, CPU).mapped(lambda x: x.to("meta"))).type == chosen
     assert bool(reference.fallback) == (chosen == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_fused"),
+    [
+        ("heads_q=4 seq_q=8192", True),
+        ("heads_q=3 seq_q=8192", False),
+        ("heads_q=256 seq_q=16 seq_k=131072", False),
+        ("heads_q=4 seq_q=8192 sample_rows=64", False),
+    ],
+)
+def test_a_gpu_takes_the_fused_path_where_it_pays(text, is_fused, monkeypatch):
+    monkeypatch.setattr(Reference, "plain", lambda *_: None)
+    problem = dataclasses.replace(inputs.build(CASE, CPU), case=Case.parse(text))
+    reference = Reference(Route(device=torch.device("cuda:0"), obstacle="it was tried"))
+    reference.quickest(problem, Arithmetic())
+    assert bool(reference.fallback) == is_fused

@@ -12,9 +12,8 @@ from torch.nn.functional import pad
 from attncheck.reference.attention import Attention
 from attncheck.reference.fused.arguments import Form, Job, Matrix, Scales, Sizes
 from attncheck.reference.fused.rough import INTERPRETED
+from attncheck.reference.fused.shapes import TILE, depth_for, form_of
 from attncheck.reference.masks import indices_to_mask
-
-TILE = 64  # every tile's side divides this
 
 
 class Launcher:
@@ -24,7 +23,7 @@ class Launcher:
         self._attention, self._device = attention, attention.q.device
         problem, case = attention.problem, attention.case
         self._case, widest = case, max(case.head_dim, case.value_dim)
-        self._depth = 128 if 64 < widest <= 128 and _is_roomy(self._device) else 64
+        self._depth = depth_for(widest, self._device)
         self._width = _whole(widest, self._depth)
 
         mask, mask_group = problem.mask, int(problem.mask is not None)
@@ -73,7 +72,11 @@ class Launcher:
     def for_budget(self, *, rounded_operands: bool) -> None:
         """From now on. Operands of 16 bits are multiplied as they are, and others in float64."""
         case, job = self._case, self._job
-        self._budget = {"rounded_operands": rounded_operands, "fp32": case.dtype == "fp32"}
+        self._budget = {
+            "budget": True,
+            "rounded_operands": rounded_operands,
+            "fp32": case.dtype == "fp32",
+        }
         if case.dtype != "fp32" and case.fp8 == "none":
             dtype = torch.float32 if INTERPRETED else self._attention.problem.q.dtype
             job = job._replace(**self._operands(dtype))
@@ -92,7 +95,8 @@ class Launcher:
         self, kernel: Any, result: str, *arguments: Any, sums: int = 1, totals: int = 0
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The kernel's sums, shaped like `result` for each query head, and its totals by row."""
-        case, form = self._case, self._form(result)
+        case, flags = self._case, {"extras": self._extras, **self._budget}
+        form = form_of(result, self._width, self._depth, self._job.q, **flags)
         rows, dim = case.max_k if form.by_keys else case.max_q, case.head_dim
         if result in ("out", "dv"):
             dim = case.value_dim
@@ -114,24 +118,6 @@ class Launcher:
     @property
     def _dtype(self) -> torch.dtype:
         return torch.float32 if self._budget else torch.float64
-
-    def _form(self, result: str) -> Form:
-        """The tiles were chosen by what they compile to for sm90: few spilled registers."""
-        wide = self._width > self._depth
-        return Form(
-            result=result,
-            by_keys=result in ("dk", "dv"),
-            own=32 if self._job.q.dtype == torch.float64 else 64,
-            other=16 if self._budget else 32,
-            depth=self._depth,
-            columns=64 if self._budget else self._depth,
-            wide=wide,
-            extras=self._extras,
-            warps=4,
-            stages=1 if wide or self._extras else 2,
-            budget=bool(self._budget),
-            **self._budget,
-        )
 
     def _operands(self, dtype: torch.dtype) -> dict[str, Any]:
         attention = self._attention
@@ -167,12 +153,6 @@ def options(form: Form) -> dict[str, Any]:
         # Fused, `product * scale - top` would not be 0 for the row's largest score.
         "enable_fp_fusion": form.budget,
     }
-
-
-def _is_roomy(device: torch.device) -> bool:
-    """Whether a block may have the 160 KiB of shared memory that the deeper step takes."""
-    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
-    return not torch.version.hip and (major in (9, 10) or (major, minor) == (8, 0))
 
 
 def _whole(size: int, unit: int) -> int:

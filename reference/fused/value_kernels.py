@@ -7,29 +7,38 @@ from attncheck.reference.fused import tiles
 from attncheck.reference.fused.arguments import Form, Job, Softmax
 from attncheck.reference.fused.tiles import Tile, Work
 
+# The sums are rescaled only when a score has risen this far above the level that they are at.
+_HEADROOM = tl.constexpr(16.0)
+
 
 @triton.jit
 def forward(job: Job, sums: tl.tuple, totals: tl.tuple, form: Form) -> None:
     """The sum is weighted by exp(score - top). The totals: top, those weights, and the keys."""
     work = tiles.begin(job, form)
     weighted = tl.zeros((form.own, form.columns), tl.float64)
-    top = tl.full((form.own,), float("-inf"), tl.float64)
-    total, seen = tl.zeros((form.own,), tl.float64), tl.zeros((form.own,), tl.int32)
+    level = tl.full((form.own, 1), float("-inf"), tl.float64)
+    # A row may lie in several warps, so these are reduced along it only at the end.
+    tops = tl.full((form.own, form.other), float("-inf"), tl.float64)
+    total, seen = tl.zeros(tops.shape, tl.float64), tl.zeros(tops.shape, tl.int32)
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
             scores = _scores(job, work, tile, form)[0]
-            raised = tl.maximum(top, tl.max(scores, 1))
-            finite = tl.where(raised == float("-inf"), 0.0, raised)
-            weights, rescale = tl.exp(scores - finite[:, None]), tl.exp(top - finite)
-            top, total = raised, total * rescale + tl.sum(weights, 1)
-            seen += tl.sum(tile.visible.to(tl.int32), 1)
+            tops = tl.maximum(tops, scores)
+            if tl.max((tops > level + _HEADROOM).to(tl.int32)) != 0:
+                raised = tl.max(tops, 1, keep_dims=True)
+                rescale = tl.exp(level - _finite(raised))
+                level, total, weighted = raised, total * rescale, weighted * rescale
+            weights = tl.exp(scores - _finite(level))
+            total, seen = total + weights, seen + tile.visible.to(tl.int32)
             v = tiles.summed_operand(job, work, tile, form)
-            weighted = _dot(weights * tile.dropout, v, weighted * rescale[:, None])
-    tiles.store(sums[0], work, weighted, form)
+            weighted = _dot(weights * tile.dropout, v, weighted)
+    top = tl.max(tops, 1)
+    rescale = tl.exp(level - _finite(top)[:, None])
+    tiles.store(sums[0], work, weighted * rescale, form)
     tiles.store_totals(totals[0], work, top, form)
-    tiles.store_totals(totals[1], work, total, form)
-    tiles.store_totals(totals[2], work, seen.to(tl.float64), form)
+    tiles.store_totals(totals[1], work, tl.sum(total * rescale, 1), form)
+    tiles.store_totals(totals[2], work, tl.sum(seen, 1).to(tl.float64), form)
 
 
 @triton.jit
@@ -37,7 +46,8 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
     """dK and dV are for each query head. dV's totals: a key's largest log weight, its queries."""
     work = tiles.begin(job, form)
     weighted = tl.zeros((form.own, form.columns), tl.float64)
-    peak, seen = tl.full((form.own,), float("-inf"), tl.float32), tl.zeros((form.own,), tl.int32)
+    peaks = tl.full((form.own, form.other), float("-inf"), tl.float32)
+    seen = tl.zeros(peaks.shape, tl.int32)
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
@@ -46,8 +56,8 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
             log_weights = scores - tiles.of_queries(softmax.log_total, work, tile)
             if form.result == "dv":
                 terms = tl.exp(log_weights) * tile.dropout
-                peak = tl.maximum(peak, tl.max(log_weights.to(tl.float32), 1))
-                seen += tl.sum(tile.visible.to(tl.int32), 1)
+                peaks = tl.maximum(peaks, log_weights.to(tl.float32))
+                seen += tile.visible.to(tl.int32)
             else:
                 dweights = _products(job.dout, job.v, work, tile, form) * tile.dropout
                 delta = tiles.of_queries(softmax.delta, work, tile)
@@ -62,8 +72,13 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
     if form.result != "dbias":
         tiles.store(sums[0], work, weighted, form)
     if form.result == "dv":
-        tiles.store_totals(totals[0], work, peak.to(tl.float64), form)
-        tiles.store_totals(totals[1], work, seen.to(tl.float64), form)
+        tiles.store_totals(totals[0], work, tl.max(peaks, 1).to(tl.float64), form)
+        tiles.store_totals(totals[1], work, tl.sum(seen, 1).to(tl.float64), form)
+
+
+@triton.jit
+def _finite(top: tl.tensor) -> tl.tensor:
+    return tl.where(top == float("-inf"), 0.0, top)
 
 
 @triton.jit
