@@ -74,7 +74,8 @@ def matrix_product(case, device):
 
 
 def whole_check(case, device, path="auto"):
-    kernel = registry.resolve("sdpa-flash" if device.type == "cuda" else "tiled", device)
+    name = "tiled" if device.type == "cpu" else "triton" if case.window_left else "sdpa-flash"
+    kernel = registry.resolve(name, device)
 
     def work():
         result = check_case(kernel, case, device, route=Route(path))

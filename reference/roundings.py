@@ -20,8 +20,8 @@ FP32 = FORMATS["fp32"].unit
 SCORE_REACH = 2.0
 TIE = 1e-6  # scores as near as this may be equal in fp32
 _FAINTEST = 100.0  # a weight under e to the minus this is 0 in every format
-# The most that one step of a matrix unit loses, in roundings: two by truncating the sum, and one
-# by truncating the terms. On an H100, sums of one sign lose about one a step on average.
+# One sigma of what a step of a matrix unit loses, in roundings, by truncating the sum and the
+# terms. On an H100, a long sum of 16-bit terms of one sign loses 1.6 a step on average.
 TRUNCATED_STEP = 3
 # A cubic polynomial for exp. Torch's CPU flash kernel has one, which we measured at 1.1e-4.
 FAST_EXP = 2.0**-13
@@ -194,6 +194,10 @@ class Roundings:
         variance.addcmul_(value.square(), factors.value)
         one_way = (factors.mass * terms.mass).add_(terms.lost)
         variance.addcmul_(one_way, one_way).addcmul_(terms.drift, terms.drift)
+        if self.case.dtype != "fp32":
+            # Each term is truncated toward 0 as well. That adds up as far as their signs agree.
+            one_signed = (value * value / terms.mass).nan_to_num_(0, 0, 0)
+            variance += one_signed.mul_(count * (TRUNCATED_STEP * FP32 / self._period)).square_()
         return variance.add_(factors.floor)
 
     def with_like_weights(self, log_weights: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:

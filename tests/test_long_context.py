@@ -3,7 +3,7 @@
 import pytest
 import torch
 from hypothesis import given, settings
-from judging import CPU, judge, scaled_gradient, tiled_with, tried
+from judging import CPU, judge, measure, scaled_gradient, tiled_with, tried
 from test_reference import problem_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -117,3 +117,12 @@ def test_at_128k_keys_a_16_bit_accumulator_and_a_lost_tile_both_fail(dtype, monk
     narrow = torch.bfloat16 if dtype == "bf16" else torch.float16
     kernels = in_tiles(torch.float32), in_tiles(narrow), in_tiles(torch.float32, lost=2**16)
     assert [judge(each, case, CPU).status for each in kernels] == ["pass", "fail", "fail"]
+
+
+@pytest.mark.parametrize(("roundings_a_step", "passes"), [(1.6, True), (4.0, False)])
+def test_a_million_terms_of_one_sign_may_lose_what_a_matrix_unit_does(roundings_a_step, passes):
+    case = Case(seq_q=1, seq_k=2**20, head_dim=8, values="uniform", grad=False)
+    few = expect(inputs.build(case, CPU), Arithmetic()).tensors["out"]
+    many = few.mapped(lambda x: x.repeat(1, 1, 256, 32))  # where the mean's limit is lowest
+    got = many.value * (1 - roundings_a_step * 2.0**-24 * case.max_k / 16)
+    assert measure("out", got, many, case.replace(seq_q=256)).passed == passes

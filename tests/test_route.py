@@ -106,8 +106,8 @@ def test_a_damaged_shelf_fails_no_sound_kernel(tmp_path):
 def test_a_run_of_two_kernels_shares_and_says_so(command):
     Path("two.py").write_text(
         "import attncheck\nfrom torch.nn.functional import scaled_dot_product_attention as sdpa\n"
-        "first = attncheck.kernel(lambda q, k, v: sdpa(q, k, v), name='first')\n"
-        "second = attncheck.kernel(lambda q, k, v: sdpa(q, k, v), name='second')\n"
+        "def attend(q, k, v): return sdpa(q, k, v, enable_gqa=True)\n"
+        "first, second = (attncheck.kernel(attend, name=x) for x in ('first', 'second'))\n"
     )
     status, out, _ = command(
         "run --kernel two.py:first --kernel two.py:second --cases 9 --device cpu --out run"

@@ -1,8 +1,8 @@
 """The variance of each result, from the sums of the budget's kernels.
 
-It leaves out the plain budget's terms for running maxima, for weights that round alike, and for
-operands that underflow or scores that overflow. So it is mostly the tighter of the two, and only
-the plain one can fail a kernel.
+It leaves out the plain budget's terms for running maxima, for weights that round alike, for
+truncated terms of one sign, and for operands that underflow or scores that overflow. So it is
+mostly the tighter of the two, and only the plain one can fail a kernel.
 """
 
 from typing import Any
