@@ -3,8 +3,8 @@
 python benchmarks/check_speed.py [--device D] [--shorten N] [WORK ...]
 
 Each measurement has a process of its own. Memory is the peak above what that process held before:
-on a GPU what torch allocated, and on a CPU the resident set. A GPU is warmed
-up, and a time under a second is the median of five.
+on a GPU what torch allocated, and on a CPU the resident set. A GPU is warmed up first, and a time
+under a second there is the median of five.
 """
 
 import argparse
@@ -88,10 +88,8 @@ def whole_check(case, device, path="auto"):
 
 def reference_and_budget(case, device):
     """The part of a check that the peers' method stands for."""
-    problem, arithmetic = (
-        inputs.build(case, device),
-        registry.resolve("sdpa-flash", device).arithmetic,
-    )
+    problem = inputs.build(case, device)
+    arithmetic = registry.resolve("sdpa-flash", device).arithmetic
     return lambda: Reference(Route()).quickest(problem, arithmetic).authority and "fused"
 
 

@@ -7,7 +7,7 @@ from attncheck.reference.fused.arguments import Form
 TILE = 64  # every tile's side divides this
 
 # By depth, whether it is for the budget, and result: own, other, columns, warps and stages.
-# They are from `benchmarks/fused_tune.py` on an H200.
+# They are from `benchmarks/fused_tune.py` on an H100 and an H200.
 _HOPPER = {
     (128, False, "out"): (32, 32, 128, 4, 2),
     (128, False, "dq"): (32, 64, 128, 8, 1),
