@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attncheck
-from attncheck.kernels.dispatch import Watcher
 
 # Without this, torch refuses the architectures that AOTriton calls experimental.
 os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
@@ -89,7 +89,7 @@ def attention(
         raise attncheck.Unsupported("torch documents is_causal with attn_mask as an error")
     _prefer_aotriton()
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    watch = _Watch()
+    watch = _Watch()  # type: ignore[no-untyped-call]
     with _declining(), _seeded(q.device, seed if dropout_p else None), sdpa_kernel(backends), watch:
         out = scaled_dot_product_attention(
             q, k, v, bias, dropout_p, causal, scale=scale, enable_gqa=q.shape[1] > k.shape[1]
@@ -133,10 +133,14 @@ def _prefer_aotriton() -> None:
     torch.backends.cuda.preferred_rocm_fa_library("aotriton")
 
 
-class _Watch(Watcher):
+class _Watch(TorchDispatchMode):
     """Keeps the fused operator's results, of which the public function returns only the first."""
 
     results: tuple[Any, ...] = ()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares each worker the import of torch's compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **(kwargs or {}))
