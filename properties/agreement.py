@@ -74,7 +74,7 @@ def _check(
         if result.kind == "error" and call and call.in_backward and kernel.gradients is None:
             return dataclasses.replace(result, message=f"{result.message}\n{_FORWARD_ONLY}")
         return result
-    unchecked, changed, watched = call.unchecked, before and before.changes(), bool(before)
+    unchecked, changed = call.unchecked, before and before.changes()
     if case.is_sampled:
         unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
     got = copied(got) if scope.names else got
@@ -97,7 +97,7 @@ def _check(
     result = dataclasses.replace(
         _compared(subject),
         unchecked=unchecked,
-        trials=("inputs",) * watched,
+        trials=("inputs",) * scope.has("inputs"),
         reference=("shared" if shelved else "fused") if subject.expectation.authority else None,
     )
     result = trials.made(subject, result, scope)
