@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from attncheck.reference.errors import InputError, brief, unknown
-from attncheck.reference.fields import LAYOUT_FIELDS, READERS, read_value, word, write_value
+from attncheck.reference.fields import (
+    LAYOUT_FIELDS,
+    READERS,
+    read_value,
+    require_version,
+    word,
+    write_value,
+)
 
 # The version of the text form and of the inputs that a case gives. Text without `version=` is
 # version 1 for good.
@@ -158,8 +165,7 @@ class Case:
             given[name] = value.strip("\"'")
         if not given:
             raise InputError("the case is empty; write fields such as 'seq_q=128 causal=true'")
-        if (version := given.pop("version", "1")) != str(CASE_VERSION):
-            raise InputError(f"case version {brief(version)} needs a newer attncheck")
+        require_version("case", given.pop("version", 1), CASE_VERSION)
         return cls(**given)
 
     @classmethod

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from attncheck.reference.errors import InputError, brief, unknown
+from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.formats import DTYPES, FP8_FORMATS, format_name
 
 Reader = Callable[[Any], Any]
@@ -76,6 +76,14 @@ def integer(low: int, high: int) -> Reader:
         return int(match[1])
 
     return read
+
+
+def require_version(what: str, given: object, newest: int) -> None:
+    """Raise `InputError` unless this release reads the version. It reads all earlier ones."""
+    with about(f"{what} version"):
+        number = integer(1, 10**9)(given)
+    if number > newest:
+        raise InputError(f"{what} version {number} is not known here: it needs a newer attncheck")
 
 
 def real(accepts: Callable[[float], bool], wanted: str) -> Reader:

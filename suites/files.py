@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from attncheck.reference.errors import InputError, brief
-from attncheck.reference.fields import word
+from attncheck.reference.fields import require_version, word
 
 MAX_FILE_BYTES = 2**22
 
@@ -42,8 +42,7 @@ def parse_toml(text: str, what: str, version: int) -> dict[str, Any]:
         raise InputError("it is nested too deeply") from None
     if not text.strip() or (not top and what == "suite"):
         raise InputError("the file is empty")
-    if str(given := top.pop("version", version)) != str(version):
-        raise InputError(f"{what} version {brief(given)} is not known to this attncheck")
+    require_version(what, top.pop("version", 1), version)
     return top
 
 

@@ -14,7 +14,8 @@ from attncheck.properties.measurement import HeatMap, Measurement
 from attncheck.properties.result import KINDS, STATUSES, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
-from attncheck.reference.errors import InputError, brief, unknown
+from attncheck.reference.errors import InputError, unknown
+from attncheck.reference.fields import require_version
 from attncheck.suites import files
 from attncheck.suites.run_folder import RUN_VERSION
 
@@ -40,9 +41,7 @@ class StoredRun:
             raise InputError(f"{file} is damaged: {error}") from None
         if not isinstance(header, dict) or "version" not in header:
             raise InputError(f"{file} was not written by attncheck")
-        if header["version"] != RUN_VERSION:
-            version = brief(header["version"])
-            raise InputError(f"{path}: run folder version {version} needs a newer attncheck")
+        require_version(f"{path}: run folder", header["version"], RUN_VERSION)
         for key, kind in _HEADER.items():
             if not isinstance(header.get(key), kind):
                 raise InputError(f"{file} is damaged: it has no {key}")
