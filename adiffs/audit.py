@@ -8,9 +8,9 @@ import numpy as np
 
 from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.folders import Adiffs
-from attncheck.adiffs.results import Results, Rows, counted
+from attncheck.adiffs.results import ResultTable, Rows, counted
 from attncheck.adiffs.ruling import figures_of
-from attncheck.properties.measurement import MEAN_LIMIT, RMS_LIMIT, WORST_LIMIT
+from attncheck.properties.verdict.measurement import MEAN_LIMIT, RMS_LIMIT, WORST_LIMIT
 from attncheck.reference.wording import count
 
 # A figure is too loose when it is this many times what the runs need.
@@ -32,7 +32,7 @@ class Remark:
         return f"{self.kind.upper()} {self.entry.name} ({self.architecture}{shipped}): {self.text}"
 
 
-def audit(adiffs: Adiffs, all_results: Sequence[Results]) -> Iterator[Remark]:
+def audit(adiffs: Adiffs, all_results: Sequence[ResultTable]) -> Iterator[Remark]:
     """A user cannot mend a shipped entry, so it is named only if it is fixed."""
     for architecture in dict.fromkeys(each.architecture for each in all_results):
         here = [each for each in all_results if each.architecture == architecture]
@@ -44,7 +44,7 @@ def audit(adiffs: Adiffs, all_results: Sequence[Results]) -> Iterator[Remark]:
                 yield Remark("overlapping", architecture, entry, text)
 
 
-def exercised(entry: Entry, results: Results) -> Rows:
+def exercised(entry: Entry, results: ResultTable) -> Rows:
     """The cases that could have shown the entry's problem."""
     rows = results.under(entry)
     if not entry.properties and (tensors := [x for x in entry.tensors if x != "dropout"]):
@@ -52,7 +52,7 @@ def exercised(entry: Entry, results: Results) -> Rows:
     return rows
 
 
-def is_fixed(entry: Entry, results: Results) -> bool:
+def is_fixed(entry: Entry, results: ResultTable) -> bool:
     """Some of its cases pass, and none fails in a way that it may be the cause of."""
     rows = exercised(entry, results) & (results.status == "pass")
     under = results.under(entry)
@@ -60,13 +60,13 @@ def is_fixed(entry: Entry, results: Results) -> bool:
     return bool(rows.any()) and not suspect and not results.covered_by(entry)
 
 
-def example_passed(entry: Entry, results: Results) -> bool:
+def example_passed(entry: Entry, results: ResultTable) -> bool:
     """Other cases may pass by luck, since few of an entry's cases need show its problem."""
     passing = itertools.compress(results.cases, results.under(entry) & (results.status == "pass"))
     return not {*entry.examples}.isdisjoint(passing)
 
 
-def _remarks(entry: Entry, here: Sequence[Results]) -> Iterator[tuple[str, str]]:
+def _remarks(entry: Entry, here: Sequence[ResultTable]) -> Iterator[tuple[str, str]]:
     applying = [each for each in here if any(x.name == entry.name for x in each.entries)]
     if not applying:
         if not entry.shipped:
@@ -101,7 +101,7 @@ def _remarks(entry: Entry, here: Sequence[Results]) -> Iterator[tuple[str, str]]
                     yield "loose", f"{name}'s {key} is {figure:g}, and the runs reach {largest:.3g}"
 
 
-def _overlaps(results: Results) -> Iterator[tuple[Entry, str]]:
+def _overlaps(results: ResultTable) -> Iterator[tuple[Entry, str]]:
     """Entries of one kind that cover the same tensor of the same case."""
     under = {entry.name: results.under(entry) for entry in results.entries}
     for first, second in itertools.combinations(results.entries, 2):

@@ -9,13 +9,13 @@ from typing import Any
 
 from attncheck.adiffs.predicate import Predicate
 from attncheck.adiffs.versions import Versions
-from attncheck.properties.result import KINDS
-from attncheck.properties.scope import Scope, members, read_names
+from attncheck.properties.selection import TrialSelection, members, read_names
+from attncheck.properties.verdict.result import KINDS
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import TENSORS, Reader, choice, flag, real
 from attncheck.suites import files
-from attncheck.suites.stored_run import short_name
+from attncheck.suites.runs.stored_run import short_name
 
 SYMPTOMS = tuple(kind for kind in KINDS if kind != "imprecise")
 FIGURES = ("worst", "rms", "mean", "absolute")
@@ -70,7 +70,7 @@ class Entry:
 
     def is_about(self, trial: str | None) -> bool:
         return not self.properties or bool(
-            trial and Scope(names=members(self.properties)).has(trial)
+            trial and TrialSelection(names=members(self.properties)).has(trial)
         )
 
     def effect(self) -> str:

@@ -20,14 +20,14 @@ from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.folders import Adiffs, Known
 from attncheck.adiffs.predicate import FACTS, Facts, Predicate, facts_of
 from attncheck.adiffs.ruling import Ruling, rule
-from attncheck.properties.measurement import WORST_LIMIT
-from attncheck.properties.result import TESTED, Result, replay_command
-from attncheck.properties.scope import PROPERTIES, Scope, members, property_of
+from attncheck.properties.selection import PROPERTIES, TrialSelection, members, property_of
+from attncheck.properties.verdict.measurement import WORST_LIMIT
+from attncheck.properties.verdict.result import TESTED, Result, replay_command
 from attncheck.reference.case import Case
 from attncheck.reference.features import OFF, family
 from attncheck.reference.fields import TENSORS
 from attncheck.reference.formats import DTYPES
-from attncheck.suites.stored_run import Record, StoredRun, result_of
+from attncheck.suites.runs.stored_run import Record, StoredRun, result_of
 
 Rows = NDArray[np.bool_]  # a selection of results
 Numbers = NDArray[np.float64]
@@ -62,7 +62,7 @@ class Failure:
         return self.row is not None, self.result.case.scores
 
 
-class Results:
+class ResultTable:
     def __init__(self, architecture: str, kernel: str, known: Known) -> None:
         self.architecture, self.kernel, self.known = architecture, kernel, known
         self.runs: list[StoredRun] = []
@@ -185,7 +185,9 @@ class Results:
         """The results on which one of these properties or trials was made. With none named, all."""
         if not names:
             return np.ones(len(self.cases), bool)
-        made = set(filter(Scope(names=members(names)).has, {*itertools.chain(*self._trials)}))
+        made = set(
+            filter(TrialSelection(names=members(names)).has, {*itertools.chain(*self._trials)})
+        )
         return np.array([not made.isdisjoint(each) for each in self._trials], bool)
 
     @cached_property
@@ -258,13 +260,13 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[Results]:
+def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[ResultTable]:
     """Runs of one architecture merge. A kernel with no result at all is among them, empty."""
-    found: dict[tuple[str, str], Results] = {}
+    found: dict[tuple[str, str], ResultTable] = {}
 
-    def results_of(run: StoredRun, kernel: str) -> Results:
+    def results_of(run: StoredRun, kernel: str) -> ResultTable:
         if (key := (run.architecture, kernel)) not in found:
-            found[key] = Results(*key, adiffs.of(run.architecture))
+            found[key] = ResultTable(*key, adiffs.of(run.architecture))
         if found[key].runs[-1:] != [run]:
             found[key].start(run)
         return found[key]

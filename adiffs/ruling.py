@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.predicate import facts_of
-from attncheck.properties.measurement import WORST_LIMIT, Measurement
-from attncheck.properties.result import Result
+from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
+from attncheck.properties.verdict.result import Result
 
 # A gap's figures are the largest of a sample, so another sample may be somewhat larger.
 GAP_MARGIN = 1.25

@@ -28,9 +28,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from attncheck import Case
 from attncheck.kernels import registry
 from attncheck.properties import inputs
-from attncheck.properties.agreement import check_case
-from attncheck.properties.route import Reference, Route
-from attncheck.reference.attention import Attention
+from attncheck.properties.check import check_case
+from attncheck.properties.expectations.source import ExpectationSource, ReferenceOptions
+from attncheck.reference.attention.values import Attention
 
 # Each of these prepares for a case and a device, and returns what is to be timed.
 
@@ -78,7 +78,7 @@ def whole_check(case, device, path="auto"):
     kernel = registry.resolve(name, device)
 
     def work():
-        result = check_case(kernel, case, device, route=Route(path))
+        result = check_case(kernel, case, device, options=ReferenceOptions(path))
         if result.status != "pass" or result.fallback:
             raise SystemExit(f"{case}: {result.status}: {result.message or result.fallback}")
         return result.reference
@@ -90,7 +90,10 @@ def reference_and_budget(case, device):
     """The part of a check that the peers' method stands for."""
     problem = inputs.build(case, device)
     arithmetic = registry.resolve("sdpa-flash", device).arithmetic
-    return lambda: Reference(Route()).quickest(problem, arithmetic).authority and "fused"
+    return lambda: (
+        ExpectationSource(ReferenceOptions()).quickest(problem, arithmetic).recompute_plain
+        and "fused"
+    )
 
 
 def plain_check(case, device):

@@ -15,14 +15,16 @@ import torch
 from attncheck import Unsupported
 from attncheck.kernels import tiled
 from attncheck.kernels.sound import SOUND
-from attncheck.properties import dropout, fast_path, inputs
-from attncheck.properties.call import Call
-from attncheck.properties.judging import measured
-from attncheck.properties.subject import as_far_as
+from attncheck.properties import inputs
+from attncheck.properties.calling.call import Call
+from attncheck.properties.checked_case import without_unused_backward
+from attncheck.properties.expectations import fused_path
+from attncheck.properties.readback import dropout
+from attncheck.properties.verdict.judge import measured
+from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.expected import expect
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.fused import expected as fused
-from attncheck.reference.masks import Visibility
 from attncheck.suites import suite, units
 
 
@@ -39,7 +41,11 @@ def answered(kernel, seed, device, most_scores):
                 got = Call(kernel, problem).run()
             except Unsupported:
                 continue
-            yield as_far_as(dropout.with_keep(kernel, problem), got), kernel.arithmetic, got
+            yield (
+                without_unused_backward(dropout.with_keep(kernel, problem), got),
+                kernel.arithmetic,
+                got,
+            )
 
 
 def largest(tensor):
@@ -63,7 +69,7 @@ def main():
     gaps, ratios, confirmed = defaultdict(list), defaultdict(list), 0
     for problem, arithmetic, got in itertools.islice(turns, given.cases):
         fast, plain = fused.expect(problem, arithmetic), expect(problem, arithmetic).tensors
-        fast_path.require_agreement(fast.tensors, plain)
+        fused_path.require_agreement(fast.tensors, plain)
         confirmed += not all(x.passed for x in measured(got, fast, problem.case).values())
         for name, right in plain.items():
             ours = fast.tensors[name]

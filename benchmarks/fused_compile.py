@@ -14,11 +14,11 @@ from triton_compile import Driver, main
 
 from attncheck import Arithmetic, Case
 from attncheck.properties import inputs
-from attncheck.reference.attention import Attention
+from attncheck.reference.attention.values import Attention
+from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.fused import launch, shapes
 from attncheck.reference.fused.budget import Budget
 from attncheck.reference.fused.values import Values
-from attncheck.reference.roundings import Roundings
 
 SOME_CASES = [("head_dim=128", False), ("head_dim=64 bias=normal", True)]
 

@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 from attncheck.adiffs.folders import Adiffs
-from attncheck.adiffs.gate import Gate
-from attncheck.suites.stored_run import open_runs
+from attncheck.adiffs.gate.verdict import Gate
+from attncheck.suites.runs.stored_run import open_runs
 
 
 def read(path):

@@ -27,7 +27,7 @@ from attncheck import Arithmetic
 from attncheck.kernels import tiled
 from attncheck.reference.formats import DTYPES, FORMATS
 from attncheck.reference.wording import table
-from attncheck.suites import devices
+from attncheck.suites.workers import devices
 
 MODEL = "openai-community/gpt2"
 PAGES = [Path(__file__).parent.parent / "docs" / name for name in ("verdict.md", "cases.md")]

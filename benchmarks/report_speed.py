@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from attncheck.suites.stored_run import open_runs
+from attncheck.suites.runs.stored_run import open_runs
 
 
 def repeated(runs, count, folder):

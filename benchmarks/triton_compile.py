@@ -19,7 +19,7 @@ from attncheck import Case
 from attncheck.kernels.contract import kernel
 from attncheck.kernels.triton import function, hardware, launch
 from attncheck.properties import inputs
-from attncheck.properties.call import Call
+from attncheck.properties.calling.call import Call
 
 KIB = 1024
 # The most shared memory that one block may have, from NVIDIA's and AMD's documentation.

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from attncheck import text
 from attncheck.kernels import registry
 from attncheck.kernels.contract import Function
-from attncheck.plan import Request, read_route
-from attncheck.properties.result import STATUSES
+from attncheck.properties.verdict.result import STATUSES
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unavailable
-from attncheck.replaying import replay
-from attncheck.run import Report, Run
+from attncheck.running import text
+from attncheck.running.plan import Request, read_reference_options
+from attncheck.running.replaying import replay
+from attncheck.running.run import Report, Run
 
 
 class CheckFailed(AssertionError):
@@ -100,8 +100,8 @@ def check_case(
     if registry.LOADING.get():
         return _SKIPPED
     try:
-        route = read_route(reference, reference_device)
-        report = replay(kernel, case, device, properties=properties, route=route)
+        options = read_reference_options(reference, reference_device)
+        report = replay(kernel, case, device, properties=properties, options=options)
     except Unavailable as error:
         raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
     if report.failures:

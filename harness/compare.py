@@ -7,20 +7,21 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from attncheck import text
 from attncheck.api import CheckFailed
-from attncheck.properties import memory, precision
-from attncheck.properties.captured import REQUIRED, SETTINGS, TENSOR_NAMES, read_settings
-from attncheck.properties.captured_values import as_tensor
-from attncheck.properties.captured_verdict import Comparison
-from attncheck.properties.result import KINDS, STATUSES, Result
+from attncheck.properties.captured.capture import REQUIRED, SETTINGS, TENSOR_NAMES, read_settings
+from attncheck.properties.captured.values import as_tensor
+from attncheck.properties.captured.verdict import Comparison
+from attncheck.properties.expectations import memory
+from attncheck.properties.verdict import precision
+from attncheck.properties.verdict.result import KINDS, STATUSES, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, Unavailable, brief
 from attncheck.reference.fields import write_value
 from attncheck.reference.wording import paragraph
-from attncheck.run import Report
-from attncheck.suites import devices
+from attncheck.running import text
+from attncheck.running.run import Report
+from attncheck.suites.workers import devices
 
 Array = Tensor | ArrayLike
 

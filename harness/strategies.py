@@ -9,7 +9,7 @@ All of them take case fields as keywords: one value, a list or a range. Constrai
 can meet raise `InputError`.
 """
 
-from attncheck.properties.strategies.public import (
+from attncheck.properties.strategies import (
     alibis,
     biases,
     cases,

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.attention import Attention, Results
-from attncheck.reference.blocks import ByRow
-from attncheck.reference.budget_backward import BackwardBudget
-from attncheck.reference.budget_forward import ForwardBudget
-from attncheck.reference.copies import Copies
+from attncheck.reference.attention.blocks import ByRow
+from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.attention.values import Attention, ResultSums
+from attncheck.reference.budget.backward import BackwardBudget
+from attncheck.reference.budget.duplicates import DuplicateRows
+from attncheck.reference.budget.forward import ForwardBudget
+from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.fields import TENSORS
-from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
-from attncheck.reference.roundings import Roundings
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Expectation:
     tensors: dict[str, Expected]
     empty_rows: Tensor  # bool, shaped like LSE: queries that see no key
     #: If this came by a short cut, what computes the plain one. Only that may fail a kernel.
-    authority: Callable[[], "Expectation"] | None = None
+    recompute_plain: Callable[[], "Expectation"] | None = None
 
     def confirm(self) -> bool:
         """Become the plain one, and say whether that is a change."""
-        if self.authority is None:
+        if self.recompute_plain is None:
             return False
-        vars(self).update(vars(self.authority()))
+        vars(self).update(vars(self.recompute_plain()))
         return True
 
     def to(self, device: torch.device) -> "Expectation":
@@ -62,8 +62,8 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
     """
     attention = Attention(problem)
     roundings = Roundings(arithmetic, problem.case)
-    results = Results(attention)
-    copies = Copies(attention)
+    results = ResultSums(attention)
+    copies = DuplicateRows(attention)
     forward = ForwardBudget(attention, roundings, copies)
     backward = None
     if problem.dout is not None:

@@ -9,11 +9,11 @@ from attncheck.reference.choices import Choices
 from attncheck.reference.features import OFF, family, features_of
 
 
-def families_of(case: Case) -> set[str]:
+def labels_of(case: Case) -> set[str]:
     return set(map(family, features_of(case)))
 
 
-def possible_families(choices: Choices) -> list[str]:
+def possible_labels(choices: Choices) -> list[str]:
     def may_be_on(name: str) -> bool:
         return any(each != OFF[name] for each in choices.allowed.get(name, [...])[:2])
 
@@ -21,20 +21,20 @@ def possible_families(choices: Choices) -> list[str]:
 
 
 class Combinations:
-    def __init__(self, families: Iterable[str]) -> None:
-        self.families = sorted(families)
-        self.missing = {each for n in (2, 3) for each in itertools.combinations(self.families, n)}
+    def __init__(self, labels: Iterable[str]) -> None:
+        self.labels = sorted(labels)
+        self.missing = {each for n in (2, 3) for each in itertools.combinations(self.labels, n)}
 
-    def add(self, families: set[str]) -> None:
+    def add(self, labels: set[str]) -> None:
         if len(self.missing) < 50:  # quicker, and the usual state of a long run
-            self.missing -= {each for each in self.missing if families.issuperset(each)}
+            self.missing -= {each for each in self.missing if labels.issuperset(each)}
         else:
             for size in (2, 3):
-                self.missing.difference_update(itertools.combinations(sorted(families), size))
+                self.missing.difference_update(itertools.combinations(sorted(labels), size))
 
     def reached(self, size: int) -> tuple[int, int]:
         """How many of this size, and out of how many."""
-        total = math.comb(len(self.families), size)
+        total = math.comb(len(self.labels), size)
         return total - sum(len(each) == size for each in self.missing), total
 
     def unreached(self) -> list[str]:
@@ -54,7 +54,7 @@ class Combinations:
 
     def __str__(self) -> str:
         text = "{:,} of {:,} pairs of features".format(*self.reached(2))
-        if len(self.families) > 2:
+        if len(self.labels) > 2:
             text += " and {:,} of {:,} triples".format(*self.reached(3))
         if missing := self.unreached():
             text += f"; not {', '.join(missing[:3])}{' and others' if missing[3:] else ''}"

@@ -9,16 +9,16 @@ from functools import partial
 import hypothesis
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.strategies.features import draw_case
-from attncheck.properties.strategies.picker import Picker
-from attncheck.properties.strategies.public import Cases, drawn
-from attncheck.properties.strategies.sizes import LONG_FIELDS
+from attncheck.properties.strategies import Cases, drawn
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, Unavailable, about
 from attncheck.reference.features import FEATURES, family
+from attncheck.reference.features.drawing import draw_case
+from attncheck.reference.features.sizes import LONG_FIELDS
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
-from attncheck.suites.combinations import Combinations, families_of, possible_families
+from attncheck.reference.picker import Picker
+from attncheck.suites.combinations import Combinations, labels_of, possible_labels
 from attncheck.suites.suite import Suite
 
 _BATCH = 60  # small, so that the first case starts at once
@@ -41,7 +41,7 @@ class Stream:
         self._suite, self._kernel, self._seed = suite, kernel, seed
         self.choices = suite.draw & kernel.choices
         self._seen: set[Case] = set()  # in the steered pages
-        self._combinations = Combinations(possible_families(self.choices))
+        self._combinations = Combinations(possible_labels(self.choices))
 
     def page(self, number: int) -> list[Case]:
         """Ask for the steered pages in order. A page is short only if the cases have run out."""
@@ -53,7 +53,7 @@ class Stream:
             for variant in _variants(case, self._kernel.cases_per_shape, self.choices):
                 if variant not in self._seen:
                     page[variant] = None
-            self._combinations.add(families_of(case))
+            self._combinations.add(labels_of(case))
         cases = list(page)[:size]
         if number < STEERED_PAGES:
             self._seen.update(cases)

@@ -6,15 +6,15 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-from attncheck.properties.scope import DRAWN_TRIALS, Scope, members
-from attncheck.properties.strategies.picker import DEFAULT_MAX_ELEMENTS
+from attncheck.properties.selection import DRAWN_TRIALS, TrialSelection, members
 from attncheck.properties.trials import read_selection
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import Reader, flag, integer, real, word
+from attncheck.reference.picker import DEFAULT_MAX_ELEMENTS
 from attncheck.suites import files
-from attncheck.suites.patience import DEFAULT_TIMEOUT
+from attncheck.suites.workers.timeouts import DEFAULT_TIMEOUT
 
 SUITE_VERSION = 1
 
@@ -43,10 +43,10 @@ class Suite:
         """Whether it might draw the case."""
         return case.scores <= self.max_elements and not self.draw.refusal(case)
 
-    def scope(self, *, is_drawn: bool) -> Scope:
+    def selection(self, *, is_drawn: bool) -> TrialSelection:
         most = DRAWN_TRIALS if self.trials is None and is_drawn else self.trials
         names = members(self.properties or ["all"])
-        return Scope(names=names, most=most, within=self.draw if is_drawn else None)
+        return TrialSelection(names=names, most=most, within=self.draw if is_drawn else None)
 
     @property
     def digest(self) -> str:

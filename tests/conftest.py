@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attncheck import cli
-from attncheck.suites import devices
+from attncheck.suites.workers import devices
 
 hypothesis.settings.register_profile(
     "seeded",

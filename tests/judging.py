@@ -6,10 +6,11 @@ import torch
 
 from attncheck import Case
 from attncheck.kernels import registry, tiled
-from attncheck.properties.agreement import check_case
-from attncheck.properties.scope import Scope, members
+from attncheck.properties import inputs
+from attncheck.properties.check import check_case
+from attncheck.properties.selection import TrialSelection, members
 from attncheck.properties.trials import TRIALS
-from attncheck.properties.verdict import measure_all
+from attncheck.properties.verdict.measure import measure_all
 from attncheck.suites import suite, units
 
 CPU = torch.device("cpu")
@@ -22,8 +23,8 @@ def judge(kernel, case, device=CPU):
 
 def tried(kernel, case, *names, device=CPU):
     """With every trial of those properties, or of all."""
-    scope = Scope(names=members(names or ["all"]), most=len(TRIALS))
-    return check_case(registry.resolve(kernel, device), Case.parse(case), device, (), scope)
+    selection = TrialSelection(names=members(names or ["all"]), most=len(TRIALS))
+    return check_case(registry.resolve(kernel, device), Case.parse(case), device, (), selection)
 
 
 def measure(name, got, expected, case):
@@ -49,3 +50,9 @@ def drawn(kernel, seed=0, name="smoke", gpu=False):
     """The cases that a run would draw."""
     found = units.units(suite.load(name, gpu=gpu), kernel, [], seed, units.Shard())
     return (unit.case for unit in found)
+
+
+def problem_of(case):
+    problem = inputs.build(case, CPU)
+    draws = torch.rand(case.shape_of("bhqk"), generator=torch.Generator().manual_seed(0))
+    return dataclasses.replace(problem, keep=draws >= case.dropout_p)

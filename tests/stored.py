@@ -4,10 +4,10 @@ import random
 
 from attncheck import Arithmetic, Case
 from attncheck.adiffs.folders import Adiffs
-from attncheck.adiffs.gate import Gate
-from attncheck.properties.measurement import HeatMap, Measurement
-from attncheck.properties.result import Result
-from attncheck.suites.run_folder import RunFolder, record_of
+from attncheck.adiffs.gate.verdict import Gate
+from attncheck.properties.verdict.measurement import HeatMap, Measurement
+from attncheck.properties.verdict.result import Result
+from attncheck.suites.runs.run_folder import RunFolder, record_of
 
 
 def some_cases(count, seed=0):

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from attncheck import Arithmetic, Case
 from attncheck.properties import inputs
-from attncheck.properties.noise import Noise
 from attncheck.reference.expected import expect
+from attncheck.reference.noise import Noise
 
 FILE = Path(__file__).with_suffix(".safetensors")
 CPU = torch.device("cpu")

@@ -67,9 +67,9 @@ def _abort_once_then_wait():
 
 
 def _stall_the_harness():
-    from attncheck.properties import route
+    from attncheck.properties.expectations import source
 
-    route.expect = lambda *_, **__: time.sleep(600)
+    source.expect = lambda *_, **__: time.sleep(600)
 
 
 aborts_once = doing(_abort_once_then_wait)
@@ -142,3 +142,18 @@ def stored(folder, *, shrunk=False):
     lines = (Path(folder) / "results.jsonl").read_text().splitlines()
     records = (each for each in map(json.loads, lines) if bool(each.get("shrunk")) == shrunk)
     return [each | {"case": attncheck.Case.parse(each["case"])} for each in records]
+
+
+def assert_blamed(records, kind, count=24):
+    assert sorted(each["unit"] for each in records) == list(range(count))
+    assert any(is_bad(each["case"]) for each in records)
+    for each in records:
+        expected = ("fail", kind) if is_bad(each["case"]) else ("pass", None)
+        assert (each["status"], each.get("kind")) == expected
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

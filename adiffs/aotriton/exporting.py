@@ -14,13 +14,13 @@ from attncheck.adiffs.aotriton.lines import TENSORS, Line, identifier
 from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.folders import Adiffs, architecture_name, parse
 from attncheck.adiffs.predicate import facts_of
-from attncheck.adiffs.results import Results, counted, read_results
+from attncheck.adiffs.results import ResultTable, counted, read_results
 from attncheck.adiffs.ruling import rule
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.wording import count
 from attncheck.suites import files
-from attncheck.suites.stored_run import open_runs
+from attncheck.suites.runs.stored_run import open_runs
 from attncheck.suites.suite import load
 
 
@@ -54,7 +54,7 @@ def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
     return "".join(f"{line}\n" for line in by_test.values()), note
 
 
-def _of_results(results: Results) -> Iterator[Line]:
+def _of_results(results: ResultTable) -> Iterator[Line]:
     errors = {name: results.number(name, "max_abs_error") for name in TENSORS}
     for failure in counted(results.failures):
         case, row = failure.result.case, failure.row

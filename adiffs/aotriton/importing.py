@@ -16,10 +16,10 @@ from typing import Any
 
 from attncheck.adiffs.aotriton import severity
 from attncheck.adiffs.aotriton.lines import TENSORS, Line
-from attncheck.adiffs.editing import Draft
 from attncheck.adiffs.entry import Entry, rounded_up
 from attncheck.adiffs.folders import Adiffs, architecture_name
 from attncheck.adiffs.predicate import Condition, Predicate
+from attncheck.adiffs.recording.editing import Draft
 from attncheck.adiffs.versions import Versions
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about

@@ -6,11 +6,11 @@ from importlib import resources
 
 import jinja2
 
-from attncheck.adiffs.gate import Gate
+from attncheck.adiffs.gate.verdict import Gate
 from attncheck.adiffs.reports import junit, markdown, pictures
 from attncheck.adiffs.reports.summary import summarise
-from attncheck.properties.key_map import LEGEND
-from attncheck.properties.measurement import HEAT_LEVELS
+from attncheck.properties.verdict.key_map import LEGEND
+from attncheck.properties.verdict.measurement import HEAT_LEVELS
 from attncheck.reference.wording import count, printable
 
 MOST_PAGE_BYTES = 4_500_000

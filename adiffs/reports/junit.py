@@ -3,8 +3,8 @@
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from attncheck.adiffs.gate import Gate
-from attncheck.adiffs.results import Results, counted
+from attncheck.adiffs.gate.verdict import Gate
+from attncheck.adiffs.results import ResultTable, counted
 from attncheck.reference.wording import printable
 
 
@@ -29,7 +29,7 @@ def report(gate: Gate) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _suite(results: Results) -> Element:
+def _suite(results: ResultTable) -> Element:
     name = f"{results.architecture}.{results.kernel}"
     suite, experimental = Element("testsuite", name=printable(name)), results.is_experimental
     failures = {failure.row: failure for failure in counted(results.failures)}

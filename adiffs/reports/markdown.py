@@ -63,7 +63,7 @@ def _known(entries: Sequence[Data], level: str) -> Iterator[str]:
     for name in dict.fromkeys(each["architecture"] for each in entries):
         yield f"{level} {_text(name)}"
         for entry in (each for each in entries if each["architecture"] == name):
-            scope = f"{entry['kernel']}, {entry['versions']}".removesuffix(", ")
+            selection = f"{entry['kernel']}, {entry['versions']}".removesuffix(", ")
             link = f" <{quote(entry['link'], safe=':/?#@!$&+,;=%~')}>" if entry["link"] else ""
             size = f", off by up to {entry['largest_error']:.3g}" if entry["largest_error"] else ""
             seen = {
@@ -74,7 +74,7 @@ def _known(entries: Sequence[Data], level: str) -> Iterator[str]:
                 "grew": "It has grown since.",
             }[entry["state"]]
             lines = (
-                f"- **{_text(scope)}**: {_text(entry['reason'])}{link}",
+                f"- **{_text(selection)}**: {_text(entry['reason'])}{link}",
                 f"  - {_text(entry['kind'].capitalize())}: {_text(entry['effect'])}.",
                 f"  - When {_text(entry['when'])}. {seen}",
                 f"  - {_text(entry['source'])}",

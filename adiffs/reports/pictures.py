@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from attncheck.adiffs.reports.statistics import Data
-from attncheck.properties.key_map import EXTRA, HIDDEN, MISSED, SEEN, TWICE
+from attncheck.properties.verdict.key_map import EXTRA, HIDDEN, MISSED, SEEN, TWICE
 
 # One for each digit of a heat map: blues within the limit, reds beyond it, and black for NaN.
 HEAT_COLOURS = (

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from attncheck.adiffs.drift import Drift, Pairs
-from attncheck.adiffs.results import Numbers, Results, Rows
-from attncheck.properties.result import STATUSES
+from attncheck.adiffs.gate.drift import Drift, Pairs
+from attncheck.adiffs.results import Numbers, ResultTable, Rows
+from attncheck.properties.verdict.result import STATUSES
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.suites.combinations import Combinations
 
@@ -16,7 +16,7 @@ Data = dict[str, Any]
 _LEAST_IN_A_POINT = 3
 
 
-def cell(results: Results, rows: Rows) -> Data:
+def cell(results: ResultTable, rows: Rows) -> Data:
     """How some of the cases went. `load` is the largest share of a limit that a pass used."""
     loads = results.load[rows & (results.status == "pass")]
     return {
@@ -27,13 +27,13 @@ def cell(results: Results, rows: Rows) -> Data:
     }
 
 
-def features(results: Results) -> Data:
+def features(results: ResultTable) -> Data:
     everything = {"all": np.ones(len(results.cases), bool)}
     parts = everything | results.dtypes | results.features
     return {name: cell(results, rows) for name, rows in parts.items()}
 
 
-def errors(results: Results) -> list[Data]:
+def errors(results: ResultTable) -> list[Data]:
     """By dtype and tensor, over the cases whose errors are roundings."""
     found = []
     for tensor in results.tensors:
@@ -56,7 +56,7 @@ def errors(results: Results) -> list[Data]:
     return sorted(found, key=lambda each: each["dtype"])
 
 
-def trend(results: Results, fact: str) -> dict[str, list[Data]]:
+def trend(results: ResultTable, fact: str) -> dict[str, list[Data]]:
     """Each tensor's error against a size, which is rounded up to a power of 2."""
     codes, values = results.column(fact)
     powers = np.array([1 << (value - 1).bit_length() for value in values], int)[codes]
@@ -103,7 +103,7 @@ def against_baseline(
     return sorted(found, key=lambda each: each["dtype"])
 
 
-def coverage(results: Results) -> Data:
+def coverage(results: ResultTable) -> Data:
     def seen(fact: str) -> list[Any]:
         codes, values = results.column(fact)
         return sorted(values[code] for code in np.unique(codes[results.tested]))
@@ -131,7 +131,7 @@ def coverage(results: Results) -> Data:
     }
 
 
-def _combinations(results: Results) -> Data:
+def _combinations(results: ResultTable) -> Data:
     """Among the features that the suites could draw and the kernel claims."""
     claimed = {x for run in results.runs for x in run.about(results.kernel).get("features", ())}
     found = {name: rows[results.tested] for name, rows in results.features.items()}

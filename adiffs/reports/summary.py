@@ -6,12 +6,12 @@ from typing import Any
 
 from attncheck.adiffs import audit
 from attncheck.adiffs.entry import Entry
-from attncheck.adiffs.gate import Gate, grouped
+from attncheck.adiffs.gate.verdict import Gate, grouped
 from attncheck.adiffs.reports import statistics
 from attncheck.adiffs.reports.statistics import Data
-from attncheck.adiffs.results import Failure, Results, counted, examples
-from attncheck.properties.result import KINDS
-from attncheck.suites.stored_run import StoredRun, short_name
+from attncheck.adiffs.results import Failure, ResultTable, counted, examples
+from attncheck.properties.verdict.result import KINDS
+from attncheck.suites.runs.stored_run import StoredRun, short_name
 
 REPORT_VERSION = 1
 _STATES = ("grew", "seen", "fixed", "not seen", "not tested")
@@ -56,7 +56,7 @@ def known_problems(gate: Gate) -> list[Data]:
     return sorted(found, key=lambda each: (each["architecture"], _STATES.index(each["state"])))
 
 
-def _entry(gate: Gate, results: Results, entry: Entry) -> Data:
+def _entry(gate: Gate, results: ResultTable, entry: Entry) -> Data:
     failing = len([*counted(results.covered_by(entry))])
     cases = int(audit.exercised(entry, results).sum())
     measured = (x.result.measurements for x in results.covered_by(entry))
@@ -89,7 +89,7 @@ def _entry(gate: Gate, results: Results, entry: Entry) -> Data:
     }
 
 
-def _kernel(gate: Gate, results: Results) -> Data:
+def _kernel(gate: Gate, results: ResultTable) -> Data:
     pairs = [each for each in gate.pairs if each.comparison.candidate is results]
     comparisons = [each for each in gate.comparisons if each.candidate is results]
     return {
@@ -108,7 +108,7 @@ def _kernel(gate: Gate, results: Results) -> Data:
     }
 
 
-def _failure_groups(results: Results) -> list[tuple[Data, list[Failure]]]:
+def _failure_groups(results: ResultTable) -> list[tuple[Data, list[Failure]]]:
     where = {"architecture": results.architecture, "kernel": results.kernel}
     return [
         (where | {"outcome": outcome, "subject": text, "cases": cases}, examples(failures))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.causes import symptom
-from attncheck.properties.result import FATAL, Result
-from attncheck.properties.shrink import changed
+from attncheck.properties.triage.causes import symptom
+from attncheck.properties.triage.shrink import changed
+from attncheck.properties.verdict.result import FATAL, Result
 from attncheck.reference.case import Case
 from attncheck.reference.features import FEATURES, features_of, without
 

@@ -13,15 +13,16 @@ from typing import Any
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties import dropout, inputs
-from attncheck.properties.call import Call
-from attncheck.properties.judging import Got, copied
-from attncheck.properties.shrink import changed
-from attncheck.properties.subject import Subject, as_far_as
+from attncheck.properties import inputs
+from attncheck.properties.calling.call import Call
+from attncheck.properties.checked_case import CheckedCase, without_unused_backward
+from attncheck.properties.readback import dropout
+from attncheck.properties.triage.shrink import changed
+from attncheck.properties.verdict.judge import Got, copied
+from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.errors import InputError, Unsupported
 from attncheck.reference.fields import ALIGNMENTS
-from attncheck.reference.masks import Visibility
 from attncheck.reference.problem import Problem
 
 _ROOMY_LENGTHS = ((37, 53), (53, 37), (45, 45))
@@ -40,15 +41,15 @@ class Neighbour:
     called: Mapping[str, Any] = field(default_factory=dict)
 
 
-def sentences(subject: Subject) -> list[str]:
-    witnesses = list(_witnesses(subject))
-    if all(_fits(subject, Neighbour(""), *each) for each in witnesses):
+def sentences(checked: CheckedCase) -> list[str]:
+    witnesses = list(_witnesses(checked))
+    if all(_fits(checked, Neighbour(""), *each) for each in witnesses):
         return []
-    witnesses.append((subject.problem, subject.got))
+    witnesses.append((checked.problem, checked.got))
     fitting = [
         neighbour
-        for neighbour in (*_declarable(subject.kernel, subject.case), *_slips(subject))
-        if all(_fits(subject, neighbour, *each) for each in witnesses)
+        for neighbour in (*_declarable(checked.kernel, checked.case), *_slips(checked))
+        if all(_fits(checked, neighbour, *each) for each in witnesses)
     ]
     fitting = [each for each in fitting if each.called] or fitting
     if len(fitting) > _MOST_NAMED:
@@ -59,8 +60,8 @@ def sentences(subject: Subject) -> list[str]:
     ]
 
 
-def _witnesses(subject: Subject) -> Iterator[tuple[Problem, Got]]:
-    kernel, case = subject.kernel, subject.case
+def _witnesses(checked: CheckedCase) -> Iterator[tuple[Problem, Got]]:
+    kernel, case = checked.kernel, checked.case
     changes: list[dict[str, Any]] = [{"values": "normal"}, {"batch": 1}]
     changes.append({"heads_q": 6, "heads_kv": 2} if case.gqa else {"heads_q": 2, "heads_kv": 2})
     changes += [{x: each} for x, each in _ROOMY.items() if getattr(case, x) != DEFAULTS[x]]
@@ -69,7 +70,7 @@ def _witnesses(subject: Subject) -> Iterator[tuple[Problem, Got]]:
     for roomy in [each for each in starts if each][: len(_ROOMY_LENGTHS)] or [case]:
         for each in changes:
             roomy = changed(kernel, roomy, each) or roomy
-        problem = inputs.build(roomy, subject.device)
+        problem = inputs.build(roomy, checked.device)
         if kernel.empty_rows or not Visibility(problem).has_empty_rows():
             try:
                 got = copied(Call(kernel, problem).run())
@@ -78,18 +79,18 @@ def _witnesses(subject: Subject) -> Iterator[tuple[Problem, Got]]:
                 continue
 
 
-def _fits(subject: Subject, neighbour: Neighbour, problem: Problem, got: Got) -> bool:
+def _fits(checked: CheckedCase, neighbour: Neighbour, problem: Problem, got: Got) -> bool:
     try:
         if neighbour.called:
-            kernel = dataclasses.replace(subject.kernel, **neighbour.called)
+            kernel = dataclasses.replace(checked.kernel, **neighbour.called)
             got = copied(Call(kernel, problem).run())
             problem = dropout.with_keep(kernel, problem)
         problem = neighbour.instead(problem)
     except (InputError, Unsupported):
         return False
-    if not subject.kernel.empty_rows and Visibility(problem).has_empty_rows():
+    if not checked.kernel.empty_rows and Visibility(problem).has_empty_rows():
         return True  # anything may come of those
-    return subject.judge.fits(as_far_as(problem, got), got)
+    return checked.judge.fits(without_unused_backward(problem, got), got)
 
 
 def _with(changes: Callable[[Case], dict[str, Any]], problem: Problem) -> Problem:
@@ -135,9 +136,9 @@ def _declarable(kernel: Kernel, case: Case) -> Iterator[Neighbour]:
         yield Neighbour(fit, remedy, called={"exclusive_window": declared})
 
 
-def _slips(subject: Subject) -> Iterator[Neighbour]:
+def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
     """What no declaration should excuse."""
-    case, problem = subject.case, subject.problem
+    case, problem = checked.case, checked.problem
 
     def of_case(fit: str, changes: Callable[[Case], dict[str, Any]], remedy: str = "") -> Neighbour:
         return Neighbour(fit, remedy, partial(_with, changes))
@@ -168,7 +169,7 @@ def _slips(subject: Subject) -> Iterator[Neighbour]:
     for name in ("scale", "causal", "sink_tokens", "softcap", "dropout_p"):
         if getattr(case, name) != DEFAULTS[name]:
             yield ignored(name, **{name: DEFAULTS[name]})
-    if case.alignment_matters and "align" in subject.kernel.keywords:
+    if case.alignment_matters and "align" in checked.kernel.keywords:
         yield ignored("align", align=next(each for each in ALIGNMENTS if each != case.align))
     yield of_case("scores that are not scaled", lambda _: {"scale": 1.0})
     yield of_case("scores that are scaled twice", lambda x: {"scale": x.softmax_scale**2})

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.call import Call
-from attncheck.properties.result import Result
-from attncheck.properties.scope import Scope
+from attncheck.properties.calling.call import Call
 from attncheck.properties.script import calls_text, kernel_text
 from attncheck.properties.script.calls_text import Step
 from attncheck.properties.script.data import Data
 from attncheck.properties.script.recording import Recording
+from attncheck.properties.selection import TrialSelection
+from attncheck.properties.verdict.result import Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
@@ -35,8 +35,8 @@ class Writer:
         kernel: Kernel,
         case: Case,
         device: torch.device,
-        suspects: Sequence[Arithmetic],
-        scope: Scope,
+        likely: Sequence[Arithmetic],
+        selection: TrialSelection,
     ) -> Result:
         try:
             text = self._script(kernel, device)

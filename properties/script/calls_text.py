@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.call import GRADIENT_NAMES, Call
-from attncheck.properties.level import is_nonzero
-from attncheck.properties.measurement import WORST_LIMIT, Measurement
+from attncheck.properties.calling.call import GRADIENT_NAMES, Call
+from attncheck.properties.readback.equal_scores import is_nonzero
 from attncheck.properties.script import reference_text
 from attncheck.properties.script.data import Data
+from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
 from attncheck.reference.errors import InputError
 
 _MOST_SCORES = 2**28  # in one sequence, which the script's reference holds whole

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.properties.layouts import bytes_of
+from attncheck.properties.calling.layouts import bytes_of
 from attncheck.reference.errors import InputError
 
 MOST_BYTES = 2**26

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from attncheck.kernels.contract import DIFFERENTIABLE, Kernel
-from attncheck.properties import agreement, dropout, inputs
-from attncheck.properties.call import RECORD, Call
-from attncheck.properties.judging import copied
-from attncheck.properties.layouts import bytes_of
-from attncheck.properties.measurement import Measurement
-from attncheck.properties.result import FATAL, Result
-from attncheck.properties.scope import scope_of_trial
+from attncheck.properties import check, inputs
+from attncheck.properties.calling.call import RECORD, Call
+from attncheck.properties.calling.layouts import bytes_of
+from attncheck.properties.checked_case import without_unused_backward
+from attncheck.properties.readback import dropout
 from attncheck.properties.script.data import SPREAD
-from attncheck.properties.subject import as_far_as
+from attncheck.properties.selection import selection_of
+from attncheck.properties.verdict.judge import copied
+from attncheck.properties.verdict.measurement import Measurement
+from attncheck.properties.verdict.result import FATAL, Result
 from attncheck.reference.errors import InputError
 
 
@@ -43,8 +44,8 @@ class Recording:
             return
         with contextlib.ExitStack() as stack:
             stack.callback(RECORD.reset, RECORD.set(self._note))
-            scope = scope_of_trial(failure.trial)
-            if not agreement.check_case(kernel, failure.case, device, failure.fits, scope).failed:
+            selection = selection_of(failure.trial)
+            if not check.check_case(kernel, failure.case, device, failure.fits, selection).failed:
                 raise InputError("the case did not fail again, so there is nothing to write")
         self.passes = [  # a backward pass that the kernel declined would end the script
             each
@@ -61,10 +62,10 @@ class Recording:
 
     def first_wrong(self, calls: Sequence[Call]) -> tuple[Call, str, Measurement, Tensor]:
         """With its first tensor at fault, what was measured of that, and its sigmas."""
-        judge = agreement.judge_of(self._kernel)
+        judge = check.judge_of(self._kernel)
         for call, got in [(x, copied(x.results())) for x in calls]:
             call.problem = dropout.with_keep(self._kernel, call.problem)
-            expectation = judge.expect(as_far_as(call.problem, got))
+            expectation = judge.expect(without_unused_backward(call.problem, got))
             if name := (result := judge.verdict(call.problem, got, expectation)).tensor:
                 return call, name, result.measurements[name], expectation.tensors[name].sigma
         raise InputError("no single call shows this failure, so there is nothing to write")

@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Iterator
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.call import GRADIENT_NAMES, Call
+from attncheck.properties.calling.call import GRADIENT_NAMES, Call
+from attncheck.properties.calling.storage import Storage
 from attncheck.properties.script.data import Data
-from attncheck.properties.storage import Storage
 
 _LEAVES = {gradient: name for name, gradient in GRADIENT_NAMES.items()}
 

@@ -8,11 +8,16 @@ from collections.abc import Iterator
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.memory import is_out_of_memory
-from attncheck.properties.raised import is_from_a_call, result_of_raising
-from attncheck.properties.result import Result
-from attncheck.properties.scope import DRAWN_TRIALS, Scope, members, property_of, read_names
-from attncheck.properties.subject import NotApplicable, Subject, Trial
+from attncheck.properties.calling.raised import is_from_a_call, result_of_raising
+from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial
+from attncheck.properties.expectations.memory import is_out_of_memory
+from attncheck.properties.selection import (
+    DRAWN_TRIALS,
+    TrialSelection,
+    members,
+    property_of,
+    read_names,
+)
 from attncheck.properties.trials import (
     independence,
     invariance,
@@ -22,6 +27,7 @@ from attncheck.properties.trials import (
     state,
     views,
 )
+from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported, about, unknown
 
@@ -53,38 +59,42 @@ def exemptions(kernel: Kernel) -> frozenset[str]:
         return members(read_selection(kernel.exempt)) if kernel.exempt else frozenset()
 
 
-def fitted(scope: Scope, kernel: Kernel, case: Case, device: torch.device) -> Scope:
+def fitted(
+    selection: TrialSelection, kernel: Kernel, case: Case, device: torch.device
+) -> TrialSelection:
     """Without what the kernel is exempt from. Unless they were named, a large case gets few."""
-    if scope.names == Scope().names:
+    if selection.names == TrialSelection().names:
         tokens = case.batch * (case.heads_q * case.max_q + case.heads_kv * case.max_k)
         affordable = _WORK[device.type] // (case.scores + tokens * (case.head_dim + case.value_dim))
-        most = max(affordable, DRAWN_TRIALS) if scope.most is None else scope.most
-        if scope.most == DRAWN_TRIALS and affordable < _WORTH_ALL_DRAWN:
+        most = max(affordable, DRAWN_TRIALS) if selection.most is None else selection.most
+        if selection.most == DRAWN_TRIALS and affordable < _WORTH_ALL_DRAWN:
             most = 1
-        scope = dataclasses.replace(scope, most=most)
-    if scope.most is not None and scope.most >= len(TRIALS):
-        scope = dataclasses.replace(scope, most=None)
-    if scope.within:  # a drawn case, which is not worth another compilation
-        scope = dataclasses.replace(scope, within=scope.within & kernel.configuration(case))
-    if not (exempt := Scope(names=exemptions(kernel))).names:
-        return scope
-    names = frozenset(x for x in (*TRIALS, "inputs") if scope.has(x) and not exempt.has(x))
-    return dataclasses.replace(scope, names=names)
+        selection = dataclasses.replace(selection, most=most)
+    if selection.most is not None and selection.most >= len(TRIALS):
+        selection = dataclasses.replace(selection, most=None)
+    if selection.within:  # a drawn case, which is not worth another compilation
+        selection = dataclasses.replace(
+            selection, within=selection.within & kernel.configuration(case)
+        )
+    if not (exempt := TrialSelection(names=exemptions(kernel))).names:
+        return selection
+    names = frozenset(x for x in (*TRIALS, "inputs") if selection.has(x) and not exempt.has(x))
+    return dataclasses.replace(selection, names=names)
 
 
-def made(subject: Subject, compared: Result, scope: Scope) -> Result:
+def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> Result:
     """The result of the comparison with the trials that passed, or else the first that failed."""
-    done, left = list(compared.trials), math.inf if scope.most is None else scope.most
-    if compared.failed and compared.measurements and scope.has("freed"):
+    done, left = list(compared.trials), math.inf if selection.most is None else selection.most
+    if compared.failed and compared.measurements and selection.has("freed"):
         trials: Iterator[tuple[str, Trial, bool]] = iter([("freed", poison.BLAME_FREED, True)])
     else:
-        trials = _in_order(subject, scope) if compared.status == "pass" else iter(())
+        trials = _in_order(checked, selection) if compared.status == "pass" else iter(())
     try:
         for name, trial, always in trials:
             if left <= 0 and not always:
                 break
             try:
-                failure = _make(subject, name, trial)
+                failure = _make(checked, name, trial)
             except NotApplicable:
                 continue
             done.append(name)
@@ -92,33 +102,33 @@ def made(subject: Subject, compared: Result, scope: Scope) -> Result:
             if failure and (failure.measurements or not compared.failed):
                 return dataclasses.replace(
                     failure,
-                    case=subject.case,
+                    case=checked.case,
                     trials=tuple(done),
                     trial=name,
-                    variant=subject.variant,
+                    variant=checked.variant,
                     unchecked=compared.unchecked,
                 )
     finally:
-        subject.begin(None)
+        checked.begin(None)
     return compared if compared.failed else dataclasses.replace(compared, trials=tuple(done))
 
 
-def _in_order(subject: Subject, scope: Scope) -> Iterator[tuple[str, Trial, bool]]:
+def _in_order(checked: CheckedCase, selection: TrialSelection) -> Iterator[tuple[str, Trial, bool]]:
     """Those that are always made, and then a draw by weight that the case decides."""
-    generator, ranks = random.Random(str(subject.case)), {}
+    generator, ranks = random.Random(str(checked.case)), {}
     for name, trial in TRIALS.items():
         wait = generator.expovariate(1)
-        if scope.has(name):
-            weight = trial.weight(subject) if callable(trial.weight) else trial.weight
+        if selection.has(name):
+            weight = trial.weight(checked) if callable(trial.weight) else trial.weight
             ranks[name] = wait / weight
-    for name in ranks if scope.most is None else sorted(ranks, key=ranks.__getitem__):
+    for name in ranks if selection.most is None else sorted(ranks, key=ranks.__getitem__):
         yield name, TRIALS[name], not ranks[name]
 
 
-def _make(subject: Subject, name: str, trial: Trial) -> Result | None:
-    subject.begin(name)
+def _make(checked: CheckedCase, name: str, trial: Trial) -> Result | None:
+    checked.begin(name)
     try:
-        return trial.make(subject)
+        return trial.make(checked)
     except NotApplicable:
         raise
     except (Exception, SystemExit) as error:
@@ -126,7 +136,7 @@ def _make(subject: Subject, name: str, trial: Trial) -> Result | None:
             raise NotApplicable from None
         if not is_from_a_call(error):
             raise
-        failure = result_of_raising(subject.kernel.name, subject.case, error)
-        on = f", on {subject.variant}" if subject.variant else ""
+        failure = result_of_raising(checked.kernel.name, checked.case, error)
+        on = f", on {checked.variant}" if checked.variant else ""
         when = f"That was in a further call for the {property_of(name)} property{on}."
         return dataclasses.replace(failure, message=f"{failure.message}\n{when}")

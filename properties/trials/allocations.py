@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attncheck.kernels.dispatch import Watcher
-from attncheck.properties.layouts import bytes_of
+from attncheck.properties.calling.layouts import bytes_of
 
 BAND = 4096  # bytes
 _BAND_BYTE = 0xFB

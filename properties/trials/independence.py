@@ -15,10 +15,10 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import fft
 from torch import Tensor
 
-from attncheck.properties import dropout
-from attncheck.properties.result import Result
-from attncheck.properties.subject import NotApplicable, Subject, Trial, require
-from attncheck.reference.masks import Visibility
+from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial, require
+from attncheck.properties.readback import dropout
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.attention.masks import Visibility
 
 _AXES = ("sequences", "heads", "queries", "keys")
 _MOST_PLANES = 32  # of (sequence, head), which are all compared with each other
@@ -30,10 +30,10 @@ _FEWEST = 64  # visible weights; with fewer, even equal masks could be chance
 Fates = tuple[NDArray[np.bool_], NDArray[np.bool_]]
 
 
-def _fates(subject: Subject, keep: Tensor) -> Fates:
+def _fates(checked: CheckedCase, keep: Tensor) -> Fates:
     rows = max(64, _MOST_WEIGHTS // keep[:, :, 0].numel())
     keep = keep[:, :, :rows]
-    known = Visibility(subject.problem).visible(slice(rows))[..., : keep.shape[3]].expand_as(keep)
+    known = Visibility(checked.problem).visible(slice(rows))[..., : keep.shape[3]].expand_as(keep)
     dropped, visible = torch.stack([known & ~keep, known]).cpu().numpy()
     require(np.count_nonzero(visible) >= _FEWEST)
     return dropped, visible
@@ -147,28 +147,28 @@ def _uneven(fates: Fates, p: float) -> Iterator[str]:
             yield f"In {where}, dropout removed {share:.0%} of {counts[place]:,} weights at p={p}."
 
 
-def _independent(subject: Subject) -> Result | None:
-    keep, p = subject.problem.keep, subject.case.dropout_p
+def _independent(checked: CheckedCase) -> Result | None:
+    keep, p = checked.problem.keep, checked.case.dropout_p
     if keep is None:
         raise NotApplicable
-    fates = _fates(subject, keep)
+    fates = _fates(checked, keep)
     for find in (_along_axes, _between_rows, _along_diagonals, _between_planes, _uneven):
         if message := next(find(fates, p), None):
-            return subject.failure("wrong", message, tensor="dropout")
+            return checked.failure("wrong", message, tensor="dropout")
     return None
 
 
-def _reseeded(bit: int, subject: Subject) -> Result | None:
-    problem, case = subject.problem, subject.case
+def _reseeded(bit: int, checked: CheckedCase) -> Result | None:
+    problem, case = checked.problem, checked.case
     if problem.keep is None:
         raise NotApplicable
     keys, other = min(case.max_k, case.value_dim), case.replace(seed=case.seed ^ (1 << bit))
-    first = _fates(subject, problem.keep[..., :keys])
-    keep = dropout.recover_keep(subject.kernel, dataclasses.replace(problem, case=other), keys)
-    if evidence := _dependence(first, _fates(subject, keep), case.dropout_p):
+    first = _fates(checked, problem.keep[..., :keys])
+    keep = dropout.recover_keep(checked.kernel, dataclasses.replace(problem, case=other), keys)
+    if evidence := _dependence(first, _fates(checked, keep), case.dropout_p):
         seeds = f"seeds {case.seed} and {other.seed}"
         message = f"The dropout masks of {seeds} are not independent.\n{evidence}"
-        return subject.failure("wrong", message, tensor="dropout")
+        return checked.failure("wrong", message, tensor="dropout")
     return None
 
 

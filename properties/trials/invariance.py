@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.properties.judging import Got, copied
-from attncheck.properties.level import with_values
-from attncheck.properties.noise import Noise
-from attncheck.properties.result import Result
-from attncheck.properties.subject import Subject, Trial, require
+from attncheck.properties.checked_case import CheckedCase, Trial, require
+from attncheck.properties.readback.equal_scores import with_values
 from attncheck.properties.trials.parts import ALL, part, put_back
+from attncheck.properties.verdict.judge import Got, copied
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.case import Case
 from attncheck.reference.expected import Expectation, Expected
 from attncheck.reference.fields import EXTREME_VALUES, PAGINGS, VARLENS
-from attncheck.reference.masks import Visibility
+from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem
-from attncheck.reference.roundings import Roundings
 
 # What changed keys are multiplied by. The larger one outweighs a mask that only adds -10,000.
 _LOUD, _DEAFENING = -16.0, -2048.0
@@ -30,14 +30,14 @@ _LOUD_VALUES = 64.0  # as in the recipe `large`, within which dP fits fp16
 _LARGEST_KEY = 2.0**13
 
 
-def _pick(subject: Subject, label: str, count: int) -> int:
-    return Noise(subject.case.seed, subject.device).pick(label, count)
+def _pick(checked: CheckedCase, label: str, count: int) -> int:
+    return Noise(checked.case.seed, checked.device).pick(label, count)
 
 
-def _run_with_loud(subject: Subject, keys: Tensor, factor: float) -> Got:
+def _run_with_loud(checked: CheckedCase, keys: Tensor, factor: float) -> Got:
     """With other, larger K and V at `keys`, which is broadcastable to (batch, heads_kv, keys)."""
-    problem, case = subject.problem, subject.case
-    if Roundings(subject.kernel.arithmetic, case).prescaled:
+    problem, case = checked.problem, checked.case
+    if Roundings(checked.kernel.arithmetic, case).prescaled:
         factor = -1.0  # its 16-bit scores or scaled keys would overflow
 
     def replaced(stored: Tensor, loud: Tensor) -> Tensor:
@@ -45,17 +45,17 @@ def _run_with_loud(subject: Subject, keys: Tensor, factor: float) -> Got:
         return torch.where(keys[..., None], loud.clamp(-most, most), stored.float())
 
     k = replaced(problem.k, problem.k.float() * factor).to(problem.k.dtype)
-    noise = Noise(case.seed, subject.device).normal("loud", problem.v.shape[2:]).float()
+    noise = Noise(case.seed, checked.device).normal("loud", problem.v.shape[2:]).float()
     v = replaced(problem.v, noise * (1 if case.shared_kv else _LOUD_VALUES))
     loud = with_values(dataclasses.replace(problem, k=k), v)
-    return subject.call(loud).run(backward=not case.dropout_p)  # which would raise dP further
+    return checked.call(loud).run(backward=not case.dropout_p)  # which would raise dP further
 
 
-def _only_where(subject: Subject, got: Got, where: dict[str, Tensor]) -> Got:
+def _only_where(checked: CheckedCase, got: Got, where: dict[str, Tensor]) -> Got:
     return {
-        name: torch.where(chosen, got[name], subject.got[name])
+        name: torch.where(chosen, got[name], checked.got[name])
         for name, chosen in where.items()
-        if name in got and name in subject.got
+        if name in got and name in checked.got
     }
 
 
@@ -63,9 +63,9 @@ def _is_broadcast(case: Case, axis: str) -> bool:
     return f"broadcast_{axis}" in (case.layout_k, case.layout_v)
 
 
-def _hidden_keys(subject: Subject) -> Result | None:
-    case, visibility = subject.case, Visibility(subject.problem)
-    first = _pick(subject, "hidden from", case.max_q)
+def _hidden_keys(checked: CheckedCase) -> Result | None:
+    case, visibility = checked.case, Visibility(checked.problem)
+    first = _pick(checked, "hidden from", case.max_q)
     scattered = case.mask != "none" or case.bias == "neg_inf"
     rows = slice(first, min(first + (1 if scattered else case.max_q // 8 + 1), first + 16))
     seen = visibility.visible(rows).any(2).expand(case.batch, case.heads_q, -1)
@@ -73,46 +73,46 @@ def _hidden_keys(subject: Subject) -> Result | None:
     for axis, name in enumerate(("batch", "heads")):
         seen = seen.any(axis, keepdim=True) if _is_broadcast(case, name) else seen
     require(seen.any() and (~seen & visibility.keys_in_use[..., 0]).any())
-    factor = _DEAFENING if subject.within.among("values", EXTREME_VALUES) else _LOUD
-    chosen = torch.zeros(case.max_q, 1, dtype=torch.bool, device=subject.device)
+    factor = _DEAFENING if checked.within.among("values", EXTREME_VALUES) else _LOUD
+    chosen = torch.zeros(case.max_q, 1, dtype=torch.bool, device=checked.device)
     chosen[rows] = True
-    got = _run_with_loud(subject, ~seen, factor)
-    got = _only_where(subject, got, dict.fromkeys(("out", "lse", "dq"), chosen))
-    return subject.unchanged(got, "with much larger K and V at keys that this row does not see")
+    got = _run_with_loud(checked, ~seen, factor)
+    got = _only_where(checked, got, dict.fromkeys(("out", "lse", "dq"), chosen))
+    return checked.unchanged(got, "with much larger K and V at keys that this row does not see")
 
 
-def _others(axis: str, subject: Subject) -> Result | None:
-    case = subject.case
+def _others(axis: str, checked: CheckedCase) -> Result | None:
+    case = checked.case
     count = case.batch if axis == "batch" else case.heads_kv
     require(count > 1 and not _is_broadcast(case, axis))
-    kept = torch.arange(count, device=subject.device) == _pick(subject, "kept", count)
+    kept = torch.arange(count, device=checked.device) == _pick(checked, "kept", count)
     keyed = rowed = kept.view((-1, 1, 1, 1) if axis == "batch" else (1, -1, 1, 1))
     if axis == "heads":
         rowed = keyed.repeat_interleave(case.group, 1)
     where = dict.fromkeys(("out", "lse", "dq"), rowed) | dict.fromkeys(("dk", "dv"), keyed)
-    got = _only_where(subject, _run_with_loud(subject, ~keyed[..., 0], _LOUD), where)
+    got = _only_where(checked, _run_with_loud(checked, ~keyed[..., 0], _LOUD), where)
     others = "sequences" if axis == "batch" else "KV heads"
-    return subject.unchanged(got, f"with much larger K and V in the other {others}")
+    return checked.unchanged(got, f"with much larger K and V in the other {others}")
 
 
 def _stored_otherwise(
-    field: str, options: Callable[[Case], list[Any]], subject: Subject
+    field: str, options: Callable[[Case], list[Any]], checked: CheckedCase
 ) -> Result | None:
     """A dropout mask may depend on the storage, so this, like the trials below, needs none."""
-    case = subject.case
+    case = checked.case
     require(not case.dropout_p and (values := options(case)))
-    turn = _pick(subject, field, len(values))
-    other = subject.varied(*({field: each} for each in values[turn:] + values[:turn]))
-    got = subject.call(dataclasses.replace(subject.problem, case=other)).run()
+    turn = _pick(checked, field, len(values))
+    other = checked.varied(*({field: each} for each in values[turn:] + values[:turn]))
+    got = checked.call(dataclasses.replace(checked.problem, case=other)).run()
     if field == "seed":
-        subject.variant = None
-        return subject.unchanged(got, "with the same keys in other pages of the pool")
-    return subject.unchanged(got, f"with the same inputs and {field}={getattr(other, field)}")
+        checked.variant = None
+        return checked.unchanged(got, "with the same keys in other pages of the pool")
+    return checked.unchanged(got, f"with the same inputs and {field}={getattr(other, field)}")
 
 
-def _shared_prefix(subject: Subject) -> Result | None:
+def _shared_prefix(checked: CheckedCase) -> Result | None:
     """Two sequences begin with one page, as under prefix caching."""
-    problem, case = subject.problem, subject.case
+    problem, case = checked.problem, checked.case
     whole = [n for n, length in enumerate(case.lengths_k) if length >= case.page_size]
     require(case.paging != "none" and len(whole) > 1 and case.fp8_scale != "page")
     owner, sharer = whole[0], whole[-1]
@@ -120,25 +120,25 @@ def _shared_prefix(subject: Subject) -> Result | None:
     for each in (k, v):
         each[sharer, :, : case.page_size] = each[owner, :, : case.page_size]
     shared = dataclasses.replace(problem, k=k, v=v, dout=None)
-    call = subject.call(shared)
+    call = checked.call(shared)
     if case.paging == "csr":
         pages, starts = call.arguments["kv_indices"], call.arguments["kv_indptr"]
         pages[starts[sharer]] = pages[starts[owner]]
     else:
         call.arguments["block_table"][sharer, 0] = call.arguments["block_table"][owner, 0]
     got = copied(call.run())
-    return subject.right_for(shared, got, f"when sequences {owner} and {sharer} shared a page")
+    return checked.right_for(shared, got, f"when sequences {owner} and {sharer} shared a page")
 
 
-def _alone(subject: Subject) -> Result | None:
-    case = subject.case
+def _alone(checked: CheckedCase) -> Result | None:
+    case = checked.case
     lengths = enumerate(zip(case.lengths_q, case.lengths_k, strict=True))
     require(case.batch > 1 and not case.dropout_p)
     require(whole := [number for number, both in lengths if all(both)])
-    chosen = whole[_pick(subject, "alone", len(whole))]
-    alone = part(subject, slice(chosen, chosen + 1), ALL, ALL, {"varlen": "none"}, {})
-    got = put_back(subject.got, subject.call(alone).run(), chosen, 0)
-    return subject.unchanged(got, f"with sequence {chosen} in a call of its own")
+    chosen = whole[_pick(checked, "alone", len(whole))]
+    alone = part(checked, slice(chosen, chosen + 1), ALL, ALL, {"varlen": "none"}, {})
+    got = put_back(checked.got, checked.call(alone).run(), chosen, 0)
+    return checked.unchanged(got, f"with sequence {chosen} in a call of its own")
 
 
 def _has_diagonal(case: Case) -> bool:
@@ -148,34 +148,34 @@ def _has_diagonal(case: Case) -> bool:
 _FORWARD: dict[str, Any] = {"grad": False, "layout_do": "contiguous"}
 
 
-def _decode(subject: Subject) -> Result | None:
-    case, last, keys = subject.case, subject.case.max_q - 1, ALL
+def _decode(checked: CheckedCase) -> Result | None:
+    case, last, keys = checked.case, checked.case.max_q - 1, ALL
     require(last and not case.ragged_q and not case.dropout_p)
-    if case.align != "top_left" and subject.kernel.choices.allows("align", "bottom_right"):
+    if case.align != "top_left" and checked.kernel.choices.allows("align", "bottom_right"):
         changes: dict[str, Any] = {"align": "bottom_right"}
     else:  # the query loses its place, so the keys end where it stood
         require(not _has_diagonal(case))
         changes, keys = {"causal": False}, slice(last + 1) if case.causal else ALL
-    step = part(subject, ALL, slice(last, None), keys, changes | _FORWARD, changes)
-    got = put_back(subject.got, subject.call(step).run(backward=False), 0, last)
-    return subject.unchanged(got, "with the last query in a call of its own, as in decoding")
+    step = part(checked, ALL, slice(last, None), keys, changes | _FORWARD, changes)
+    got = put_back(checked.got, checked.call(step).run(backward=False), 0, last)
+    return checked.unchanged(got, "with the last query in a call of its own, as in decoding")
 
 
-def _first_query(subject: Subject) -> Result | None:
+def _first_query(checked: CheckedCase) -> Result | None:
     """Aligned top-left, it is the first query that keeps its place when it is alone."""
-    case = subject.case
-    is_top_left = (case.align or subject.kernel.align) == "top_left"
+    case = checked.case
+    is_top_left = (case.align or checked.kernel.align) == "top_left"
     require(case.max_q > 1 and is_top_left and not case.dropout_p)
     changes = {"align": "top_left"}
-    step = part(subject, ALL, slice(1), ALL, changes | _FORWARD, changes)
-    got = put_back(subject.got, subject.call(step).run(backward=False), 0, 0)
-    return subject.unchanged(got, "with the first query in a call of its own")
+    step = part(checked, ALL, slice(1), ALL, changes | _FORWARD, changes)
+    got = put_back(checked.got, checked.call(step).run(backward=False), 0, 0)
+    return checked.unchanged(got, "with the first query in a call of its own")
 
 
-def _halves(subject: Subject) -> tuple[Problem, Problem]:
+def _halves(checked: CheckedCase) -> tuple[Problem, Problem]:
     """Every query sees all of the first half, as far as causality goes. The second has the sink."""
-    case = subject.case
-    require("lse" in subject.got and not _has_diagonal(case) and not case.dropout_p)
+    case = checked.case
+    require("lse" in checked.got and not _has_diagonal(case) and not case.dropout_p)
     room = [
         k - (q if case.causal else 1) for q, k in zip(case.lengths_q, case.lengths_k, strict=True)
     ]
@@ -183,26 +183,29 @@ def _halves(subject: Subject) -> tuple[Problem, Problem]:
     step = case.page_size if case.fp8_scale == "page" else 1
     require((cut := min(*room, case.max_k // 2) // step * step) > 0)
     return (
-        part(subject, ALL, ALL, slice(cut), {"causal": False, "sink_logits": False}),
-        part(subject, ALL, ALL, slice(cut, None), {}),
+        part(checked, ALL, ALL, slice(cut), {"causal": False, "sink_logits": False}),
+        part(checked, ALL, ALL, slice(cut, None), {}),
     )
 
 
-def _merge(subject: Subject) -> Result | None:
-    halves = _halves(subject)
-    results = [copied(subject.call(half).run(backward=False)) for half in halves]
+def _merge(checked: CheckedCase) -> Result | None:
+    halves = _halves(checked)
+    results = [copied(checked.call(half).run(backward=False)) for half in halves]
     require(all("lse" in each for each in results))
-    owns = [subject.judge.expect(dataclasses.replace(half, dout=None)) for half in halves]
-    failure = _merged(subject, halves, results, owns)
-    if failure and sum(each.confirm() for each in (subject.expectation, *owns)):
-        return _merged(subject, halves, results, owns)
+    owns = [checked.judge.expect(dataclasses.replace(half, dout=None)) for half in halves]
+    failure = _merged(checked, halves, results, owns)
+    if failure and sum(each.confirm() for each in (checked.expectation, *owns)):
+        return _merged(checked, halves, results, owns)
     return failure
 
 
 def _merged(
-    subject: Subject, halves: tuple[Problem, Problem], results: list[Got], owns: list[Expectation]
+    checked: CheckedCase,
+    halves: tuple[Problem, Problem],
+    results: list[Got],
+    owns: list[Expectation],
 ) -> Result | None:
-    whole = subject.expectation
+    whole = checked.expectation
     out, lse = (whole.tensors[name].value for name in ("out", "lse"))
     lses, outs, sigma, blamed = [], [], whole.tensors["out"].sigma, None
     for half, got, own in zip(halves, results, owns, strict=True):
@@ -215,13 +218,13 @@ def _merged(
         share = (own_lse.value - lse).exp().nan_to_num(0).masked_fill(is_empty, 0)
         sigma = sigma + share * (own_out.sigma + 2 * moved * (own_out.value - out).abs())
         sigma = sigma.masked_fill(moved > 0.1, torch.inf).nan_to_num(torch.inf, torch.inf)
-        if subject.judge.verdict(half, got, own).failed:
+        if checked.judge.verdict(half, got, own).failed:
             blamed = half.case
     shares = torch.stack(lses).softmax(0).masked_fill(whole.empty_rows, 0)
     merged = {"out": (shares * torch.stack(outs)).sum(0)}
-    subject.variant = blamed
+    checked.variant = blamed
     expectation = Expectation({"out": Expected(out, sigma)}, whole.empty_rows)
-    if not (result := subject.judge.verdict(subject.problem, merged, expectation)).failed:
+    if not (result := checked.judge.verdict(checked.problem, merged, expectation)).failed:
         return None
     when = f"with the first {halves[0].case.max_k} keys and the rest in two calls, merged by LSE"
     return dataclasses.replace(result, message=f"{result.message}\nThat was {when}.")

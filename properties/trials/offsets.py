@@ -13,11 +13,11 @@ import psutil
 import torch
 from torch import Tensor
 
-from attncheck.properties import memory
-from attncheck.properties.call import Call
-from attncheck.properties.layouts import placed
-from attncheck.properties.result import Result
-from attncheck.properties.subject import NotApplicable, Subject, Trial, require
+from attncheck.properties.calling.call import Call
+from attncheck.properties.calling.layouts import placed
+from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial, require
+from attncheck.properties.expectations import memory
+from attncheck.properties.verdict.result import Result
 
 _LEAD = 2**31  # elements
 _ALIGNMENT = 256  # bytes
@@ -66,7 +66,7 @@ def _rounded_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-def _stretch(along: str, bits: int, subject: Subject, call: Call) -> str:
+def _stretch(along: str, bits: int, checked: CheckedCase, call: Call) -> str:
     """Give each operand that can have one a stride at which its last index is past 2^bits."""
     axes, tensors = {}, call.tensors()
     for name in (x for x in ("q", "k", "v", "dout") if x in tensors):
@@ -77,7 +77,7 @@ def _stretch(along: str, bits: int, subject: Subject, call: Call) -> str:
             least = 2 + _LARGEST_TILE * 2 ** (bits - 31)
         elif storage.paged and not axis:
             least = 3 + bits - 31  # no page is 2^31 elements long
-        is_free = subject.kernel.choices.allows(f"layout_{name[:2]}", "sliced")
+        is_free = checked.kernel.choices.allows(f"layout_{name[:2]}", "sliced")
         exists = not (along == "batch" and storage.flat)
         if exists and is_free and least <= tensors[name].shape[axis] <= _MOST_STEPS:
             axes[name] = axis
@@ -97,27 +97,27 @@ def _stretch(along: str, bits: int, subject: Subject, call: Call) -> str:
         strides[name] = (*inner[:axis], step // size, *inner[axis:])
         end = max(end, step * steps + slot)
     lead = _LEAD * max(tensors[name].element_size() for name in axes)
-    arena = _reserve(lead + end, subject.device)
+    arena = _reserve(lead + end, checked.device)
     for name, lane in lanes.items():
         call.arguments[name] = placed(tensors[name], arena, lead + lane, strides[name])
     each = ", ".join(f"{name} {strides[name]}" for name in axes)
     return f"with strides at which offsets pass 2^{bits} elements: {each}"
 
 
-def _raise_pages(bits: int, subject: Subject, call: Call) -> str:
+def _raise_pages(bits: int, checked: CheckedCase, call: Call) -> str:
     """Put the pages at the end of a contiguous pool."""
     tensors = call.tensors()
     require(
-        subject.case.paging != "none" and subject.kernel.choices.allows("layout_k", "contiguous")
+        checked.case.paging != "none" and checked.kernel.choices.allows("layout_k", "contiguous")
     )
     pools = {name: tensors[name] for name in "kv" if name in tensors}
     shift = _rounded_up(2**bits // max(x[0].numel() for x in pools.values()) + 1, _ALIGNMENT)
     by_page = [name for name in tensors if name.endswith("_page_descale")]
-    require(shift < 2**30 and not (by_page and shift * subject.case.heads_kv > 2**24))
+    require(shift < 2**30 and not (by_page and shift * checked.case.heads_kv > 2**24))
 
     start = max(_LEAD * x.element_size() + shift * x[0].nbytes for x in pools.values())
     sizes = [_rounded_up(pool.nbytes, _ALIGNMENT) for pool in pools.values()]
-    arena = _reserve(start + sum(sizes), subject.device)
+    arena = _reserve(start + sum(sizes), checked.device)
     for (name, pool), size in zip(pools.items(), sizes, strict=True):
         strides = torch.empty(pool.shape, device="meta").stride()
         used = placed(pool, arena, start, strides)
@@ -131,19 +131,19 @@ def _raise_pages(bits: int, subject: Subject, call: Call) -> str:
     return f"with page numbers from {shift:,}, at which offsets pass 2^{bits} elements"
 
 
-def _spread(move: Callable[[Subject, Call], str], subject: Subject) -> Result | None:
+def _spread(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> Result | None:
     try:
-        return _judged(move, subject)
+        return _judged(move, checked)
     finally:
-        if subject.device.type == "cuda":
+        if checked.device.type == "cuda":
             torch.cuda.empty_cache()
 
 
-def _judged(move: Callable[[Subject, Call], str], subject: Subject) -> Result | None:
-    call = subject.call()
-    when = move(subject, call)
-    call.around = partial(_no_copy_of_it, subject.device)
-    if failure := subject.unchanged(call.run(backward=False), when):
+def _judged(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> Result | None:
+    call = checked.call()
+    when = move(checked, call)
+    call.around = partial(_no_copy_of_it, checked.device)
+    if failure := checked.unchanged(call.run(backward=False), when):
         return failure
     if any(each.numel() >= 2**31 for each in call.tensors().values()):
         return None  # a gradient would be as large as the pool
@@ -153,10 +153,10 @@ def _judged(move: Callable[[Subject, Call], str], subject: Subject) -> Result | 
         if memory.is_out_of_memory(error):
             return None
         raise
-    return subject.unchanged(call.results(), when)
+    return checked.unchanged(call.results(), when)
 
 
-def _trial(move: Callable[[Subject, Call], str], weight: float) -> Trial:
+def _trial(move: Callable[[CheckedCase, Call], str], weight: float) -> Trial:
     """On a GPU the memory is real, and takes a while to get."""
     return Trial(partial(_spread, move), lambda x: weight / (1 if x.device.type == "cpu" else 8))
 

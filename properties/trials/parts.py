@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.properties.judging import Got
-from attncheck.properties.subject import Subject, require
+from attncheck.properties.checked_case import CheckedCase, require
+from attncheck.properties.verdict.judge import Got
 from attncheck.reference.problem import Problem
 
 ALL = slice(None)
 
 
 def part(
-    subject: Subject, sequences: slice, queries: slice, keys: slice, *options: dict[str, Any]
+    checked: CheckedCase, sequences: slice, queries: slice, keys: slice, *options: dict[str, Any]
 ) -> Problem:
     """The first of the `options` that is allowed changes the case further."""
-    problem, case = subject.problem, subject.case
+    problem, case = checked.problem, checked.case
     lengths_q, lengths_k = (
         tuple(len(range(length)[some]) for length in lengths[sequences])
         for lengths, some in ((case.lengths_q, queries), (case.lengths_k, keys))
@@ -26,7 +26,7 @@ def part(
     queries = slice(first_query, first_query + max(lengths_q))
     keys = slice(first_key, first_key + max(lengths_k))
     sizes = {"batch": len(lengths_q), "seq_q": lengths_q, "seq_k": lengths_k}
-    smaller = subject.varied(*(sizes | each for each in options))
+    smaller = checked.varied(*(sizes | each for each in options))
     require(case.mask != "topk" or lengths_k == case.lengths_k[sequences])
 
     def cut(tensor: Tensor | None, *slices: slice) -> Any:

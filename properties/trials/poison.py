@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attncheck.properties.call import Call
-from attncheck.properties.judging import Got, copied, differing
-from attncheck.properties.layouts import bytes_of, nan_byte, placed
-from attncheck.properties.result import Result
-from attncheck.properties.subject import Subject, Trial, require
+from attncheck.properties.calling.call import Call
+from attncheck.properties.calling.layouts import bytes_of, nan_byte, placed
+from attncheck.properties.checked_case import CheckedCase, Trial, require
 from attncheck.properties.trials import allocations
+from attncheck.properties.verdict.judge import Got, copied, differing
+from attncheck.properties.verdict.result import Result
 from attncheck.reference.wording import count
 
 _EXEMPT = 'If its callers must keep those finite, declare @attncheck.kernel(exempt=["padding"]).'
@@ -46,42 +46,42 @@ class Snapshot:
         return None
 
 
-def _padding(subject: Subject) -> Result | None:
-    case = subject.case
+def _padding(checked: CheckedCase) -> Result | None:
+    case = checked.case
     is_ragged = isinstance(case.seq_q, tuple) or isinstance(case.seq_k, tuple)
     is_paged = case.paging != "none"
     require(is_paged or case.varlen == "strided" or (case.varlen == "padded" and is_ragged))
     where = "page tails, unused pages and any padding" if is_paged else "the padding"
-    failure = subject.unchanged(subject.call(poisoned=True).run(), f"with NaN in {where}")
+    failure = checked.unchanged(checked.call(poisoned=True).run(), f"with NaN in {where}")
     return failure and dataclasses.replace(failure, message=f"{failure.message} {_EXEMPT}")
 
 
-def _with_fresh_memory_of(subject: Subject, byte: int) -> Got:
-    call = subject.call()
-    call.around = partial(allocations.filled, subject.device, byte)
+def _with_fresh_memory_of(checked: CheckedCase, byte: int) -> Got:
+    call = checked.call()
+    call.around = partial(allocations.filled, checked.device, byte)
     return copied(call.run())
 
 
 _FREED = "with NaN in newly allocated memory, so some of it is used without being written"
 
 
-def _freed(subject: Subject) -> Result | None:
-    return subject.unchanged(_with_fresh_memory_of(subject, 0xFF), _FREED)
+def _freed(checked: CheckedCase) -> Result | None:
+    return checked.unchanged(_with_fresh_memory_of(checked, 0xFF), _FREED)
 
 
-def _blame_freed(subject: Subject) -> Result | None:
+def _blame_freed(checked: CheckedCase) -> Result | None:
     """For a case that failed: the garbage in unwritten memory would not repeat, and NaN does."""
 
     def nans(got: Got) -> int:
-        expected = subject.expectation.tensors
+        expected = checked.expectation.tensors
         judged = (
             got[name].isnan() & x.sigma.isfinite() for name, x in expected.items() if name in got
         )
         return sum(int(each.sum()) for each in judged)
 
-    poisoned = _with_fresh_memory_of(subject, 0xFF)
-    require((found := nans(poisoned)) and found > nans(_with_fresh_memory_of(subject, 0)))
-    return subject.unchanged(poisoned, _FREED)
+    poisoned = _with_fresh_memory_of(checked, 0xFF)
+    require((found := nans(poisoned)) and found > nans(_with_fresh_memory_of(checked, 0)))
+    return checked.unchanged(poisoned, _FREED)
 
 
 def _between_bands(tensor: Tensor) -> Tensor:
@@ -93,14 +93,14 @@ def _between_bands(tensor: Tensor) -> Tensor:
     return placed(tensor, memory, start, tensor.stride())
 
 
-def _guards(subject: Subject) -> Result | None:
-    call, own = subject.call(), allocations.Guarded(subject.device)
+def _guards(checked: CheckedCase) -> Result | None:
+    call, own = checked.call(), allocations.Guarded(checked.device)
     call.arguments |= {name: _between_bands(each) for name, each in call.tensors().items()}
     call.around, before = own.where_possible, Snapshot(call)
     got = call.run()
     if written := before.changes(inputs=False) or own.overrun():
-        return subject.failure("overwrite", written)
-    return subject.unchanged(got, "with NaN before and after each input, and between its rows")
+        return checked.failure("overwrite", written)
+    return checked.unchanged(got, "with NaN before and after each input, and between its rows")
 
 
 BLAME_FREED = Trial(_blame_freed)

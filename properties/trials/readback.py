@@ -14,11 +14,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attncheck.properties import sight_words as described
-from attncheck.properties.noise import Noise
-from attncheck.properties.result import Result
-from attncheck.properties.sight import Block, Sight
-from attncheck.properties.subject import Subject, Trial, as_far_as
+from attncheck.properties.checked_case import CheckedCase, Trial, without_unused_backward
+from attncheck.properties.readback import wording as described
+from attncheck.properties.readback.reader import MaskReader, MaskReading
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.noise import Noise
 
 # How many positions a column can add up in bf16 while one of them is still over 5 sigma. The
 # budget adds the errors of keys as squares, and those of like queries linearly.
@@ -29,85 +29,88 @@ _LONG = 2048  # keys. Beyond about this many, the comparison of values misses a 
 _WINDOW = (16, 64)  # queries and keys around a wrong one
 
 
-def _stretches(sight: Sight) -> Iterator[Tensor]:
+def _stretches(reader: MaskReader) -> Iterator[Tensor]:
     """The positions for each call: all, or else stretches spread from the first to the last."""
-    coarser = max(1, sight.roundings.weight_unit * 2**8)
-    size = sight.dim * max(2, int(_TERMS[sight.tensor] / coarser**2))
-    calls = min(-(-sight.length // size), _MOST_CALLS[sight.tensor])
+    coarser = max(1, reader.roundings.weight_unit * 2**8)
+    size = reader.dim * max(2, int(_TERMS[reader.tensor] / coarser**2))
+    calls = min(-(-reader.length // size), _MOST_CALLS[reader.tensor])
     numbers = [*range(calls)]
-    if sight.subject.is_brief and sight.tensor != "out":
-        numbers = random.Random(str(sight.case)).sample(numbers, min(calls, _BRIEF_CALLS))
+    if reader.checked.is_brief and reader.tensor != "out":
+        numbers = random.Random(str(reader.case)).sample(numbers, min(calls, _BRIEF_CALLS))
     for number in numbers:
-        start = max(0, sight.length - size) * number // max(1, calls - 1)
-        yield torch.arange(start, min(start + size, sight.length), device=sight.subject.device)
+        start = max(0, reader.length - size) * number // max(1, calls - 1)
+        yield torch.arange(start, min(start + size, reader.length), device=reader.checked.device)
 
 
-def _code(sight: Sight, positions: Tensor) -> Tensor:
+def _code(reader: MaskReader, positions: Tensor) -> Tensor:
     """Odd columns pair their signs a turn later, so that no lost tile can cancel in them all."""
-    columns = positions % sight.dim
-    turns = positions // sight.dim + columns % 2
-    signs = Noise(0, positions.device).signs("pairs", (sight.length // sight.dim + 2, sight.dim))
-    code = torch.zeros(sight.length, sight.dim, device=positions.device)
+    columns = positions % reader.dim
+    turns = positions // reader.dim + columns % 2
+    signs = Noise(0, positions.device).signs("pairs", (reader.length // reader.dim + 2, reader.dim))
+    code = torch.zeros(reader.length, reader.dim, device=positions.device)
     code[positions, columns] = (signs[turns // 2, columns] * (1 - 2 * (turns % 2))).float()
     return code
 
 
-def suspicions(sight: Sight) -> Iterator[tuple[Result, Block]]:
+def suspicions(reader: MaskReader) -> Iterator[tuple[Result, MaskReading]]:
     """Each sum that is off, with the exact reading of its terms and of their surroundings."""
-    judge, case, name = sight.subject.judge, sight.case, sight.tensor
-    for positions in _stretches(sight):
-        probe = sight.probe(_code(sight, positions), dither=True)
-        got = {name: sight.run(probe)}
-        result = judge.verdict(probe, got, judge.expect(as_far_as(probe, got)))
+    judge, case, name = reader.checked.judge, reader.case, reader.tensor
+    for positions in _stretches(reader):
+        probe = reader.probe(_code(reader, positions), dither=True)
+        got = {name: reader.run(probe)}
+        result = judge.verdict(probe, got, judge.expect(without_unused_backward(probe, got)))
         if not result.failed:
             continue
         batch, head, place, column = result.measurements[name].index
-        terms, one = positions[positions % sight.dim == column], positions.new_tensor([place])
-        reads = [(head, one, some) for some in terms.split(max(sight.dim, _WINDOW[1]))]
-        if not sight.codes_keys:
+        terms, one = positions[positions % reader.dim == column], positions.new_tensor([place])
+        reads = [(head, one, some) for some in terms.split(max(reader.dim, _WINDOW[1]))]
+        if not reader.codes_keys:
             members = terms // case.max_q
             reads = [
                 (head * case.group + x, terms[members == x] % case.max_q, one)
                 for x in members.unique().tolist()
             ]
         for head, queries, keys in (each for each in reads if len(terms)):
-            if block := sight.read(batch, head, queries, keys):
-                yield result, _widened(sight, block)
+            if reading := reader.read(batch, head, queries, keys):
+                yield result, _widened(reader, reading)
 
 
-def _widened(sight: Sight, block: Block) -> Block:
-    if not block.wrong.any():
-        return block
-    (row, column), ranges = block.wrong.nonzero()[0], []
-    lengths = sight.case.lengths_q[block.batch], sight.case.max_k
-    middles = int(block.queries[row]), int(block.keys[column])
+def _widened(reader: MaskReader, reading: MaskReading) -> MaskReading:
+    if not reading.wrong.any():
+        return reading
+    (row, column), ranges = reading.wrong.nonzero()[0], []
+    lengths = reader.case.lengths_q[reading.batch], reader.case.max_k
+    middles = int(reading.queries[row]), int(reading.keys[column])
     for middle, length, size in zip(middles, lengths, _WINDOW, strict=True):
         start = max(0, min(middle - size // 2, length - size))
-        ranges.append(torch.arange(start, min(start + size, length), device=block.keys.device))
-    wider = sight.read(block.batch, block.head, *ranges)
+        ranges.append(torch.arange(start, min(start + size, length), device=reading.keys.device))
+    wider = reader.read(reading.batch, reading.head, *ranges)
     if wider and wider.wrong.any():
         return wider
     cell = slice(row, row + 1), slice(column, column + 1)
     return dataclasses.replace(
-        block, queries=block.queries[cell[0]], keys=block.keys[cell[1]], marks=block.marks[cell]
+        reading,
+        queries=reading.queries[cell[0]],
+        keys=reading.keys[cell[1]],
+        marks=reading.marks[cell],
     )
 
 
-def _read_back(tensor: str, subject: Subject) -> Result | None:
-    sight = Sight(subject, tensor)
-    for result, block in suspicions(sight):
-        if block.wrong.any():
+def _read_back(tensor: str, checked: CheckedCase) -> Result | None:
+    reader = MaskReader(checked, tensor)
+    for result, reading in suspicions(reader):
+        if reading.wrong.any():
             return dataclasses.replace(
                 result,
                 kind="wrong",
-                message=described.sentence(sight, block),
-                key_map=described.picture(sight, block),
+                message=described.sentence(reader, reading),
+                key_map=described.picture(reader, reading),
             )
     return None
 
 
-def _weight(tensor: str, subject: Subject) -> float:
-    is_long = (subject.case.max_q if tensor in ("dk", "dv") else subject.case.max_k) >= _LONG
+def _weight(tensor: str, checked: CheckedCase) -> float:
+    is_long = (checked.case.max_q if tensor in ("dk", "dv") else checked.case.max_k) >= _LONG
     if tensor == "out":
         return math.inf if is_long else 0.6
     return 4 if is_long else 0.2

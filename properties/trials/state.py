@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from attncheck.properties import inputs
-from attncheck.properties.call import RECORD, WATCH, Call
-from attncheck.properties.judging import copied
-from attncheck.properties.layouts import bytes_of
-from attncheck.properties.raised import headline
-from attncheck.properties.result import Result
-from attncheck.properties.subject import Subject, Trial, require
+from attncheck.properties.calling.call import RECORD, WATCH, Call
+from attncheck.properties.calling.layouts import bytes_of
+from attncheck.properties.calling.raised import headline
+from attncheck.properties.checked_case import CheckedCase, Trial, require
+from attncheck.properties.verdict.judge import copied
+from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
 from attncheck.reference.fields import ALIGNMENTS, LAYOUT_FIELDS, write_value
 from attncheck.reference.formats import DTYPES
@@ -25,27 +25,27 @@ _REPEATS = 3  # of a kernel that declares that it is deterministic
 _MOST_DROPOUT_CALLS = 8
 
 
-def _repeat(subject: Subject) -> Result | None:
-    promised = {"none": (), "forward": ("out", "lse"), "both": subject.got}
-    names = [x for x in promised[subject.kernel.deterministic] if x in subject.got]
+def _repeat(checked: CheckedCase) -> Result | None:
+    promised = {"none": (), "forward": ("out", "lse"), "both": checked.got}
+    names = [x for x in promised[checked.kernel.deterministic] if x in checked.got]
     for _ in range(_REPEATS if names else 1):
-        got = subject.call().run()
+        got = checked.call().run()
         for name in (x for x in names if x in got):
-            first, again = subject.got[name], got[name]
+            first, again = checked.got[name], got[name]
             same = (first == again) & (first.signbit() == again.signbit())
             same |= first.isnan() & again.isnan()
             if same.all():
                 continue
-            subject.expectation.confirm()
-            same |= ~subject.expectation.tensors[name].sigma.isfinite()
+            checked.expectation.confirm()
+            same |= ~checked.expectation.tensors[name].sigma.isfinite()
             if differing := int((~same).sum()):
                 largest = float((first.double() - again.double())[~same].abs().max())
-                return subject.failure(
+                return checked.failure(
                     "nondeterministic",
                     f"The same call gave other bits in {name}.\n"
                     f"{count(differing, 'element')} differed, by up to {largest:.2g}.",
                 )
-    return subject.unchanged(got, "in a second call with the same inputs")
+    return checked.unchanged(got, "in a second call with the same inputs")
 
 
 def _lengths(case: Case) -> list[Changes]:
@@ -104,30 +104,30 @@ def _difference(first: Case, second: Case) -> str:
     return " ".join(f"{x}={write_value(v)}" for x, v in vars(second).items() if v != ours[x])
 
 
-def _sibling(options: Callable[[Case], list[Changes]], subject: Subject) -> Result | None:
+def _sibling(options: Callable[[Case], list[Changes]], checked: CheckedCase) -> Result | None:
     """The other call comes between the two passes of this one, as another layer's would."""
-    problem = inputs.build(subject.varied(*options(subject.case)), subject.device)
-    first, second = subject.call(), subject.call(problem)
+    problem = inputs.build(checked.varied(*options(checked.case)), checked.device)
+    first, second = checked.call(), checked.call(problem)
     first.forward()
     got = copied(second.run())
     first.backward()
     own = copied(first.results())
-    other = f"a call that differs only in {_difference(subject.case, problem.case)}"
-    if failure := subject.right_for(problem, got, f"in {other}, made right after this case"):
+    other = f"a call that differs only in {_difference(checked.case, problem.case)}"
+    if failure := checked.right_for(problem, got, f"in {other}, made right after this case"):
         return failure
-    subject.variant = None
-    return subject.unchanged(own, f"when {other} came between this call and the use of its results")
+    checked.variant = None
+    return checked.unchanged(own, f"when {other} came between this call and the use of its results")
 
 
-def _renewed(subject: Subject) -> tuple[Call, Call]:
+def _renewed(checked: CheckedCase) -> tuple[Call, Call]:
     """This case's call, and one whose tensors differ from its only in their contents."""
-    case = subject.case
+    case = checked.case
     reseeded = {"seed": case.seed ^ 1}
-    other = subject.varied(reseeded | _lengths(case)[0], reseeded)
-    problem = inputs.build(other, subject.device)
+    other = checked.varied(reseeded | _lengths(case)[0], reseeded)
+    problem = inputs.build(other, checked.device)
     if problem.alibi_slopes is not None:  # they do not follow the seed
         problem = dataclasses.replace(problem, alibi_slopes=problem.alibi_slopes * 2)
-    first, second = subject.call(), subject.call(problem)
+    first, second = checked.call(), checked.call(problem)
     theirs = second.tensors()
     require(all(each.shape == theirs[name].shape for name, each in first.tensors().items()))
     return first, second
@@ -141,19 +141,19 @@ def _refill(first: Call, second: Call) -> None:
         second.arguments[name] = tensor
 
 
-def _contents(subject: Subject) -> Result | None:
-    first, second = _renewed(subject)
+def _contents(checked: CheckedCase) -> Result | None:
+    first, second = _renewed(checked)
     first.run()
     _refill(first, second)
     got = copied(second.run())
-    return subject.right_for(second.problem, got, "in a second call on the same tensors, refilled")
+    return checked.right_for(second.problem, got, "in a second call on the same tensors, refilled")
 
 
-def _graph(subject: Subject) -> Result | None:
-    require(subject.kernel.cuda_graphs and subject.device.type == "cuda")
-    require(not subject.case.dropout_p)  # a graph keeps the seed, or moves on, as its library likes
-    first, second = _renewed(subject)
-    graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(subject.device)
+def _graph(checked: CheckedCase) -> Result | None:
+    require(checked.kernel.cuda_graphs and checked.device.type == "cuda")
+    require(not checked.case.dropout_p)  # a graph keeps the seed, or moves on, as its library likes
+    first, second = _renewed(checked)
+    graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(checked.device)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         first.run()  # libraries set themselves up for a stream in their first call on it
@@ -167,7 +167,7 @@ def _graph(subject: Subject) -> Result | None:
                 graph.capture_end()
         except RuntimeError as error:
             cause = error.__context__ or error
-            return subject.failure("error", f"{headline(cause)}\nThat was in a graph's capture.")
+            return checked.failure("error", f"{headline(cause)}\nThat was in a graph's capture.")
     _refill(first, second)
     RECORD.get()(second, "replay")
     with WATCH.get()():
@@ -175,7 +175,7 @@ def _graph(subject: Subject) -> Result | None:
         torch.cuda.synchronize()
     second.given = first.given
     when = "in the replay of a CUDA graph, after its tensors were refilled"
-    return subject.right_for(second.problem, second.results(), when)
+    return checked.right_for(second.problem, second.results(), when)
 
 
 @cache
@@ -185,7 +185,7 @@ def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 TRIALS = {
-    "repeat": Trial(_repeat, lambda subject: 0.5 if subject.kernel.deterministic == "none" else 1),
+    "repeat": Trial(_repeat, lambda checked: 0.5 if checked.kernel.deterministic == "none" else 1),
     **{
         f"stale:{name}": Trial(partial(_sibling, options), 1 if name == "lengths" else 0.25)
         for name, options in _ATTRIBUTES.items()

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attncheck.properties.call import GRADIENT_NAMES, Call
-from attncheck.properties.layouts import ALIGNMENT
-from attncheck.properties.noise import Noise
-from attncheck.properties.result import Result
-from attncheck.properties.subject import Subject, Trial, require
+from attncheck.properties.calling.call import GRADIENT_NAMES, Call
+from attncheck.properties.calling.layouts import ALIGNMENT
+from attncheck.properties.checked_case import CheckedCase, Trial, require
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.noise import Noise
 
 
 def _corner_of_a_larger_one(tensor: Tensor, filler: float) -> Tensor:
@@ -22,41 +22,41 @@ def _corner_of_a_larger_one(tensor: Tensor, filler: float) -> Tensor:
     return larger[tuple(map(slice, tensor.shape))].copy_(tensor)
 
 
-def _sliced(names: tuple[str, ...], subject: Subject) -> Result | None:
-    require(subject.kernel.choices.allows("layout_q", "sliced"))  # its strides are free
-    call = subject.call()
+def _sliced(names: tuple[str, ...], checked: CheckedCase) -> Result | None:
+    require(checked.kernel.choices.allows("layout_q", "sliced"))  # its strides are free
+    call = checked.call()
     require(given := {name: x for name, x in call.tensors().items() if name in names})
     for name, tensor in given.items():
         call.arguments[name] = _corner_of_a_larger_one(tensor, 0 if name == "block_table" else 2)
-    return subject.unchanged(call.run(), f"with {' and '.join(given)} sliced from a larger tensor")
+    return checked.unchanged(call.run(), f"with {' and '.join(given)} sliced from a larger tensor")
 
 
-def _wider_table(subject: Subject) -> Result | None:
+def _wider_table(checked: CheckedCase) -> Result | None:
     """A server sizes its table for the longest sequence that it may ever meet."""
-    case = subject.case
+    case = checked.case
     require(case.paging == "block_table" and not case.dropout_p)
     require(case.mask == case.bias == "none")  # their width would no longer be the table's
-    call = subject.call()
+    call = checked.call()
     table = call.arguments["block_table"]
     call.arguments["block_table"] = torch.cat([table, table[:, -1:].expand(-1, 3)], 1)
-    return subject.unchanged(call.run(), "with three spare columns in the block table")
+    return checked.unchanged(call.run(), "with three spare columns in the block table")
 
 
-def _one_gradient(subject: Subject) -> Result | None:
-    require(names := [name for name in "qkv" if GRADIENT_NAMES[name] in subject.got])
-    require(not subject.case.dropout_p)  # a kernel may draw its mask otherwise
-    name = names[Noise(subject.case.seed, subject.device).pick("gradient", len(names))]
-    got = Call(dataclasses.replace(subject.kernel, gradients=(name,)), subject.problem).run()
+def _one_gradient(checked: CheckedCase) -> Result | None:
+    require(names := [name for name in "qkv" if GRADIENT_NAMES[name] in checked.got])
+    require(not checked.case.dropout_p)  # a kernel may draw its mask otherwise
+    name = names[Noise(checked.case.seed, checked.device).pick("gradient", len(names))]
+    got = Call(dataclasses.replace(checked.kernel, gradients=(name,)), checked.problem).run()
     require(GRADIENT_NAMES[name] in got)
-    return subject.unchanged(got, f"when only {name} required a gradient")
+    return checked.unchanged(got, f"when only {name} required a gradient")
 
 
-def _inference(subject: Subject) -> Result | None:
+def _inference(checked: CheckedCase) -> Result | None:
     """Libraries choose other kernels when nothing is kept for backward."""
-    require(subject.got.keys() - {"out", "lse"} and not subject.case.dropout_p)
-    case = subject.varied({"grad": False, "layout_do": "contiguous"})
-    got = subject.call(dataclasses.replace(subject.problem, case=case, dout=None)).run()
-    return subject.unchanged(got, "when no input required a gradient")
+    require(checked.got.keys() - {"out", "lse"} and not checked.case.dropout_p)
+    case = checked.varied({"grad": False, "layout_do": "contiguous"})
+    got = checked.call(dataclasses.replace(checked.problem, case=case, dout=None)).run()
+    return checked.unchanged(got, "when no input required a gradient")
 
 
 TRIALS = {

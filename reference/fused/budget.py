@@ -10,14 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.reference import budget_totals as totals
-from attncheck.reference.attention import Attention, fold_heads
-from attncheck.reference.copies import Copies
-from attncheck.reference.fused import budget_kernels as kernels
-from attncheck.reference.fused.arguments import Costs, Errors
-from attncheck.reference.fused.launch import Launcher
-from attncheck.reference.fused.values import Values
-from attncheck.reference.roundings import (
+from attncheck.reference.attention.values import Attention, fold_heads
+from attncheck.reference.budget import totals
+from attncheck.reference.budget.duplicates import DuplicateRows
+from attncheck.reference.budget.roundings import (
     FAST_EXP,
     FAST_TANH,
     FP32,
@@ -26,6 +22,10 @@ from attncheck.reference.roundings import (
     Roundings,
     SumFactors,
 )
+from attncheck.reference.fused import budget_kernels as kernels
+from attncheck.reference.fused.arguments import Costs, Errors
+from attncheck.reference.fused.launch import Launcher
+from attncheck.reference.fused.values import Values
 
 # The three sums for moved weights cancel. This share of one covers their roundings to bf16.
 _SLACK = 2.0**-5
@@ -37,7 +37,7 @@ class Budget:
         self, attention: Attention, launcher: Launcher, values: Values, roundings: Roundings
     ) -> None:
         self._attention, self._case, self._launcher = attention, attention.case, launcher
-        self._values, self._roundings, self._copies = values, roundings, Copies(attention)
+        self._values, self._roundings, self._copies = values, roundings, DuplicateRows(attention)
         launcher.for_budget(rounded_operands=roundings.prescaled or roundings.operand_unit > 0)
         self._constants = values.softmax(), Costs(*launcher.table(_costs(roundings), torch.float32))
         copies = launcher.per_row(self._copies.keys[:, :: self._case.group].mT)

@@ -8,10 +8,10 @@ fp32 inputs the terms' magnitudes.
 import triton
 import triton.language as tl
 
-from attncheck.reference import roundings
-from attncheck.reference.fused import rough, tiles
+from attncheck.reference.budget import roundings
+from attncheck.reference.fused import approximate, tiles
+from attncheck.reference.fused.approximate import SURELY, square, underflow
 from attncheck.reference.fused.arguments import Costs, Errors, Form, Job, Softmax
-from attncheck.reference.fused.rough import SURELY, square, underflow
 from attncheck.reference.fused.tiles import Tile, Work
 
 REACH = tl.constexpr(roundings.SCORE_REACH)
@@ -40,7 +40,7 @@ def forward(
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores = rough.scores(job, softmax, costs, work, tile, form)
+            scores = approximate.scores(job, softmax, costs, work, tile, form)
             copies, dropout = _key_copies(errors, work, tile), tile.dropout
             p = tl.exp(scores.log_weights + log_gain)
             reach = tl.exp(tl.minimum(scores.log_weights + REACH * scores.errors, 0.0) + log_gain)
@@ -50,10 +50,13 @@ def forward(
             lost = underflow(p, costs.weight_normal * gain, costs.weight_tiny * gain)
             variance = moved + copies * (square(lost) + factor * square(p))
             v = tiles.summed_operand(job, work, tile, form)
-            noise = rough.dot(variance * dropout * dropout, square(v), noise)
-            pulls, drift = rough.dot(moved * dropout, v, pulls), rough.dot(lost * dropout, v, drift)
+            noise = approximate.dot(variance * dropout * dropout, square(v), noise)
+            pulls, drift = (
+                approximate.dot(moved * dropout, v, pulls),
+                approximate.dot(lost * dropout, v, drift),
+            )
             if form.fp32:
-                mass = rough.dot(p * dropout, tl.abs(v), mass)
+                mass = approximate.dot(p * dropout, tl.abs(v), mass)
             all_moved += tl.sum(moved, 1)
             of_the_sum += tl.sum(reach * scores.errors, 1)
             row_error += tl.sum(p * scores.errors, 1)
@@ -88,7 +91,7 @@ def gradient(
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores = rough.scores(job, softmax, costs, work, tile, form)
+            scores = approximate.scores(job, softmax, costs, work, tile, form)
             p, reach, p_error = _recomputed(scores, log_gain, errors, work, tile)
             p_lost, x = underflow(p, normal, tiny), tiles.summed_operand(job, work, tile, form)
             if form.by_keys:
@@ -99,7 +102,9 @@ def gradient(
                 terms, signed = p * tile.dropout, (p_error + p_lost) * tile.dropout
                 variance = square(signed)
             else:
-                dp, centred, dp_variance = rough.dweights(job, softmax, costs, work, tile, form)
+                dp, centred, dp_variance = approximate.dweights(
+                    job, softmax, costs, work, tile, form
+                )
                 signed, variance = _ds_errors(p, reach, p_error, p_lost, tiny, centred, dp_variance)
                 terms, from_slope = p * centred * scores.chain, reach * centred * scores.chain_error
                 lost = underflow(terms, normal * costs.later_scale, tiny * costs.later_scale)
@@ -114,11 +119,11 @@ def gradient(
                     from_delta *= tiles.of_queries(errors.delta, work, tile)
                     variance += square(from_delta)
                     from_delta *= tiles.of_queries(errors.agreement, work, tile)
-                deltas = rough.dot(from_delta, x, deltas)
-            noise = rough.dot(copies * (variance + factor * square(terms)), square(x), noise)
-            drift = rough.dot(signed, x, drift)
+                deltas = approximate.dot(from_delta, x, deltas)
+            noise = approximate.dot(copies * (variance + factor * square(terms)), square(x), noise)
+            drift = approximate.dot(signed, x, drift)
             if form.fp32:
-                mass = rough.dot(tl.abs(terms), tl.abs(x), mass)
+                mass = approximate.dot(tl.abs(terms), tl.abs(x), mass)
     _store(sums, work, (noise, drift, deltas, mass), form)
     if form.result == "dq":
         tiles.store_totals(totals[0], work, in_delta, form)
@@ -140,13 +145,13 @@ def bias_gradient(
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores = rough.scores(job, softmax, costs, work, tile, form)
+            scores = approximate.scores(job, softmax, costs, work, tile, form)
             log_gain = tl.minimum(LOG_PEAK - scores.log_weights, LARGEST_LOG_GAIN)
             gain = tl.exp(log_gain)
             p, reach, p_error = _recomputed(scores, log_gain, errors, work, tile)
             tiny = costs.weight_tiny * gain
             p_lost = underflow(p, costs.weight_normal * gain, tiny)
-            _, centred, dp_variance = rough.dweights(job, softmax, costs, work, tile, form)
+            _, centred, dp_variance = approximate.dweights(job, softmax, costs, work, tile, form)
             signed, variance = _ds_errors(p, reach, p_error, p_lost, tiny, centred, dp_variance)
             ds, from_delta = p * centred, reach * tiles.of_queries(errors.delta, work, tile)
             lost = underflow(ds, costs.result_normal * gain, costs.result_tiny * gain)
@@ -163,7 +168,7 @@ def bias_gradient(
 
 @triton.jit
 def _recomputed(
-    scores: rough.Scores, log_gain: tl.tensor, errors: Errors, work: Work, tile: Tile
+    scores: approximate.Scores, log_gain: tl.tensor, errors: Errors, work: Work, tile: Tile
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A weight of the backward pass, the most that it could become, and its error."""
     log_p = scores.log_weights + log_gain

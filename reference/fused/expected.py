@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.attention import Attention, fold_heads
+from attncheck.reference.attention.values import Attention, fold_heads
+from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.errors import Disagreement
 from attncheck.reference.expected import Expectation, assembled
 from attncheck.reference.fused.budget import Budget
 from attncheck.reference.fused.launch import Launcher
 from attncheck.reference.fused.values import Values
 from attncheck.reference.problem import Problem
-from attncheck.reference.roundings import Roundings
 
 
 @torch.no_grad()

@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attncheck.reference.attention import Attention
+from attncheck.reference.attention.masks import indices_to_mask
+from attncheck.reference.attention.values import Attention
+from attncheck.reference.fused.approximate import INTERPRETED
 from attncheck.reference.fused.arguments import Form, Job, Matrix, Scales, Sizes
-from attncheck.reference.fused.rough import INTERPRETED
 from attncheck.reference.fused.shapes import TILE, depth_for, form_of
-from attncheck.reference.masks import indices_to_mask
 
 
 class Launcher:

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from attncheck.reference.attention import Attention, fold_heads
+from attncheck.reference.attention.values import Attention, fold_heads
 from attncheck.reference.fused import value_kernels
 from attncheck.reference.fused.arguments import Softmax
 from attncheck.reference.fused.launch import Launcher
 
 
 class Values:
-    """`results` and `per_head` are as in `Results`. The rest is (batch, heads, rows, 1)."""
+    """`results` and `per_head` are as in `ResultSums`. The rest is (batch, heads, rows, 1)."""
 
     def __init__(self, attention: Attention, launcher: Launcher) -> None:
         self._attention, self._launcher = attention, launcher

@@ -1,0 +1,1 @@
+"""The release gate, which compares a candidate with its baseline."""

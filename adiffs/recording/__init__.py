@@ -1,0 +1,1 @@
+"""Turning the failures of a run into entries."""

@@ -1,0 +1,235 @@
+"""The command line. torch is imported inside the commands, behind the status line."""
+
+import itertools
+import shlex
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attncheck.cli import compare, release, selftest
+from attncheck.cli.options import (
+    BAD_INPUT,
+    FAILED,
+    INTERRUPTED,
+    NOT_TESTED,
+    PASSED,
+    PLAIN,
+    AdiffsFolder,
+)
+from attncheck.cli.terminal import say, status
+from attncheck.reference.errors import InputError, Unavailable, about
+from attncheck.suites.workers import processes
+from attncheck.suites.workers.timeouts import DEFAULT_TIMEOUT
+
+app = typer.Typer(help="Fuzz attention kernels against a float64 reference.", **PLAIN)
+
+_SCRIPT = "reproduce.py"
+_KERNEL = "A registered name, file.py:function or module:function."
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.")
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option(help="Seconds for one call of the kernel, without compiling. Default: 30."),
+]
+Properties = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--property",
+        metavar="NAME",
+        help="Only this property or group; `list` shows them. Repeatable. Default: all.",
+    ),
+]
+ReferencePath = Annotated[
+    str | None,
+    typer.Option(help="plain, fused or auto: fused for large cases on a GPU. Default: auto."),
+]
+ReferenceDevice = Annotated[
+    str | None, typer.Option(help="Where the reference runs. Default: where the kernel does.")
+]
+InProcess = Annotated[
+    bool, typer.Option("--in-process", help="Use no worker, for debuggers and sanitizers.")
+]
+
+
+@app.command()
+def run(
+    suite: Annotated[
+        str | None, typer.Argument(help="A suite's name, or a TOML file. Default: smoke.")
+    ] = None,
+    kernel: Annotated[
+        list[str] | None, typer.Option(help=f"{_KERNEL} Repeatable. Default: ours and sdpa-math.")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="cpu, cuda:N, a list with commas, or all. Default: the first GPU or cpu."
+        ),
+    ] = None,
+    time: Annotated[float | None, typer.Option(help="Seconds for the whole search.")] = None,
+    cases: Annotated[int | None, typer.Option(help="Cases to draw for each kernel.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Another seed draws other cases. Default: 0.")
+    ] = None,
+    properties: Properties = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Processes on each device. Default: 1.")
+    ] = None,
+    timeout: Timeout = None,
+    in_process: InProcess = False,
+    reference: ReferencePath = None,
+    reference_device: ReferenceDevice = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Run part I of N, counting from 1.")
+    ] = None,
+    like: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Repeat that run's cases, for the gate.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    adiffs: AdiffsFolder = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder. Default: a new one in attncheck-runs/.")
+    ] = None,
+) -> None:
+    """Fuzz kernels, and shrink what fails."""
+    if in_process and workers:
+        raise InputError("--in-process uses no worker, so leave out --workers")
+    workers = 0 if in_process else workers
+    with status("Loading torch") as show:
+        if workers != 0:
+            processes.warm_up()
+        from attncheck.cli.progress import search_aloud
+        from attncheck.running.plan import Request
+        from attncheck.running.run import Run
+
+        request = Request(
+            kernels=kernel or [],
+            suite=suite,
+            device=device,
+            time=time,
+            cases=cases,
+            seed=seed,
+            properties=properties or None,
+            workers=workers,
+            timeout=timeout,
+            shard=shard,
+            like=like,
+            adiffs=adiffs,
+            reference=reference,
+            reference_device=reference_device,
+        )
+        if resume:
+            job = Run.resumed(request, out)
+        else:
+            job = Run(request, remembers=True)
+            job.open_folder(out)
+        search_aloud(job, show)
+    folder = job.parts[0].folder
+    assert folder is not None
+    say(f"\n{job.summary()}\nResults: {folder.path}")
+    if not all(tally.done for tally in job.tallies):
+        say(f"To go on: {shlex.join(['attncheck', 'run', '--resume', '--out', str(folder.path)])}")
+        raise typer.Exit(INTERRUPTED)
+    report = job.report()
+    raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
+
+
+@app.command()
+def replay(
+    case: Annotated[list[str], typer.Argument(help="Fields such as seq_q=128 causal=true.")],
+    kernel: Annotated[str, typer.Option(help=_KERNEL)],
+    device: Device = None,
+    properties: Properties = None,
+    after: Annotated[
+        list[str] | None, typer.Option(metavar="CASE", help="A case to run first. Repeatable.")
+    ] = None,
+    script: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="[FILE]", help=f"Write a standalone reproducer. Default file: {_SCRIPT}."
+        ),
+    ] = None,
+    timeout: Timeout = None,
+    in_process: InProcess = False,
+    reference: ReferencePath = None,
+    reference_device: ReferenceDevice = None,
+) -> None:
+    """Run one case and explain the verdict."""
+    printed: list[str] = []
+    with status("Checking the case"):
+        if not in_process:
+            processes.warm_up()
+        from attncheck.running import replaying
+        from attncheck.running.plan import read_reference_options
+        from attncheck.suites.suite import read_seconds
+
+        with about("timeout"):
+            seconds = DEFAULT_TIMEOUT if timeout is None else read_seconds(timeout)
+        report = replaying.replay(
+            kernel,
+            " ".join(case),
+            device,
+            properties=properties or None,
+            after=after or [],
+            timeout=None if in_process else seconds,
+            script=script,
+            options=read_reference_options(reference, reference_device),
+            show_output=printed.append,
+        )
+    if output := "".join(printed).rstrip():
+        say(output, error=True)
+    say(report.text)
+    raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
+
+
+@app.command("list")
+def list_all(device: Device = None) -> None:
+    """Show the kernels, suites, properties and devices, and why a kernel is unavailable."""
+    with status("Loading torch"):
+        from attncheck.cli.listing import listing
+
+        page = listing(device)
+    say(page)
+
+
+app.command()(compare.compare)
+app.command()(selftest.selftest)
+app.command()(release.report)
+app.command()(release.gate)
+app.add_typer(release.adiffs_app, name="adiffs")
+
+
+def _with_default_script(words: list[str]) -> Iterator[str]:
+    """typer has no option whose value may be left out."""
+    for word, following in itertools.zip_longest(words, words[1:], fillvalue="-"):
+        yield word
+        if word == "--script" and (following.startswith("-") or "=" in following):
+            yield _SCRIPT
+
+
+def main() -> None:
+    from hypothesis.configuration import set_hypothesis_home_dir
+
+    with tempfile.TemporaryDirectory(prefix="attncheck-") as scratch:
+        set_hypothesis_home_dir(scratch)  # or it leaves a cache in the user's folder
+        try:
+            app(list(_with_default_script(sys.argv[1:])), prog_name="attncheck")
+        except InputError as error:
+            say(f"error: {error}", error=True)
+            sys.exit(BAD_INPUT)
+        except Unavailable as error:
+            say(f"NOT TESTED: {error}", error=True)
+            sys.exit(NOT_TESTED)
+        except OSError as error:
+            say(f"error: {error}", error=True)
+            sys.exit(NOT_TESTED)
+        except Exception:
+            # Exit 1 would blame the kernel.
+            traceback.print_exc()
+            say("error: this is a fault in attncheck, not a verdict on the kernel", error=True)
+            sys.exit(NOT_TESTED)

@@ -1,0 +1,92 @@
+"""The `compare` command. torch is imported inside it, behind the status line."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attncheck.cli.options import FAILED, NOT_TESTED, PASSED
+from attncheck.cli.terminal import say, status
+
+
+def compare(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...",
+            help="safetensors, npz or npy files that hold q, k, v and out between them.",
+        ),
+    ],
+    scale: Annotated[float | None, typer.Option(help="Default: 1/sqrt(head dim).")] = None,
+    causal: Annotated[
+        bool | None, typer.Option("--causal/--no-causal", help="Default: not causal.")
+    ] = None,
+    window: Annotated[
+        str | None, typer.Option(metavar="LEFT,RIGHT", help="Inclusive. none is unbounded.")
+    ] = None,
+    align: Annotated[
+        str | None, typer.Option(help="bottom_right or top_left. Default: bottom_right.")
+    ] = None,
+    sink_tokens: Annotated[
+        int | None, typer.Option(help="The first keys, which escape the left bound.")
+    ] = None,
+    softcap: Annotated[float | None, typer.Option(help="Default: none.")] = None,
+    dropout_p: Annotated[float | None, typer.Option(help="Needs the tensor keep.")] = None,
+    layout: Annotated[str | None, typer.Option(help="bhsd or bshd. Default: bhsd.")] = None,
+    lse_base: Annotated[str | None, typer.Option(help="e or 2. Default: e.")] = None,
+    name: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OURS=YOURS", help="Such as out=attn_output. Repeatable."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Leave out something that a file holds. Repeatable."),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]FORMAT",
+            help="What raw bits or widened values stand for: bf16, or k=e4m3fn. Repeatable.",
+        ),
+    ] = None,
+    arithmetic: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD=VALUE",
+            help="Where the kernel rounds, such as scores=input. Repeatable.",
+        ),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="For the reference. Default: the first GPU, else the CPU.")
+    ] = None,
+) -> None:
+    """Judge tensors that were saved from a kernel.
+
+    Tensors are named like the arguments of attncheck.assert_attention_close. The options from
+    --scale to --lse-base may also be in the files, as arrays or as safetensors metadata.
+    """
+    settings = {
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "align": align,
+        "sink_tokens": sink_tokens,
+        "softcap": softcap,
+        "dropout_p": dropout_p,
+        "layout": layout,
+        "lse_base": lse_base,
+    }
+    with status("Checking the tensors"):
+        from attncheck.cli.compare_files import compare_files
+
+        report = compare_files(
+            files,
+            {key: value for key, value in settings.items() if value is not None},
+            names=name or [],
+            ignored=ignore or [],
+            dtypes=dtype or [],
+            arithmetic=arithmetic or [],
+            device=device,
+        )
+    say(report.text)
+    raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)

@@ -1,0 +1,35 @@
+"""The adiffs entries for this machine, applied while a run goes on."""
+
+import dataclasses
+
+import torch
+
+from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.folders import Adiffs
+from attncheck.adiffs.ruling import rule
+from attncheck.kernels.architecture import architecture
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.verdict.result import Result
+from attncheck.suites.workers import devices
+
+
+class KnownHere:
+    def __init__(self, adiffs: Adiffs, device: torch.device) -> None:
+        self._all = adiffs.of(architecture(device)).entries
+        self._versions = devices.versions(device)
+        self._by_kernel: dict[str, list[Entry]] = {}
+
+    def entries(self, kernel: Kernel) -> list[Entry]:
+        if kernel.name not in self._by_kernel:
+            versions = {**self._versions, **kernel.versions}
+            self._by_kernel[kernel.name] = [
+                x for x in self._all if x.applies(kernel.name, versions)
+            ]
+        return self._by_kernel[kernel.name]
+
+    def mark(self, kernel: Kernel, result: Result) -> Result:
+        """The result, with the status `known` if it is a failure that entries cover."""
+        if not result.failed or not (ruling := rule(result, self.entries(kernel))).covered:
+            return result
+        names = tuple(entry.name for entry in ruling.entries)
+        return dataclasses.replace(result, status="known", known=names)

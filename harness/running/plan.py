@@ -1,0 +1,216 @@
+"""From a user's arguments to what will run on each architecture. Nothing is written here."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attncheck.adiffs.folders import Adiffs
+from attncheck.kernels import registry
+from attncheck.kernels.architecture import architecture
+from attncheck.kernels.contract import Function, Kernel
+from attncheck.properties import trials
+from attncheck.properties.expectations import memory
+from attncheck.properties.expectations.cache import ROOM, ExpectationCache
+from attncheck.properties.expectations.source import PATHS, ReferenceOptions
+from attncheck.properties.selection import DRAWN_TRIALS
+from attncheck.reference.case import Case
+from attncheck.reference.choices import Choices
+from attncheck.reference.errors import InputError, about
+from attncheck.reference.fields import Reader, choice, integer
+from attncheck.running.known import KnownHere
+from attncheck.suites import files, stream, units
+from attncheck.suites.combinations import Combinations, possible_labels
+from attncheck.suites.fitting import fitted
+from attncheck.suites.runs.repeat import Earlier
+from attncheck.suites.search.tally import Tally
+from attncheck.suites.suite import Suite, load, read_seconds
+from attncheck.suites.workers import devices, processes
+from attncheck.suites.workers.runners import InProcess, Runner, Worker
+from attncheck.suites.workers.timeouts import TimeoutPolicy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of `attncheck run`, as they were given. None leaves one to its default."""
+
+    kernels: Sequence[str | Function] = ()
+    suite: str | Path | None = None
+    device: str | torch.device | None = None
+    time: float | None = None
+    cases: int | None = None
+    seed: int | None = None
+    workers: int | None = None  # on each device; 0 is this process
+    timeout: float | None = None
+    properties: str | Sequence[str] | None = None
+    shard: str | None = None
+    like: str | Path | None = None
+    adiffs: str | Path | None = None
+    reference: str | None = None
+    reference_device: str | torch.device | None = None
+
+
+class Plan:
+    """For the devices of one architecture. Making one checks every argument."""
+
+    def __init__(self, request: Request, group: Sequence[torch.device]) -> None:
+        self.request, self.devices, device = request, group, group[0]
+        self.seed: int = _read("seed", request.seed, integer(0, 2**63 - 1), 0)
+        self.shard = units.Shard() if request.shard is None else units.Shard.parse(request.shard)
+        self.workers = _read("workers", request.workers, integer(0, 256), 1) * processes.AVAILABLE
+        self.reference = read_reference_options(request.reference, request.reference_device)
+        self.known = KnownHere(Adiffs(Path(request.adiffs) if request.adiffs else None), device)
+        if request.like is not None and request.suite is not None:
+            raise InputError("--like gives the cases, so leave out the suite")
+        self.earlier = (
+            None if request.like is None else Earlier(Path(request.like), architecture(device))
+        )
+        self.suite, self._most_fixed = self._settings(device)
+        if self.suite.cases:
+            stream.require_possible(self.suite)
+        include, room = self.suite.include, self.reference.device or device
+        if include and all(memory.shortage(x, room) for x in include):
+            raise InputError(
+                f"{self.suite.name}: {include[0]}: {memory.shortage(include[0], room)}"
+            )
+        given = request.kernels or (self.earlier.kernels() if self.earlier else ())
+        kernels = [registry.resolve(x, device) for x in given or registry.defaults(device)]
+        if not given and self.suite.cases:  # of the defaults, those that the suite is for
+            kernels = [x for x in kernels if not stream.mismatch(self.suite, x)] or kernels
+        self.kernels = list({kernel.name: kernel for kernel in kernels}.values())
+        for kernel in self.kernels:
+            trials.exemptions(kernel)
+
+    def _settings(self, device: torch.device) -> tuple[Suite, int | None]:
+        request = self.request
+        if self.earlier:
+            suite = Suite(
+                name=f"like {request.like}",
+                cases=0,
+                draw=Choices(),
+                timeout=self.earlier.timeout,
+                trials=DRAWN_TRIALS,
+            )
+        else:
+            suite = load(
+                "smoke" if request.suite is None else request.suite, gpu=device.type == "cuda"
+            )
+        most = _read("cases", request.cases, integer(0, 10**9), None)
+        time = _read("time", request.time, read_seconds, None)
+        changes = {"timeout": _read("timeout", request.timeout, read_seconds, suite.timeout)}
+        changes["properties"] = _read(
+            "property", request.properties, trials.read_selection, suite.properties
+        )
+        draws = suite.cases or not (self.earlier or suite.include)
+        if most is not None or time is not None:  # either one lifts the suite's other limit
+            changes["time"] = math.inf if time is None else time
+            if draws:
+                changes["cases"] = 10**9 if most is None else most
+        return dataclasses.replace(suite, **changes), None if draws else most or None
+
+    def units(self, kernel: Kernel, done: Container[int] = ()) -> Iterator[units.Unit]:
+        registry.require_device(kernel, self.devices[0])
+        earlier = self.earlier.cases(kernel.name) if self.earlier else {}
+        fixed: Sequence[Case] = [*earlier] or self.suite.include
+        if self.suite.fit:
+            fixed = list(dict.fromkeys(fitted(kernel, case) for case in fixed))
+        found = units.units(
+            self.suite, kernel, fixed[: self._most_fixed], self.seed, self.shard, done
+        )
+        return (dataclasses.replace(x, trials=earlier[x.case]) for x in found) if earlier else found
+
+    def runners(self, kernel: Kernel, sharers: int = 1, cache: Path | None = None) -> list[Runner]:
+        """`sharers` counts the processes like this one among which the CPU is divided."""
+        options, places = self.reference, [*self.devices] * self.workers
+        if cache:
+            options = dataclasses.replace(
+                options, cache=ExpectationCache(cache, ROOM * self._is_followed_by_its_like(kernel))
+            )
+        if not self.workers:
+            return [InProcess(kernel, self.devices[0], options)]
+        timeouts = TimeoutPolicy(self.suite.timeout)
+        threads = max(1, torch.get_num_threads() // (len(places) * sharers))
+        return [Worker(kernel, device, timeouts, threads, options=options) for device in places]
+
+    def _is_followed_by_its_like(self, kernel: Kernel) -> bool:
+        """Whether a later kernel will want some of the same expectations."""
+        has_fixed, draw = bool(self.earlier or self.suite.include), self.suite.draw
+        return any(
+            each.arithmetic == kernel.arithmetic
+            and (has_fixed or (draw & each.choices).allowed == (draw & kernel.choices).allowed)
+            for each in self.kernels[self.kernels.index(kernel) + 1 :]
+        )
+
+    def tally(self, kernel: Kernel) -> Tally:
+        return Tally(kernel, Combinations(self._labels(kernel)), asked=self.suite.properties or ())
+
+    def _labels(self, kernel: Kernel) -> list[str]:
+        return possible_labels(self.suite.draw & kernel.choices)
+
+    def header(self) -> dict[str, Any]:
+        """For `run.json`."""
+        device, request = self.devices[0], self.request
+        return {
+            "suite": self.suite.name,
+            "suite_digest": self.earlier.digest if self.earlier else self.suite.digest,
+            "like": request.like and str(request.like),
+            "seed": self.seed,
+            "cases": request.cases,
+            "time": request.time,
+            "timeout": self.suite.timeout,
+            "properties": self.suite.properties and list(self.suite.properties),
+            "workers": request.workers,
+            "adiffs": request.adiffs and str(request.adiffs),
+            "reference": self.reference.path,
+            "reference_device": self.reference.device and str(self.reference.device),
+            "shard": request.shard and [self.shard.index, self.shard.count],
+            "device": str(device),
+            "devices": [str(each) for each in self.devices],
+            "device_name": " and ".join(sorted({*map(devices.name, self.devices)})),
+            "architecture": architecture(device),
+            "versions": devices.versions(device),
+            "kernels": {
+                kernel.name: {
+                    "address": kernel.address,
+                    "source_digest": _source_digest(kernel),
+                    "arithmetic": dataclasses.asdict(kernel.arithmetic),
+                    "versions": kernel.versions,
+                    "exempt": list(kernel.exempt),
+                    "features": self._labels(kernel),
+                    "like": self.earlier and self.earlier.counterpart(kernel.name),
+                }
+                for kernel in self.kernels
+            },
+        }
+
+
+def plans(request: Request) -> list[Plan]:
+    groups = devices.resolve_all(request.device)
+    if request.workers == 0 and sum(map(len, groups)) > 1:
+        raise InputError("a run in this process can use only one device")
+    return [Plan(request, group) for group in groups]
+
+
+def read_reference_options(path: str | None, device: str | torch.device | None) -> ReferenceOptions:
+    return ReferenceOptions(
+        _read("reference", path, choice(*PATHS), "auto"),
+        _read("reference device", device, lambda given: devices.resolve(str(given)), None),
+    )
+
+
+def _source_digest(kernel: Kernel) -> str | None:
+    """Of the one file that defines the kernel's function."""
+    try:
+        return files.digest(Path(inspect.getfile(inspect.unwrap(kernel))).read_bytes())
+    except (OSError, TypeError):
+        return None
+
+
+def _read(name: str, value: object, reader: Reader, default: Any) -> Any:
+    with about(name):
+        return default if value is None else reader(value)

@@ -1,0 +1,87 @@
+"""One case, with its verdict explained."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from attncheck.adiffs.folders import Adiffs
+from attncheck.adiffs.ruling import rule
+from attncheck.kernels import registry
+from attncheck.kernels.contract import Function
+from attncheck.properties import trials
+from attncheck.properties.expectations.source import AUTO, ReferenceOptions
+from attncheck.properties.selection import TrialSelection, members, unmet
+from attncheck.properties.verdict.result import FATAL, STATUSES
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError, about
+from attncheck.running import reproducing, text
+from attncheck.running.known import KnownHere
+from attncheck.running.run import Report
+from attncheck.suites.search.explaining import explained
+from attncheck.suites.workers import devices, processes
+from attncheck.suites.workers.runners import InProcess, Runner, Worker
+from attncheck.suites.workers.timeouts import TimeoutPolicy
+
+_DIAGNOSIS_SECONDS = 10
+
+
+def replay(
+    kernel: Function | str,
+    case: Case | str,
+    device: str | torch.device | None,
+    *,
+    properties: str | Sequence[str] | None = None,
+    after: Sequence[str] = (),
+    timeout: float | None = None,
+    script: Path | None = None,
+    options: ReferenceOptions = AUTO,
+    show_output: Callable[[str], None] = lambda _: None,
+) -> Report:
+    """With a timeout, it runs in a worker. `after` holds cases to run first in the same process."""
+    earlier, case = [*map(Case.parse, after)], case if isinstance(case, Case) else Case.parse(case)
+    with about("property"):
+        asked = () if properties is None else trials.read_selection(properties)
+    if script:
+        if earlier:
+            raise InputError("--script holds one case, so leave out --after")
+        reproducing.require_free(script)
+    chosen = devices.resolve(device)
+    found = registry.resolve(kernel, chosen)
+    registry.require_device(found, chosen)
+    trials.exemptions(found)
+    runner: Runner = InProcess(found, chosen, options)
+    if timeout is not None and processes.AVAILABLE:
+        runner = Worker(
+            found, chosen, TimeoutPolicy(timeout), torch.get_num_threads(), options=options
+        )
+    try:
+        for each in earlier:
+            runner.check(each)
+        result = runner.check(case, selection=TrialSelection(names=members(asked or ["all"])))
+        if isinstance(runner, Worker) and result.kind not in FATAL:
+            show_output(runner.output())
+        if result.failed and not earlier:
+            result = explained(runner, result, time.monotonic() + _DIAGNOSIS_SECONDS)
+    finally:
+        runner.close()
+    if result.status == "oom":
+        raise InputError(result.message)
+    # Entries are named, but one case gets its plain verdict, so that it can be bisected.
+    entries = (
+        rule(result, KnownHere(Adiffs(), chosen).entries(found)).entries if result.failed else ()
+    )
+    verdict = text.verdict(found, result, entries)
+    if untried := unmet(asked, result.trials) if result.status == "pass" else []:
+        verdict += f"\nNOT TESTED: {text.untried(found, untried[0])}."
+    if script and result.failed:
+        verdict += f"\n{reproducing.write(script, found, result, chosen, timeout)}"
+    elif script:
+        verdict += "\nNo script was written, since the case did not fail."
+    return Report(
+        counts={status: int(status == result.status) for status in STATUSES},
+        failures=[result.case] if result.failed else [],
+        passed=result.status == "pass" and not untried,
+        text=verdict,
+    )

@@ -1,0 +1,241 @@
+"""A whole run, from the user's arguments to its report. The command and `check` share it."""
+
+import itertools
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from attncheck.adiffs.entry import Entry
+from attncheck.kernels.architecture import architecture
+from attncheck.properties.verdict.result import STATUSES, UNREPEATED, Result
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError, Unavailable
+from attncheck.running import text
+from attncheck.running.plan import Plan, Request, plans
+from attncheck.running.resume import Progress, completed, require_same, restore
+from attncheck.suites.runs.remembered import Remembered
+from attncheck.suites.runs.run_folder import RunFolder
+from attncheck.suites.runs.stored_run import StoredRun, open_runs
+from attncheck.suites.search.checker import Checker
+from attncheck.suites.search.scheduling import Search, side_by_side
+from attncheck.suites.search.tally import Tally
+from attncheck.suites.units import Unit
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """What `check` found. Printing it gives what the command prints."""
+
+    counts: dict[str, int]  # cases by status
+    failures: list[Case]  # the smallest case of each cause
+    passed: bool  # every kernel was tested, and none failed
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Part:
+    """The run on one architecture, whose devices share the suite."""
+
+    def __init__(self, plan: Plan, *, remembers: bool) -> None:
+        self.plan, self.device = plan, plan.devices[0]
+        self.tallies = [plan.tally(kernel) for kernel in plan.kernels]
+        self.folder: RunFolder | None = None
+        # Fixed sets of cases stay as they are.
+        self._retries = remembers and bool(plan.suite.cases) and plan.shard.index == 1
+        self._remembers = remembers
+        self._progress = {kernel.name: Progress() for kernel in plan.kernels}
+        self._search: Search | None = None
+        self._is_stopped = False
+
+    def resume(self, run: StoredRun) -> None:
+        header = self.plan.header()
+        require_same(run, header)
+        self.folder = RunFolder(run.path, header | {"started": run.header["started"]}, resume=True)
+        mark = self.plan.known.mark
+        self._progress = restore(run, self.tallies, lambda x, result: mark(x.kernel, result))
+        for record in run.unconfirmed:
+            self.folder.append(record)
+        self.folder.tidy()
+        for name, summary in run.header.get("summary", {}).items():
+            if summary.get("cut_short"):  # it would be cut short again at once
+                self._progress[name].seconds = 0
+
+    def search(self, on_progress: Callable[["Part", Tally], None]) -> None:
+        if len(self.tallies) == 1:
+            return self._search_all(on_progress, None)
+        with tempfile.TemporaryDirectory(prefix="attncheck-", ignore_cleanup_errors=True) as cache:
+            return self._search_all(on_progress, Path(cache))
+
+    def _search_all(self, on_progress: Callable[["Part", Tally], None], cache: Path | None) -> None:
+        """Each kernel gets an equal share of the time that is left."""
+        total, used = self.plan.suite.time, 0.0
+        for number, tally in enumerate(self.tallies):
+            share = max((total - used) / (len(self.tallies) - number), total / len(self.tallies))
+            started, progress = time.monotonic(), self._progress[tally.kernel.name]
+            on_progress(self, tally)
+            try:
+                self._search_one(tally, progress, share, partial(on_progress, self, tally), cache)
+            except Unavailable as error:
+                tally.note = str(error)
+            if self._is_stopped:
+                return
+            if not (tally.counts.total() or tally.note) and self.plan.shard.count > 1:
+                tally.note = "there are too few cases for this shard to get one"
+            used += progress.seconds + time.monotonic() - started
+            tally.done = True
+            on_progress(self, tally)
+        if self.folder:
+            self.folder.finish({tally.kernel.name: tally.summary() for tally in self.tallies})
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        if self._search:
+            self._search.stop()
+
+    def _search_one(
+        self,
+        tally: Tally,
+        progress: Progress,
+        seconds: float,
+        on_progress: Callable[[], None],
+        cache: Path | None,
+    ) -> None:
+        plan, kernel = self.plan, tally.kernel
+        remembered = Remembered(kernel, plan.suite)
+
+        def on_result(unit: Unit, result: Result) -> None:
+            if unit.number is None and result.status == "pass":
+                remembered.forget(unit.case)
+
+        retried = self._failed_before(tally, remembered)
+        self._search = Search(
+            checker=Checker(tally, plan.suite, partial(plan.known.mark, kernel), on_progress),
+            units=itertools.chain(
+                (Unit(None, x) for x in retried), plan.units(kernel, progress.done)
+            ),
+            runners=plan.runners(kernel, cache=cache),
+            folder=self.folder,
+            seconds=seconds,
+            spent=progress.seconds,
+            is_timed=plan.request.time is not None,
+            on_result=on_result,
+        )
+        try:
+            if self._is_stopped:
+                self._search.stop()
+            self._search.run()
+        finally:
+            for cause in tally.causes if self._remembers else ():
+                if cause.example.repeats not in UNREPEATED:
+                    remembered.add(cause.example.case)
+
+    def _failed_before(self, tally: Tally, remembered: Remembered) -> Iterator[Case]:
+        """Those that earlier runs left, and the examples of the user's entries."""
+        if self._retries:
+            done = self._progress[tally.kernel.name].retried
+            entries = (each for each in self.plan.known.entries(tally.kernel) if not each.shipped)
+            examples = (Case.parse(text) for each in entries for text in each.examples)
+            cases = dict.fromkeys([*remembered.cases(), *filter(self.plan.suite.admits, examples)])
+            yield from (
+                case
+                for case in cases
+                if case not in done and not tally.kernel.choices.refusal(case)
+            )
+
+    def known(self) -> list[tuple[Tally, Entry]]:
+        return [
+            (tally, entry)
+            for tally in self.tallies
+            for entry in self.plan.known.entries(tally.kernel)
+            if entry.name in tally.known
+        ]
+
+    def unaccepted(self) -> list[Case]:
+        return [tally.known[entry.name][1] for tally, entry in self.known() if entry.blocks]
+
+    def summary(self) -> str:
+        known = [text.known(*each) for each in self.known()]
+        return "\n\n".join([*known, text.summary(self.tallies, len(self.unaccepted()))])
+
+
+class Run:
+    """Making one checks every argument, so that bad input stops it before anything is written."""
+
+    def __init__(self, request: Request, *, remembers: bool = False) -> None:
+        self.parts = [Part(plan, remembers=remembers) for plan in plans(request)]
+
+    @classmethod
+    def resumed(cls, request: Request, path: Path | None) -> "Run":
+        """With no run there yet, a request that names what to run starts one."""
+        if path is None:
+            raise InputError("--resume needs the run's folder, as --out")
+        if not (path / "run.json").exists():
+            if not (request.kernels or request.suite or request.like):
+                raise InputError(f"there is no run to resume in {path}")
+            run = cls(request, remembers=True)
+            if (results := path / "results.jsonl").exists() and not results.stat().st_size:
+                results.unlink()  # that run died as it began
+            run.open_folder(path)
+            return run
+        stored = open_runs([path])
+        run = cls(completed(request, stored), remembers=True)
+        if len(run.parts) != len(stored):
+            raise InputError(f"cannot resume {path}: the architectures changed; start a new run")
+        by_name = {each.architecture: each for each in stored}
+        for part in run.parts:
+            part.resume(by_name.get(architecture(part.device), stored[0]))
+        return run
+
+    def open_folder(self, path: Path | None) -> None:
+        first, *others = self.parts
+        first.folder = RunFolder(path, first.plan.header())
+        for part in others:
+            place = first.folder.path / f"also-{architecture(part.device)}"
+            part.folder = RunFolder(place, part.plan.header())
+
+    @property
+    def tallies(self) -> list[Tally]:
+        return [tally for part in self.parts for tally in part.tallies]
+
+    def search(self, on_progress: Callable[[Part, Tally], None] = lambda *_: None) -> None:
+        lock = threading.Lock()
+
+        def one_at_a_time(part: Part, tally: Tally) -> None:
+            with lock:
+                on_progress(part, tally)
+
+        def stop() -> None:
+            for part in self.parts:
+                part.stop()
+
+        try:
+            side_by_side([partial(part.search, one_at_a_time) for part in self.parts], stop)
+        finally:
+            for part in self.parts:
+                if part.folder:
+                    part.folder.close()
+
+    def summary(self) -> str:
+        if len(self.parts) == 1:
+            return self.parts[0].summary()
+        return "\n\n".join(f"On {architecture(x.device)}:\n{x.summary()}" for x in self.parts)
+
+    def report(self) -> Report:
+        found = [
+            (x, tally, cause) for x in self.parts for tally in x.tallies for cause in tally.causes
+        ]
+        cases = [cause.example.case for _, _, cause in found]
+        cases += [case for part in self.parts for case in part.unaccepted()]
+        failures = [text.failure(tally.kernel, cause, part.device) for part, tally, cause in found]
+        return Report(
+            counts={x: sum(tally.counts[x] for tally in self.tallies) for x in STATUSES},
+            failures=cases,
+            passed=not cases and all(x.counts_as_tested and not x.cut_short for x in self.tallies),
+            text="\n\n".join([*failures, self.summary()]),
+        )

@@ -1,0 +1,180 @@
+"""Failures, verdicts and summaries as plain text."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from attncheck.adiffs.entry import Entry
+from attncheck.kernels.contract import Kernel
+from attncheck.kernels.keywords import KEYWORDS
+from attncheck.properties.selection import PROPERTIES, members, property_of
+from attncheck.properties.triage.causes import Cause
+from attncheck.properties.trials import exemptions
+from attncheck.properties.verdict import precision
+from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
+from attncheck.properties.verdict.result import UNREPEATED, Result, replay_command
+from attncheck.reference.fields import TENSORS
+from attncheck.reference.wording import count, paragraph, table
+from attncheck.running.plan import Plan
+from attncheck.suites.search.tally import Tally
+
+
+def opening(plan: Plan) -> str:
+    header = plan.header()
+    where = f"{', '.join(header['devices'])} ({header['device_name']}, {header['architecture']})"
+    shard = f", shard {plan.shard}" if header["shard"] else ""
+    return f"Suite {plan.suite.name} on {where}, seed {plan.seed}{shard}"
+
+
+def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
+    example = cause.example
+    lines = [example.message, *_diagnosis(example)]
+    if cause.fits:
+        lines.append(precision.advice(kernel.arithmetic, cause.fits))
+    if example.repeats in UNREPEATED:
+        lines.append(UNREPEATED[example.repeats])
+        lines += [f"Case: {example.case}", *(f"Before it: {each}" for each in example.before[-8:])]
+    else:
+        label = "Smallest case" if cause.minimal else "Case (not fully shrunk)"
+        lines.append(f"{label}: {example.case}")
+    lines.append(f"Replay: {replay_command(example, kernel.address, str(device))}")
+    return paragraph(f"FAIL {kernel.name}: {example.title}", lines)
+
+
+def _diagnosis(failure: Result) -> list[str]:
+    return [*failure.diagnosis, *(failure.key_map.lines() if failure.key_map else ())]
+
+
+def untried(kernel: Kernel, name: str) -> str:
+    """Of a property that was asked for."""
+    if members([name]) <= exemptions(kernel):
+        return f"{name} was not tried, since the kernel is declared exempt"
+    if name == "graphs":
+        return "graphs was not tried: it needs a GPU, and @attncheck.kernel(cuda_graphs=True)"
+    return f"{name} was not tried, since it applied to no case that passed"
+
+
+def known(tally: Tally, entry: Entry) -> str:
+    cases, smallest = tally.known[entry.name]
+    headline = f"KNOWN {tally.kernel.name}: {entry.label} {entry.name}, in {count(cases, 'case')}"
+    lines = [f"{entry.reason} {entry.link}".strip(), entry.effect(), *filter(None, [entry.source])]
+    return paragraph(headline, [*lines, f"Case: {smallest}"])
+
+
+def progress(tally: Tally) -> str:
+    line = f"{tally.kernel.name}: {tally.tested:,} tested, {tally.counts['fail']:,} failed"
+    return f"{line}, shrinking" if tally.shrinking else line
+
+
+def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
+    """One case in full."""
+    headline = f"{result.status.upper()} {kernel.name}"
+    if result.kind:
+        headline += f": {result.title}"
+    lines = [f"Case: {result.case}", *filter(None, [result.message]), *_diagnosis(result)]
+    if result.trials and not result.kind:
+        lines.append(
+            f"Properties that hold: {', '.join(dict.fromkeys(map(property_of, result.trials)))}."
+        )
+    lines += [f"Not checked: {name}; {reason}." for name, reason in result.unchecked.items()]
+    if result.reference:
+        lines.append(f"The reference was {result.reference}.")
+    if result.fallback:
+        lines.append(f"The reference {result.fallback}.")
+    lines += [f"Known as {x.label} {x.name}: {x.reason} {x.source}".strip() for x in entries]
+    if result.fits:
+        lines.append(precision.advice(kernel.arithmetic, result.fits))
+    if result.measurements:
+        lines += ["", errors_table(result.measurements)]
+    return paragraph(headline, lines)
+
+
+def errors_table(measurements: Mapping[str, Measurement]) -> str:
+    rows = [("tensor", "worst (limit)", "RMS (limit)", "mean (limit)", "largest error", "")]
+    rows += [
+        (
+            name,
+            f"{each.worst:.3g} ({WORST_LIMIT:g})",
+            f"{each.rms:.3g} ({each.rms_limit:.2f})",
+            f"{each.mean:+.2g} ({each.mean_limit:.2f})",
+            f"{each.max_abs_error:.2e}",
+            "FAIL" if not each.passed else "ok" if each.informative else "uninformative",
+        )
+        for name, each in measurements.items()
+    ]
+    return f"Errors in sigmas, and the largest as a plain number:\n{table(rows)}"
+
+
+def summary(tallies: Sequence[Tally], unaccepted: int) -> str:
+    rows: list[tuple[str, ...]] = [
+        ("kernel", "tested", "failed", "known", "declined", "uninformative", "checked")
+    ]
+    notes = []
+    for tally in tallies:
+        others = (tally.counts[x] for x in ("fail", "known", "declined", "uninformative"))
+        numbers = (f"{number:,}" for number in (tally.tested, *others))
+        checked = " ".join(name for name in TENSORS if tally.tensors[name])
+        rows.append((tally.kernel.name, *numbers, checked or "nothing"))
+        notes += [f"{tally.kernel.name}: {each}" for each in _coverage(tally)] + caveats(tally)
+    return "\n".join([table(rows), *notes, _conclusion(tallies, unaccepted)])
+
+
+def _coverage(tally: Tally) -> Iterator[str]:
+    if tally.tested:
+        yield f"tested with {', '.join(sorted(tally.features)) or 'no optional feature'}"
+        if len(tally.combinations.labels) > 1:
+            yield f"reached {tally.combinations}"
+    if tally.properties:
+        tried = (f"{x} {tally.properties[x]:,}" for x in PROPERTIES if tally.properties[x])
+        yield f"cases for each property: {', '.join(tried)}"
+    for way, cases in tally.references.items():
+        yield f"the reference was {way} in {count(cases, 'case')}"
+    if tally.probes:
+        yield f"tried {count(tally.probes, 'more case')} near those that were close to a limit"
+
+
+def caveats(tally: Tally) -> list[str]:
+    """What a reader should know before trusting a pass."""
+    notes = [tally.note] if tally.note else []
+    if tally.tested and not tally.sound and not tally.counts["fail"]:
+        notes.append("every case hit a known defect, so nothing was shown to work")
+    if tally.sound:
+        notes += [untried(tally.kernel, name) for name in tally.untried]
+    if tally.kernel.exempt:
+        notes.append(f"declared exempt from {', '.join(tally.kernel.exempt)}")
+    for who, cases in tally.ran_out.most_common():
+        notes.append(f"the {who} ran out of memory in {count(cases, 'case')}")
+    for fallback, cases in tally.fallbacks.most_common():
+        notes.append(f"in {count(cases, 'case')} the reference {fallback}")
+    if tally.reasons and tally.reasons.total() >= tally.tested:
+        notes.append(
+            f"most cases were not run, chiefly because: {tally.reasons.most_common()[0][0]}"
+        )
+    for (name, reason), cases in tally.unchecked.most_common():
+        if name != "lse" or tally.tensors["lse"]:  # having no LSE at all is ordinary
+            notes.append(f"{name} not checked in {count(cases, 'case')}: {reason}")
+    for name in tally.kernel.unused_parameters:
+        nearest = difflib.get_close_matches(name, KEYWORDS, n=1)
+        hint = f"; did you mean {nearest[0]}?" if nearest else ""
+        notes.append(f"{name} is not a keyword of the contract, so it kept its default{hint}")
+    return [f"{tally.kernel.name}: {note}" for note in notes]
+
+
+def _conclusion(tallies: Sequence[Tally], unaccepted: int) -> str:
+    tested = sum(tally.tested for tally in tallies)
+    if failed := sum(tally.counts["fail"] for tally in tallies):
+        causes = sum(len(tally.causes) for tally in tallies)
+        return f"FAILED: {failed:,} of {count(tested, 'case')}, from {count(causes, 'cause')}."
+    if unaccepted:
+        return f"FAILED: {count(unaccepted, 'known defect')} not accepted."
+    if not all(tally.done and not tally.cut_short for tally in tallies):
+        return f"UNFINISHED: no failure in {count(tested, 'case')}."
+    if untested := [tally.kernel.name for tally in tallies if not tally.counts_as_tested]:
+        return f"NOT TESTED: {', '.join(untested)}."
+    load = max(tally.load for tally in tallies)
+    known = sum(tally.counts["known"] for tally in tallies)
+    cases = count(tested - known, "case") + (
+        f", beside {count(known, 'known failure')}" if known else ""
+    )
+    return f"PASSED: {cases}; the closest used {load:.0%} of its limit."

@@ -1,0 +1,62 @@
+"""What an exception from a kernel's call means for the case."""
+
+import traceback
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from attncheck.properties.calling.call import Malformed
+from attncheck.properties.expectations import memory
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.case import Case
+from attncheck.reference.errors import Unsupported
+
+
+def result_of_raising(kernel: str, case: Case, error: BaseException) -> Result:
+    result = partial(Result, kernel=kernel, case=case)
+    if isinstance(error, Unsupported):
+        return result(status="declined", message=str(error) or "the kernel raised Unsupported")
+    if isinstance(error, Malformed):
+        return result(status="fail", kind=error.kind, tensor=error.tensor, message=str(error))
+    if memory.is_out_of_memory(error):
+        message = f"the kernel ran out of memory: {headline(error)}"
+        return result(status="oom", ran_out="kernel", message=message)
+    return result(status="fail", kind="error", message=_describe(error))
+
+
+def device_fault(device: torch.device) -> str | None:
+    """After a fault such as an illegal access, every call on a GPU fails with this error."""
+    try:
+        if device.type == "cuda":
+            # A launch that failed in another library leaves its error for torch's next one.
+            with suppress(RuntimeError):
+                torch.ones(1, device=device)
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+def is_from_a_call(error: BaseException) -> bool:
+    """Any other is a fault of the harness, for which no kernel may be blamed."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(frame.filename == str(Path(__file__).with_name("call.py")) for frame in frames)
+
+
+def headline(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
+
+
+def _describe(error: BaseException) -> str:
+    """The exception, and the last line outside torch and this package's checks that it crossed."""
+    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
+    frames = traceback.extract_tb(error.__traceback__)
+    frames_outside = [frame for frame in frames if not frame.filename.startswith(ours)]
+    if not frames_outside:
+        return headline(error)
+    return (
+        f"{headline(error)}\nRaised at {frames_outside[-1].filename}:{frames_outside[-1].lineno}."
+    )

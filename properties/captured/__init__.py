@@ -1,0 +1,1 @@
+"""Judging the tensors of a call that ran elsewhere."""

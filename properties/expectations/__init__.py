@@ -1,0 +1,1 @@
+"""Where a check gets its expected values: the plain path, the fused path or the cache."""

@@ -1,0 +1,66 @@
+"""The keep mask that a kernel's dropout draws, read from the kernel's own output."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+from torch import Tensor
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.calling.call import Call
+from attncheck.properties.readback.equal_scores import (
+    is_nonzero,
+    one_hot,
+    with_equal_scores,
+    with_values,
+)
+from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.problem import Problem
+
+# FlashAttention compares one random byte with the probability, so its rate is off by up to this.
+RATE_STEP = 1 / 256
+# The chance that a sound kernel's count of dropped weights is called wrong, on each side.
+FALSE_ALARM = 1e-12
+
+
+def recover_keep(kernel: Kernel, problem: Problem, keys: int | None = None) -> Tensor:
+    """bool (batch, heads_q, q, k), for the first `keys`. It is False where a key is hidden, too.
+
+    With equal scores and one-hot rows of V, each element of the output is one weight after
+    dropout. A call reads `value_dim` keys.
+    """
+    case, level, parts = problem.case, with_equal_scores(problem), []
+    for some in torch.arange(keys or case.max_k, device=problem.q.device).split(case.value_dim):
+        probe = with_values(level, one_hot(some, case.max_k, case.value_dim))
+        call = Call(kernel, probe)
+        call.reads_dropout = True
+        parts.append(is_nonzero(call.run(backward=False)["out"][..., : len(some)]))
+    return torch.cat(parts, 3)
+
+
+def with_keep(kernel: Kernel, problem: Problem) -> Problem:
+    """As the reference needs it."""
+    if not problem.case.dropout_p:
+        return problem
+    return dataclasses.replace(problem, keep=recover_keep(kernel, problem))
+
+
+def is_unlikely(dropped: ArrayLike, count: ArrayLike, p: float, slack: float) -> NDArray[np.bool_]:
+    """Whether no rate within `slack` of p would drop that many of so many weights."""
+    dropped, count = np.asarray(dropped, np.int64), np.asarray(count, np.int64)
+    so_few = special.bdtr(dropped, count, max(p - slack, 0))
+    so_many = special.bdtr(count - dropped, count, max(1 - p - slack, 0))
+    return np.asarray((count > 0) & (np.minimum(so_few, so_many) <= FALSE_ALARM))
+
+
+def rate_fault(problem: Problem) -> str | None:
+    """Why the mask cannot have come from `dropout_p`, or None if it can."""
+    assert problem.keep is not None
+    visible = Visibility(problem).visible(slice(None)).expand_as(problem.keep)
+    count, dropped = torch.stack([visible.sum(), (visible & ~problem.keep).sum()]).tolist()
+    p = problem.case.dropout_p
+    if not is_unlikely(dropped, count, p, RATE_STEP):
+        return None
+    return f"dropout removed {dropped:,} of {count:,} weights ({dropped / count:.1%}) at p={p}"

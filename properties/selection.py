@@ -1,0 +1,91 @@
+"""The properties by name, and which of their trials a check makes."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from attncheck.reference.choices import Choices
+from attncheck.reference.errors import InputError, unknown
+from attncheck.reference.fields import word
+
+# What each asks, beyond the comparison of values that every case gets.
+PROPERTIES = {
+    "mask": "Each query sees exactly its keys, forward and backward",
+    "dropout": "Dropout masks are independent across heads, sequences, positions and seeds",
+    "hidden-keys": "Keys that a query does not see do not move its result",
+    "other-sequences": "Other sequences and other heads do not move a result",
+    "page-order": "Other pages, shared pages or pages of another size give the same results",
+    "splits": "Another number of splits gives the same results",
+    "decode": "The last query alone gives what it gave in prefill",
+    "packing": "A sequence alone, or stored in another form, gives the same results",
+    "merge": "Two halves of the keys, merged by their LSE, give the whole",
+    "views": "A mask, bias or block table may be a slice of a larger one",
+    "one-gradient": "A gradient is the same when no other is asked for",
+    "inference": "The output is the same when no gradient is asked for",
+    "padding": "NaN in padding, page tails and unused pages reaches no result",
+    "freed": "NaN in newly allocated memory reaches no result",
+    "guards": "Memory beside the tensors is neither used nor written",
+    "inputs": "The inputs are left as they were",
+    "repeat": "The same call passes again, with the same bits if that is declared",
+    "stale": "A call with one thing changed is not confused with this one",
+    "graphs": "A CUDA graph of the call replays on new contents, if that is declared",
+    "offsets": "Offsets past 2^31 and 2^32 elements do not wrap",
+}
+GROUPS = {
+    "invariance": (
+        *("hidden-keys", "other-sequences", "page-order", "splits", "decode", "packing", "merge"),
+        *("views", "one-gradient", "inference"),
+    ),
+    "memory": ("padding", "freed", "guards", "inputs"),
+    "state": ("repeat", "stale", "graphs"),
+    "integer-width": ("offsets",),
+    "all": tuple(PROPERTIES),
+    "values": (),
+}
+DRAWN_TRIALS = 2  # for each drawn case, unless its suite says otherwise
+
+
+def property_of(trial: str) -> str:
+    """A trial is named `property` or `property:detail`."""
+    return trial.partition(":")[0]
+
+
+def read_names(given: object) -> tuple[str, ...]:
+    """Properties, groups or trials, from a list or from text with commas."""
+    listed = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    names = [x for each in listed for x in word(each).replace(",", " ").replace("_", "-").split()]
+    for name in names:
+        if property_of(name) not in PROPERTIES and name not in GROUPS:
+            raise unknown("property", name, [*PROPERTIES, *GROUPS])
+    if not names:
+        raise InputError("name at least one property, or `values` for none but the comparison")
+    return tuple(dict.fromkeys(names))
+
+
+def members(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(each for name in names for each in GROUPS.get(name, (name,)))
+
+
+def unmet(asked: Iterable[str], made: Collection[str]) -> list[str]:
+    """The names that none of the trials belongs to. For a group, one member is enough."""
+    reached = {*made, *map(property_of, made)}
+    return [name for name in asked if name != "values" and not members([name]) & reached]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialSelection:
+    """What one check does after it has compared the values."""
+
+    names: frozenset[str] = frozenset(PROPERTIES)  # properties, or single trials
+    most: int | None = None  # trials that make further calls; the case decides which
+    within: Choices | None = None  # what a drawn case came from, beyond which no trial varies it
+    diagnose: bool = False
+
+    def has(self, trial: str) -> bool:
+        return trial in self.names or property_of(trial) in self.names
+
+
+VALUES_ONLY = TrialSelection(names=frozenset())
+
+
+def selection_of(trial: str | None) -> TrialSelection:
+    return TrialSelection(names=frozenset([trial])) if trial else VALUES_ONLY

@@ -1,1 +1,0 @@
-"""How cases are drawn. `attncheck.strategies` is the public face of this."""

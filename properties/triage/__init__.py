@@ -1,0 +1,1 @@
+"""What follows a failure: shrinking it, and sorting it into a cause."""

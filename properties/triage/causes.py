@@ -1,0 +1,176 @@
+"""Sorting failures into causes, so that each is shrunk and reported once.
+
+Two failures share a cause when they have the same symptom, and one needs every feature that the
+other needs. That is a guess from outside the kernel: two faults may look like one, and one like
+two. Every failure is stored either way.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.triage.shrink import changed, shrink
+from attncheck.properties.verdict.precision import common
+from attncheck.properties.verdict.result import UNREPEATED, Result
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.reference.features import FEATURES, features_of, without
+
+# What went wrong, where, and under which property.
+Symptom = tuple[str | None, str | None, str | None]
+
+
+@dataclass(eq=False)
+class Cause:
+    example: Result  # the smallest failure
+    minimal: bool  # False if time ran out while it was shrunk
+    fits: tuple[Arithmetic, ...] = ()  # the looser arithmetics that all its failures fit
+    # Each way in which it has shown: a symptom, and the features that the symptom needed.
+    forms: list[tuple[Symptom, frozenset[str]]] = field(default_factory=list)
+
+
+def symptom(failure: Result) -> Symptom:
+    if failure.kind in ("error", "crash", "overwrite"):
+        return (failure.kind, failure.gist, failure.broken)
+    if failure.kind in ("imprecise", "hang", "nondeterministic"):
+        return (failure.kind, None, failure.broken)
+    if failure.misaligned:
+        return ("misaligned", None, failure.broken)
+    place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
+    # What a trial finds in memory is NaN in one case, and merely wrong in the next.
+    kind = "wrong" if failure.trial and failure.kind == "nan" else failure.kind
+    return (
+        "empty row" if failure.in_empty_row and not failure.trial else kind,
+        place,
+        failure.broken,
+    )
+
+
+def likely_arithmetics(causes: Sequence[Cause]) -> list[Arithmetic]:
+    return [looser for cause in causes for looser in cause.fits]
+
+
+class Causes:
+    """The causes found in one kernel. `check` runs a case, to see if it fails like another."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        check: Callable[[Case, Result], Result],
+        found: list[Cause],
+    ) -> None:
+        self._kernel, self._check, self.found = kernel, check, found
+
+    def plainest(self, failure: Result) -> Result:
+        """On extreme values a loose arithmetic excuses anything, so try plain ones too."""
+        if failure.kind != "imprecise" or {*likely_arithmetics(self.found)} & {*failure.fits}:
+            return failure
+        plain = changed(self._kernel, failure.case, {"values": "normal", "scale": None})
+        result = self._check(plain, failure) if plain else failure
+        return result if result.kind == "wrong" and result.failed else failure
+
+    def explaining(self, failure: Result) -> Cause | None:
+        """The cause that accounts for a failure. One that does not repeat accounts for none."""
+        for cause in self.found:
+            if cause.example.repeats not in UNREPEATED and self._explains(cause, failure):
+                if cause.fits and failure.fits:
+                    cause.fits = common(self._kernel.arithmetic, cause.fits, failure.fits)
+                return cause
+        return None
+
+    def shrunk(self, failure: Result, deadline: float) -> tuple[Result, bool]:
+        return shrink(self._kernel, failure, lambda case: self._reproduce(case, failure), deadline)
+
+    def add(self, example: Result, minimal: bool, fits: tuple[Arithmetic, ...]) -> Cause:
+        """File a shrunk failure."""
+        known = next((each for each in self.found if _related(each, example, minimal)), None)
+        cause = known or Cause(example, minimal, fits)
+        if known is None:
+            self.found.append(cause)
+        elif features_of(example.case) < features_of(cause.example.case):
+            cause.example, cause.minimal = example, minimal
+        cause.forms.append((symptom(example), features_of(example.case)))
+        self.found[:] = [
+            each for each in self.found if not (self._is_faint_echo(each) or self._is_blend(each))
+        ]
+        return cause
+
+    def _is_faint_echo(self, cause: Cause) -> bool:
+        return any(_echoes(each, cause.example) for each in self.found if each is not cause)
+
+    def _is_blend(self, cause: Cause) -> bool:
+        """Two faults in one case can give a symptom that neither gives alone."""
+        needs = features_of(cause.example.case)
+        wrong = (x.example for x in self.found if x.example.kind == "wrong" and not x.example.trial)
+        parts = [features for x in wrong if (features := features_of(x.case)) < needs]
+        return cause.example.kind == "wrong" and bool(needs) and set().union(*parts) == needs
+
+    def _reproduce(self, case: Case, failure: Result) -> Result | None:
+        result = self._check(case, failure)
+        same = result.failed and symptom(result) == symptom(failure)
+        return result if same and set(result.fits) >= set(failure.fits) else None
+
+    def _explains(self, cause: Cause, failure: Result) -> bool:
+        """Whether the failure stays when it has only the features that the cause needs."""
+        if _echoes(cause, failure):
+            return True
+        if failure.kind == "imprecise":
+            return bool(cause.fits)
+        if symptom(failure)[0] not in ("wrong", "nan") and symptom(failure) == symptom(
+            cause.example
+        ):
+            return True
+        for shown, needs in cause.forms:
+            case = failure.case
+            if shown != symptom(failure) or not needs <= features_of(case):
+                continue
+            for feature in FEATURES:
+                if feature not in needs and feature in features_of(case):
+                    case = changed(self._kernel, case, without(case, feature)) or case
+            if case == failure.case or self._reproduce(case, failure):
+                return True
+        return False
+
+
+def _echoes(cause: Cause, failure: Result) -> bool:
+    """Whether it may be the cause's fault, seen faintly or from another side.
+
+    A result that is only slightly wrong looks like a lack of accuracy. And a fault that the
+    comparison of values finds in one case is found by some trial in another.
+    """
+    example = cause.example
+    if example.repeats in UNREPEATED:
+        return False
+    has_its_features = any(
+        features_of(example.case) <= features_of(case)
+        for case in (failure.case, failure.variant)
+        if case
+    )
+    if failure.kind == "imprecise":
+        return example.kind == "wrong" and has_its_features
+    if not failure.trial or example.trial or failure.tensor == "dropout":
+        return False
+    is_alike = {failure.kind, example.kind} <= {"wrong", "nan"}
+    return has_its_features and (is_alike or symptom(failure)[:2] == symptom(example)[:2])
+
+
+def _related(cause: Cause, example: Result, minimal: bool) -> bool:
+    if example.kind not in ("wrong", "nan"):
+        return False
+    needs = features_of(example.case)
+    for shown, known in cause.forms:
+        if shown[0] not in ("wrong", "nan", "empty row") or not (known <= needs or needs <= known):
+            continue
+        if shown[2] != example.broken:
+            continue
+        if example.trial:
+            return True
+        shared, alike = len(known & needs), shown == symptom(example)
+        # One fault can give NaN here and a wrong gradient there. Two common features say that it
+        # is one fault, and so does the same single feature when both results are simply wrong.
+        if shared > 1 or (shared and known == needs and shown[0] == symptom(example)[0] == "wrong"):
+            return True
+        # A fault that needs no feature says nothing of one that does.
+        if alike and (shared or known == needs or not minimal):
+            return True
+    return False

@@ -1,0 +1,98 @@
+"""Telling less accurate from wrong: which looser arithmetic would explain a kernel's errors?"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+
+# Shortcuts that sound kernels take, roughly from the mildest to the most costly.
+_SHORTCUTS: dict[tuple[str, Any], str] = {
+    ("weights", "input"): "weights rounded to the input format",
+    ("matmul", "tf32x3"): "split TF32 products",
+    ("matmul", "tf32"): "TF32 products",
+    ("fast_exp", True): "an approximate exp",
+    ("fast_tanh", True): "an approximate tanh",
+    ("rounded_sum", True): "a row sum of rounded weights",
+    ("partials", "input"): "16-bit partial results",
+    ("flush_subnormals", True): "flushed subnormals",
+    ("fp8_weight_scale", 1): "unscaled FP8 weights",
+    ("dequantised", True): "FP8 operands dequantised to 16 bits",
+    ("prescaled", True): "a pre-scaled Q or K",
+    ("rounding", "truncate"): "truncation",
+    ("gradient_accumulator", "input"): "16-bit accumulation of gradients",
+    ("scores", "input"): "16-bit scores",
+    ("accumulator", "input"): "16-bit accumulation",
+}
+
+
+def fitting(
+    declared: Arithmetic,
+    case: Case,
+    fits: Callable[[Arithmetic], bool],
+    likely: Sequence[Arithmetic] = (),
+) -> tuple[Arithmetic, ...]:
+    """The looser arithmetics under which `fits` holds. Any of `likely` that do are enough."""
+    if found := tuple(filter(fits, likely)):
+        return found
+    steps = [(key, value) for key, value in _SHORTCUTS if _loosens(declared, case, key, value)]
+    if not steps or not fits(dataclasses.replace(declared, **dict(steps))):
+        return ()
+    singles = (dataclasses.replace(declared, **{key: value}) for key, value in steps)
+    if found := tuple(filter(fits, singles)):
+        return found
+    for step in steps[::-1]:  # several are needed: leave out each one that is not
+        rest = [each for each in steps if each != step]
+        if fits(dataclasses.replace(declared, **dict(rest))):
+            steps = rest
+    return (dataclasses.replace(declared, **dict(steps)),)
+
+
+def _loosens(declared: Arithmetic, case: Case, key: str, value: Any) -> bool:
+    if getattr(declared, key) == value:
+        return False
+    if key == "matmul":
+        return case.dtype == "fp32" and declared.matmul != "tf32"
+    if key == "fast_tanh":
+        return case.softcap is not None
+    if key == "dequantised":
+        return case.fp8 != "none" and case.dtype != "fp32"
+    if key == "fp8_weight_scale":
+        return case.format_of("q") != case.dtype
+    return case.dtype != "fp32"
+
+
+def common(
+    declared: Arithmetic, first: Sequence[Arithmetic], second: Sequence[Arithmetic]
+) -> tuple[Arithmetic, ...]:
+    """The arithmetics that fit two sets of cases, given those that fit each."""
+
+    def steps(looser: Arithmetic) -> dict[str, Any]:
+        return {
+            key: value for key, value in vars(looser).items() if value != getattr(declared, key)
+        }
+
+    unions = [dataclasses.replace(one, **steps(other)) for one in first for other in second]
+    fewest = min(len(steps(each)) for each in unions)
+    return tuple(dict.fromkeys(each for each in unions if len(steps(each)) == fewest))
+
+
+def described(declared: Arithmetic, looser: Arithmetic) -> str:
+    """The shortcuts that the looser arithmetic takes."""
+    taken = (
+        text
+        for (key, value), text in _SHORTCUTS.items()
+        if getattr(looser, key) == value != getattr(declared, key)
+    )
+    return " with ".join(taken)
+
+
+def advice(declared: Arithmetic, fits: Sequence[Arithmetic]) -> str:
+    """What the errors match, and how to declare it."""
+    lines = [f"The errors match {', or '.join(described(declared, each) for each in fits)}."]
+    lines.append("A small fault, such as a scale that is slightly off, can look the same.")
+    which = "that is how" if len(fits) == 1 else "one of these is how"
+    lines.append(f"If {which} the kernel is meant to compute, declare it:")
+    lines += [f"  @attncheck.kernel(arithmetic=attncheck.{each!r})" for each in fits]
+    return "\n".join(lines)

@@ -1,0 +1,134 @@
+"""The result of one case on one kernel, and the sentences that explain a measurement."""
+
+import math
+import re
+import shlex
+from dataclasses import dataclass, field
+
+from attncheck.properties.selection import property_of
+from attncheck.properties.verdict.key_map import KeyMap
+from attncheck.properties.verdict.measurement import AXES, WORST_LIMIT, HeatMap, Measurement
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+
+STATUSES = ("pass", "fail", "known", "declined", "uninformative", "oom")
+TESTED = ("pass", "fail", "known")
+KINDS = {
+    "wrong": "wrong result",
+    "imprecise": "less accurate than declared",
+    "nan": "NaN or infinity",
+    "shape": "malformed result",
+    "dtype": "malformed result",
+    "overwrite": "memory overwritten",
+    "nondeterministic": "not deterministic as declared",
+    "error": "the kernel raised an error",
+    "crash": "the kernel crashed",
+    "hang": "the kernel hung",
+}
+FATAL = ("crash", "hang")  # the process does not outlive these
+UNREPEATED = {
+    "flaky": "It is flaky: it did not fail every time in a fresh process.",
+    "order": "It depends on order: in a fresh process it fails only after other calls.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    kernel: str
+    case: Case
+    #: pass, fail, known (a failure that adiffs entries cover), declined (by the kernel),
+    #: uninformative (zeros would pass), or oom.
+    status: str
+    #: For a failure: a key of KINDS.
+    kind: str | None = None
+    #: For a failure: the first tensor at fault, if there is one.
+    tensor: str | None = None
+    message: str = ""
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    #: Results that the case could have had and the kernel did not give, each with the reason.
+    unchecked: dict[str, str] = field(default_factory=dict)
+    #: For an imprecise result: the looser arithmetics that it fits, the tightest first.
+    fits: tuple[Arithmetic, ...] = ()
+    #: The trials that were made after the comparison of values.
+    trials: tuple[str, ...] = ()
+    #: The one that failed. The measurements are then its own.
+    trial: str | None = None
+    #: The case that this trial gave the kernel, if it was another.
+    variant: Case | None = None
+    #: Sentences on what is wrong, as far as further calls showed it.
+    diagnosis: tuple[str, ...] = ()
+    key_map: KeyMap | None = None
+    #: Where the first tensor at fault is wrong.
+    heat_map: HeatMap | None = None
+    #: Some query of the case sees no key.
+    empty_rows: bool = False
+    #: The worst element is in a row that sees no key.
+    in_empty_row: bool = False
+    #: The results would be right under the other alignment.
+    misaligned: bool = False
+    #: The names of the adiffs entries that cover a known failure.
+    known: tuple[str, ...] = ()
+    #: "fused" or "shared", if the values passed against an expectation that came that way.
+    reference: str | None = None
+    #: Why the reference did not take its usual path or device.
+    fallback: str | None = None
+    #: For oom: whether the kernel or the harness ran out.
+    ran_out: str | None = None
+    #: What a fresh process showed of a failure: confirmed, flaky or order.
+    repeats: str | None = None
+    #: For the last two: cases that ran before it in its process, the earliest first.
+    before: tuple[str, ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "fail"
+
+    @property
+    def broken(self) -> str | None:
+        """The property that failed, unless it was the comparison of values."""
+        return self.trial and property_of(self.trial)
+
+    @property
+    def title(self) -> str:
+        """Of a failure."""
+        return KINDS[str(self.kind)] + (f", found by the {self.broken} property" * bool(self.trial))
+
+    @property
+    def load(self) -> float:
+        """The largest share of a limit that is used."""
+        return max((each.load for each in self.measurements.values()), default=0.0)
+
+    @property
+    def gist(self) -> str:
+        """The first line of the message, without the numbers and names that vary with the case."""
+        return re.sub(r"\d+|'[^']*'", "_", self.message.partition("\n")[0])[:80]
+
+
+def replay_command(failure: Result, address: str | None, device: str) -> str:
+    """What runs the case again in a fresh process. `address` is the kernel's `--kernel` value."""
+    if address is None:
+        return f"attncheck.check_case(kernel, {str(failure.case)!r}, device={device!r})"
+    words = ["attncheck", "replay", str(failure.case), "--kernel", address, "--device", device]
+    if failure.trial:
+        words += ["--property", failure.trial]
+    for case in failure.before if failure.repeats == "order" else ():
+        words += ["--after", case]
+    return shlex.join(words)
+
+
+def explain(name: str, measured: Measurement) -> str:
+    """Where a failing tensor is worst, what it holds there, and what was allowed."""
+    place = ", ".join(f"{axis} {n}" for axis, n in zip(AXES[name], measured.index, strict=False))
+    element = (
+        f"{place}: got {measured.got:.7g}, expected {measured.expected:.7g}, "
+        f"allowed ±{measured.allowed:.2g}"
+    )
+    if math.isinf(measured.worst) or measured.worst > 1e6:
+        return f"{name} at {element}"
+    if measured.worst > WORST_LIMIT:
+        return f"{name} at {element} ({measured.worst:,.1f} sigma, limit {WORST_LIMIT:g})"
+    if measured.rms > measured.rms_limit:
+        overall = f"an RMS error of {measured.rms:.2f} sigma (limit {measured.rms_limit:.2f})"
+    else:
+        overall = f"a mean error of {measured.mean:+.2f} sigma (limit ±{measured.mean_limit:.2f})"
+    return f"{name} has {overall}; its worst element is at {element}"

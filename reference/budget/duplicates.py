@@ -1,0 +1,70 @@
+"""Finding equal rows in the inputs. Their rounding errors are equal too, and so add linearly."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from attncheck.reference.attention.values import Attention
+
+
+class DuplicateRows:
+    """Counts for keys are (batch, heads_q, 1, keys), and for queries (batch, heads_q, rows, 1)."""
+
+    def __init__(self, attention: Attention) -> None:
+        self._attention, self._case = attention, attention.case
+
+    def _of_keys(self, rows: Tensor) -> Tensor:
+        return count_copies(rows).repeat_interleave(self._case.group, 1)[:, :, None]
+
+    @property
+    def _dout(self) -> Tensor:
+        assert self._attention.dout is not None
+        return self._attention.dout
+
+    @cached_property
+    def keys(self) -> Tensor:
+        """Of K and V together."""
+        return self._of_keys(torch.cat([self._attention.k, self._attention.v], -1))
+
+    @cached_property
+    def k(self) -> Tensor:
+        return self._of_keys(self._attention.k)
+
+    @cached_property
+    def queries(self) -> Tensor:
+        """Of Q and dO together."""
+        rows = torch.cat([self._attention.q, self._dout], -1)
+        return count_copies(rows.flatten(0, 2)).view(*rows.shape[:3], 1)
+
+    @cached_property
+    def dout(self) -> Tensor:
+        """In dV, rows of one group with equal dO and near-equal weights round alike."""
+        case = self._case
+        by_group = self._dout.reshape(case.batch, case.heads_kv, -1, case.value_dim)
+        return count_copies(by_group).view(case.batch, case.heads_q, -1, 1)
+
+    @cached_property
+    def agreement(self) -> Tensor:
+        """How far a head's rows of dO agree: 1 for equal rows, 1/sqrt(rows) for random ones.
+
+        Near-equal rows of out round alike, and that far the error reaches their deltas with one
+        sign.
+        """
+        common: Tensor = self._dout.sum(2, keepdim=True).norm(dim=-1, keepdim=True)
+        apart: Tensor = self._dout.norm(dim=-1, keepdim=True).sum(2, True)
+        return common / apart.clamp_min(1e-300)
+
+
+def group_copies(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of (..., n, dim): a number below n that equal rows share, and how many do."""
+    probe = torch.arange(1, rows.shape[-1] + 1, dtype=rows.dtype, device=rows.device).sin()
+    # float32 hides the last bits, in which two sums of the same numbers may differ.
+    prints = (rows * probe).sum(-1).float().contiguous()
+    ordered = prints.sort(-1).values
+    after, first = (torch.searchsorted(ordered, prints, right=side) for side in (True, False))
+    return first, (after - first).to(rows.dtype)
+
+
+def count_copies(rows: Tensor) -> Tensor:
+    return group_copies(rows)[1]

@@ -1,0 +1,189 @@
+"""The run folder: `run.json` and `results.jsonl`. `docs/runs.md` gives the format."""
+
+import contextlib
+import dataclasses
+import io
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from attncheck.properties.verdict.measurement import Measurement
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.case import Case
+from attncheck.reference.errors import InputError
+from attncheck.suites.files import write_whole
+
+RUN_VERSION = 1
+DEFAULT_PARENT = Path("attncheck-runs")
+
+
+class RunFolder:
+    """A folder that this process alone writes to. Each result reaches the file as its case ends."""
+
+    def __init__(self, path: Path | None, header: dict[str, Any], *, resume: bool = False) -> None:
+        started = datetime.now(UTC)
+        self.header = {"version": RUN_VERSION, "started": _stamp(started), **header}
+        self.header["finished"] = None
+        try:
+            self.path = path or _fresh(f"{started:%Y%m%d-%H%M%S}")
+            self._file = _claim(self.path, resume=resume)
+            self.write_header()
+        except OSError as error:
+            place = path or DEFAULT_PARENT
+            raise InputError(f"cannot write the run folder {place}: {error.strerror}") from None
+
+    def note_launch(self, slot: int, kernel: str, device: str, case: Case) -> None:
+        """If the whole process or machine dies, this says what was running."""
+        text = json.dumps({"kernel": kernel, "case": str(case), "device": device})
+        with self._writing():
+            (self.path / f"running-{slot}.json").write_text(f"{text}\n", encoding="utf-8")
+
+    def hold(self, slot: int, record: dict[str, Any] | None) -> None:
+        """Keep a failure aside while it is confirmed, which may take minutes. None lets it go."""
+        file = self.path / f"unconfirmed-{slot}.json"
+        with self._writing():
+            if record:
+                file.write_text(json.dumps(record), encoding="utf-8")
+            else:
+                file.unlink(missing_ok=True)
+
+    def append(self, record: dict[str, Any]) -> None:
+        data = (json.dumps(record, allow_nan=False) + "\n").encode()
+        with self._writing():
+            end = self._file.seek(0, os.SEEK_END)
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+            except BaseException:
+                self._file.truncate(end)  # no half line is left
+                raise
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        with self._writing():
+            os.fsync(self._file.fileno())
+            self.header |= {"finished": _stamp(datetime.now(UTC)), "summary": summary}
+            self.write_header()
+        self.tidy()
+        self.close()
+
+    def tidy(self) -> None:
+        for file in (*self.path.glob("running-*.json"), *self.path.glob("unconfirmed-*.json")):
+            file.unlink()
+
+    def write_header(self) -> None:
+        write_whole(self.path / "run.json", json.dumps(self.header, indent=2) + "\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"cannot write to {self.path}: {error.strerror}. The results so far are kept, and "
+                "--resume goes on from them"
+            ) from None
+
+
+def record_of(result: Result, *, unit: int | None = None, **place: Any) -> dict[str, Any]:
+    """A line of `results.jsonl`."""
+    optional = {
+        "kind": result.kind,
+        "tensor": result.tensor,
+        "message": result.message,
+        "trials": list(result.trials),
+        "trial": result.trial,
+        "variant": result.variant and str(result.variant),
+        "diagnosis": list(result.diagnosis),
+        "key_map": result.key_map and dataclasses.asdict(result.key_map),
+        "reference": result.reference,
+        "fallback": result.fallback,
+        "ran_out": result.ran_out,
+        "repeats": result.repeats,
+        "before": list(result.before),
+        "fits": [each.departures() for each in result.fits],
+        "unchecked": result.unchecked,
+        "known": list(result.known),
+        **place,
+        "empty_rows": result.empty_rows,
+        "heat_map": result.heat_map and dataclasses.asdict(result.heat_map),
+        "measurements": {name: _stored(each) for name, each in result.measurements.items()},
+    }
+    return {
+        "kernel": result.kernel,
+        "case": str(result.case),
+        "status": result.status,
+        **({} if unit is None else {"unit": unit}),
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _claim(path: Path, *, resume: bool) -> io.FileIO:
+    """Creating `results.jsonl` claims the folder, and a lock on it lasts as long as the process."""
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file, and the run needs a folder")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        if not resume and (path / "run.json").exists():
+            raise FileExistsError
+        file = io.FileIO(path / "results.jsonl", "a+" if resume else "x+")
+    except FileExistsError:
+        raise InputError(
+            f"{path} already holds a run; choose another folder, or --resume it"
+        ) from None
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise InputError(f"another run is writing to {path}") from None
+    except (ImportError, OSError):
+        pass  # this system, or this file system, has no locks
+    _end_with_a_whole_line(file)
+    return file
+
+
+def _end_with_a_whole_line(file: io.FileIO) -> None:
+    end = file.seek(0, os.SEEK_END)
+    while end:
+        start = file.seek(max(0, end - 2**16))
+        if (newline := file.read(end - start).rfind(b"\n")) >= 0:
+            end = start + newline + 1
+            break
+        end = start
+    file.truncate(end)
+
+
+def _fresh(name: str) -> Path:
+    DEFAULT_PARENT.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        path = DEFAULT_PARENT / (name if number == 1 else f"{name}-{number}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def _stamp(moment: datetime) -> str:
+    return moment.isoformat(timespec="seconds")
+
+
+def _stored(measured: Measurement) -> dict[str, object]:
+    """Reading is quicker with fewer digits, and without the worst element of a passing tensor."""
+    left_out = ("index", "got", "expected", "allowed") if measured.passed else ()
+    return {key: _number(value) for key, value in vars(measured).items() if key not in left_out}
+
+
+def _number(value: object) -> object:
+    """JSON has no NaN or infinity, so they are written as the strings that `float` reads."""
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.7g}") if math.isfinite(value) else str(value)

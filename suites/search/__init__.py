@@ -1,0 +1,1 @@
+"""One kernel's search: checking units, and confirming, shrinking and counting what fails."""

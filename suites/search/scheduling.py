@@ -1,0 +1,118 @@
+"""The search for one kernel: its runners take units from one queue until those or the time end."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from functools import partial
+
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.errors import Unavailable
+from attncheck.suites.runs.run_folder import RunFolder, record_of
+from attncheck.suites.search.checker import Checker, Poisoned
+from attncheck.suites.units import Unit
+from attncheck.suites.workers.runners import Runner, Worker
+
+
+@dataclass(kw_only=True)
+class Search:
+    checker: Checker
+    units: Iterator[Unit]
+    runners: Sequence[Runner]
+    folder: RunFolder | None
+    seconds: float  # what it may take, with the time that it has had before
+    spent: float = 0.0
+    is_timed: bool  # the time was asked for, so it bounds the fixed cases too
+    on_result: Callable[[Unit, Result], None] = lambda unit, result: None
+    _began: float | None = None
+    _is_over: bool = False
+    _queue: threading.Lock = field(default_factory=threading.Lock)
+    _results: threading.Lock = field(default_factory=threading.Lock)
+
+    def run(self) -> None:
+        tally = self.checker.tally
+        try:
+            side_by_side(
+                [partial(self._work, *each) for each in enumerate(self.runners)], self.stop
+            )
+        except Unavailable as error:
+            tally.note, tally.cut_short = str(error), bool(tally.counts.total())
+        except Poisoned:
+            tally.note = "the last failure left the GPU unusable in this process"
+            tally.cut_short = True
+        finally:
+            for runner in self.runners:
+                runner.close()
+
+    def stop(self) -> None:
+        self._is_over = True
+        for runner in self.runners:
+            if isinstance(runner, Worker):
+                runner.stop()
+
+    def _work(self, number: int, runner: Runner) -> None:
+        if self.folder:
+            runner.note = partial(
+                self.folder.note_launch, number, runner.kernel.name, str(runner.device)
+            )
+        runner.start()
+        while unit := self._next():
+            self.checker.do(runner, unit, partial(self._store, number, unit))
+            self.checker.on_progress()
+
+    def _next(self) -> Unit | None:
+        with self._queue:
+            if self._is_over or (unit := next(self.units, None)) is None:
+                return None
+            if self._began is None:  # the first case of a run always starts
+                self._began = time.monotonic()
+                if not self.spent:
+                    return unit
+            if self._elapsed() < self.seconds or not (unit.is_drawn or self.is_timed):
+                return unit
+            if not unit.is_drawn:
+                tally = self.checker.tally
+                tally.note, tally.cut_short = "time ran out with fixed cases left", True
+            self._is_over = True
+            return None
+
+    def _elapsed(self) -> float:
+        assert self._began is not None
+        return self.spent + time.monotonic() - self._began
+
+    def _store(
+        self,
+        slot: int,
+        unit: Unit,
+        result: Result,
+        *,
+        shrunk: bool = False,
+        unconfirmed: bool = False,
+    ) -> None:
+        device, seconds = str(self.runners[slot].device), round(self._elapsed(), 2)
+        with self._results:
+            if self.folder:
+                record = record_of(
+                    result, unit=unit.number, shrunk=shrunk, device=device, seconds=seconds
+                )
+                if not unconfirmed:
+                    self.folder.append(record)
+                if result.failed:
+                    self.folder.hold(slot, record if unconfirmed else None)
+            if not (shrunk or unconfirmed):
+                self.checker.tally.add(result)
+                self.on_result(unit, result)
+
+
+def side_by_side(jobs: Sequence[Callable[[], None]], stop: Callable[[], None]) -> None:
+    """Each in a thread, unless there is only one. An error or an interrupt stops them all."""
+    if len(jobs) == 1:
+        return jobs[0]()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        try:
+            for future in as_completed([pool.submit(job) for job in jobs]):
+                future.result()
+        except BaseException:
+            stop()
+            raise

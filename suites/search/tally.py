@@ -1,0 +1,94 @@
+"""What a run has found out about one kernel so far. It does not grow with the number of cases."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.selection import property_of, unmet
+from attncheck.properties.triage.causes import Cause
+from attncheck.properties.verdict.result import STATUSES, TESTED, Result
+from attncheck.reference.case import Case
+from attncheck.suites.combinations import Combinations, labels_of
+
+_MOST_REASONS = 200
+
+
+@dataclass(eq=False)
+class Tally:
+    kernel: Kernel
+    combinations: Combinations
+    counts: Counter[str] = field(default_factory=Counter)  # by status
+    causes: list[Cause] = field(default_factory=list)
+    tensors: Counter[str] = field(default_factory=Counter)  # informative checks of each
+    reasons: Counter[str] = field(default_factory=Counter)  # why cases were not run
+    ran_out: Counter[str] = field(default_factory=Counter)  # of memory: the kernel or the harness
+    references: Counter[str] = field(default_factory=Counter)  # cases fused, and shared
+    fallbacks: Counter[str] = field(default_factory=Counter)  # of the reference
+    features: set[str] = field(default_factory=set)  # of the cases that were tested
+    unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
+    properties: Counter[str] = field(default_factory=Counter)  # cases that each was tried on
+    asked: Sequence[str] = ()  # properties that were chosen by name
+    known: dict[str, tuple[int, Case]] = field(default_factory=dict)  # how many, and the smallest
+    sound: int = 0  # cases that passed, or were within a known gap
+    probes: int = 0  # cases that were tried near a limit, and did not fail
+    load: float = 0.0  # the largest share of a limit that a passing case used
+    note: str | None = None  # why the search did not start, or stopped early
+    cut_short: bool = False  # it did not do all that was asked
+    shrinking: bool = False
+    done: bool = False
+    _trials: set[str] = field(default_factory=set)
+
+    @property
+    def tested(self) -> int:
+        return sum(self.counts[status] for status in TESTED)
+
+    @property
+    def counts_as_tested(self) -> bool:
+        """When memory ran out on most cases, those that are left are the trivial ones."""
+        is_shown = (self.sound and not self.untried) or self.counts["fail"]
+        return self.tested > self.counts["oom"] and bool(is_shown)
+
+    @property
+    def untried(self) -> list[str]:
+        """Of those that were asked for."""
+        return unmet(self.asked, self._trials)
+
+    def add(self, result: Result) -> None:
+        self.counts[result.status] += 1
+        self.tensors.update(name for name, x in result.measurements.items() if x.informative)
+        self.properties.update({*map(property_of, result.trials)})
+        self._trials.update(result.trials)
+        self.references.update(filter(None, [result.reference]))
+        if result.fallback:
+            _count(self.fallbacks, result.fallback)
+        for name in result.known:
+            cases, smallest = self.known.get(name, (0, result.case))
+            self.known[name] = cases + 1, min(smallest, result.case, key=lambda case: case.scores)
+        self.sound += result.status == "pass" or bool(result.known and result.kind == "imprecise")
+        if result.status in TESTED:
+            self.features |= (labels := labels_of(result.case))
+            self.combinations.add(labels)
+            for key in result.unchecked.items():
+                _count(self.unchecked, key)
+        if result.status == "pass":
+            self.load = max(self.load, result.load)
+        elif result.status in ("declined", "oom"):
+            _count(self.reasons, result.message)
+            self.ran_out.update(filter(None, [result.ran_out]))
+
+    def summary(self) -> dict[str, Any]:
+        """For `run.json`."""
+        is_short = bool(self.untried and not self.counts["fail"])
+        return {
+            **{status: self.counts[status] for status in STATUSES},
+            "note": self.note or (f"{self.untried[0]} was never tried" if is_short else None),
+            "cut_short": self.cut_short or is_short,
+            **self.combinations.summary(),
+        }
+
+
+def _count(counter: Counter[Any], key: object) -> None:
+    if key in counter or len(counter) < _MOST_REASONS:
+        counter[key] += 1

@@ -1,0 +1,273 @@
+"""Where cases run: in a supervised worker process, or in this one."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import signal
+import tempfile
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.sharedctypes import RawValue
+from typing import Any, NamedTuple
+
+import torch
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties import check
+from attncheck.properties.calling import raised
+from attncheck.properties.expectations.source import AUTO, ReferenceOptions
+from attncheck.properties.selection import VALUES_ONLY, TrialSelection
+from attncheck.properties.verdict.result import FATAL, Result
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.reference.errors import Unavailable
+from attncheck.suites.workers import devices, exit_reports, kernel_transfer, processes, worker
+from attncheck.suites.workers.timeouts import TICK, Deadline, TimeoutPolicy
+
+_MOST_REMEMBERED = 1000
+_MOST_LOG_BYTES, _TAIL_BYTES = 2**24, 2**14
+
+
+class Stopped(Exception):
+    """The run was interrupted while this thread waited."""
+
+
+class InProcess:
+    """For debuggers and sanitizers. Nothing is timed, and a crash is the caller's."""
+
+    def __init__(
+        self, kernel: Kernel, device: torch.device, options: ReferenceOptions = AUTO
+    ) -> None:
+        self.kernel, self.device = kernel, device
+        self._check_case = partial(check.check_case, options=options)
+        #: Called with each case before it is launched.
+        self.note: Callable[[Case], None] = lambda _: None
+
+    def start(self) -> None:
+        if raised.device_fault(self.device):
+            raise Unavailable("an earlier case left the GPU unusable in this process")
+
+    def check(
+        self, case: Case, likely: Sequence[Arithmetic] = (), selection: TrialSelection = VALUES_ONLY
+    ) -> Result:
+        self.note(case)
+        with devices.current(self.device):
+            return worker.check_with_faults(
+                self.kernel, case, self.device, likely, selection, self._check_case
+            )
+
+    def close(self) -> None:
+        pass
+
+
+class _Live(NamedTuple):
+    process: BaseProcess
+    connection: Connection
+
+
+class Worker:
+    """One process at a time. If it dies or hangs, that is the case's result; another starts."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        device: torch.device,
+        timeouts: TimeoutPolicy,
+        threads: int,
+        check_case: worker.CheckCase | None = None,
+        options: ReferenceOptions = AUTO,
+    ) -> None:
+        """`options` is for the usual `check_case`."""
+        import fcntl
+
+        gpus = [x for x in dict.fromkeys((device, options.device)) if x and x.type == "cuda"]
+        if options.device in gpus:
+            options = dataclasses.replace(options, device=torch.device("cuda", len(gpus) - 1))
+        self.kernel, self.device, self._timeouts = kernel, device, timeouts
+        self.note: Callable[[Case], None] = lambda _: None
+        #: The cases that the last process has been sent, the latest last.
+        self.history: deque[str] = deque(maxlen=_MOST_REMEMBERED)
+        self.hurried = False
+        #: The last case failed, and its process lives on.
+        self.may_be_spoiled = False
+        self._job = worker.Job(
+            name=kernel.name,
+            kernel=kernel_transfer.forms_of(kernel),
+            device="cuda:0" if device.type == "cuda" else "cpu",
+            environment={**os.environ, **devices.pinning(gpus, os.environ)},
+            threads=threads,
+            check_case=check_case or partial(check.check_case, options=options),
+        )
+        self._options = options
+        self._live: _Live | None = None
+        self._clock: Any = RawValue(worker.Clock)
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no hole
+        self._stopped = False
+
+    def start(self) -> _Live:
+        if self._live:
+            return self._live
+        self.history.clear()
+        self._log.truncate(0)
+        ours, theirs = multiprocessing.Pipe()
+        # As a connection, the log's descriptor is one that multiprocessing can hand over.
+        with theirs, Connection(os.dup(self._log.fileno())) as log:
+            self._clock.entered, self._clock.compiling = 0, False
+            process = processes.start(worker.serve, self._job, theirs, log, self._clock)
+        self._live = live = _Live(process, ours)
+        try:
+            problem = self._receive(live, None)
+        except (EOFError, TimeoutError):
+            how = exit_reports.described(self.retire(seconds=2))
+            raise Unavailable(
+                self._with_output(f"its worker {how} while it loaded the kernel")
+            ) from None
+        if problem:
+            self.retire()
+            raise Unavailable(f"its worker could not load it: {problem}")
+        return live
+
+    def check(
+        self, case: Case, likely: Sequence[Arithmetic] = (), selection: TrialSelection = VALUES_ONLY
+    ) -> Result:
+        timeouts = self._timeouts
+        self.start()
+        limit = timeouts.limit(first_call=not self.history, hurried=self.hurried)
+        result = self._attempt(case, likely, selection, limit)
+        if self._clock.fused and result.kind in FATAL and not self._options.obstacle:
+            self._options = dataclasses.replace(
+                self._options, obstacle="the fused path crashed or hung"
+            )
+            check_case = partial(check.check_case, options=self._options)
+            self._job = dataclasses.replace(self._job, check_case=check_case)
+            return self.check(case, likely, selection)
+        if (took := self._clock.longest) > timeouts.timeout and not result.failed:
+            result = self._attempt(case, likely, selection, timeouts.timeout)
+            timeouts.was_late_once |= result.kind not in FATAL
+        self.may_be_spoiled = result.failed and self._live is not None
+        if result.kind == "hang":
+            timeouts.hangs += 1
+        else:
+            timeouts.slowest = max(timeouts.slowest, took)
+        return result
+
+    def retire(self, seconds: float = 0) -> int | None:
+        """End the process, and return its exit status if it ended by itself within that time."""
+        if (live := self._live) is None:
+            return None
+        self._live, self.may_be_spoiled = None, False
+        status = processes.exit_status(live.process, seconds)
+        _kill_with_its_children(live.process)
+        processes.exit_status(live.process, 30)  # until then it may hold the GPU's memory
+        live.connection.close()
+        return status
+
+    def stop(self) -> None:
+        """From another thread: make this one's wait raise `Stopped`."""
+        self._stopped = True
+
+    def close(self) -> None:
+        self.retire()
+        self._log.close()
+
+    def output(self) -> str:
+        """The end of what the process has printed during the last case."""
+        size = os.fstat(self._log.fileno()).st_size
+        data = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+        return data.decode(errors="replace")
+
+    def _attempt(
+        self, case: Case, likely: Sequence[Arithmetic], selection: TrialSelection, limit: float
+    ) -> Result:
+        live, kills = self.start(), exit_reports.kills_for_memory()
+        self.note(case)
+        self.history.append(str(case))
+        self._log.truncate(0)
+        self._clock.longest, self._clock.trial, self._clock.variant = 0, b"", b""
+        self._clock.fused = False
+        try:
+            with contextlib.suppress(ConnectionError):  # the wait will find it dead
+                live.connection.send((case, list(likely), selection))
+            result = self._receive(live, limit)
+        except TimeoutError:
+            assert live.process.pid is not None
+            inside, failure = bool(self._clock.entered), self._unanswered(case)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(live.process.pid, signal.SIGABRT)  # it prints its stack
+            self.retire(seconds=1)
+            late = f"A call did not return in {self._timeouts.timeout:g} s."
+            message = self._with_output(late if inside else "The worker stalled outside the call.")
+            return dataclasses.replace(
+                failure, kind="hang", message=message.replace(exit_reports.ABORTED, "")
+            )
+        except EOFError:
+            status, inside = self.retire(seconds=5), bool(self._clock.entered)
+            failure = self._unanswered(case)
+            if status == -signal.SIGKILL and exit_reports.kills_for_memory() > kills:
+                who = "kernel" if inside else "harness"
+                message = f"the {who} ran out of memory, and the system killed its worker"
+                return dataclasses.replace(failure, status="oom", ran_out=who, message=message)
+            when = (
+                "" if inside else " after the call" if self._clock.longest else " before the call"
+            )
+            message = self._with_output(f"The worker {exit_reports.described(status)}{when}.")
+            return dataclasses.replace(failure, kind="crash", message=message)
+        except BaseException:  # or its late answer would be taken for the next case's
+            self.retire()
+            raise
+        if self._clock.fused:  # it left the GPU unusable
+            result = dataclasses.replace(self._unanswered(case), kind="crash")
+        if not isinstance(result, Result):
+            raise RuntimeError(f"in a worker, on {case}:\n{result}")
+        if result.kind == "crash":
+            self.retire()
+            return dataclasses.replace(result, message=self._with_output(result.message))
+        return result
+
+    def _unanswered(self, case: Case) -> Result:
+        trial, variant = self._clock.trial.decode(), self._clock.variant.decode()
+        return Result(
+            kernel=self.kernel.name,
+            case=self.kernel.adopt(case),
+            status="fail",
+            trials=(trial,) if trial else (),
+            trial=trial or None,
+            variant=Case.stored(variant) if variant else None,
+        )
+
+    def _receive(self, live: _Live, limit: float | None) -> object:
+        deadline = Deadline(live.process.pid or 0, self._clock, limit, self._timeouts.timeout)
+        while not (ready := wait([live.connection, live.process.sentinel], TICK)):
+            if self._stopped:
+                raise Stopped
+            if os.fstat(self._log.fileno()).st_size > _MOST_LOG_BYTES:
+                self._log.truncate(0)
+            if deadline.has_passed():
+                raise TimeoutError
+        if self._stopped:
+            raise Stopped
+        if live.connection not in ready:
+            raise EOFError
+        try:
+            return live.connection.recv()
+        except OSError:
+            raise EOFError from None
+
+    def _with_output(self, message: str) -> str:
+        return "\n".join([message, *exit_reports.last_words(self.output())])
+
+
+Runner = InProcess | Worker
+
+
+def _kill_with_its_children(process: BaseProcess) -> None:
+    assert process.pid is not None
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    if processes.exit_status(process, 0) is None:  # it may not have a group of its own yet
+        process.kill()

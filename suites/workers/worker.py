@@ -1,0 +1,201 @@
+"""Inside a worker process: it loads one kernel, and checks the cases that it is sent."""
+
+import contextlib
+import ctypes
+import dataclasses
+import faulthandler
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties import check, checked_case
+from attncheck.properties.calling import call, raised
+from attncheck.properties.expectations import fused_path
+from attncheck.properties.selection import TrialSelection
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
+from attncheck.suites.workers import kernel_transfer
+
+# A kernel that is in one of these is compiling, or waiting for another process to.
+_COMPILERS = (
+    *("triton/compiler/", "triton/backends/nvidia/compiler", "triton/backends/amd/compiler"),
+    *("triton/runtime/build", "torch/_dynamo/convert_frame", "torch/_inductor/compile_fx"),
+    *("torch/utils/cpp_extension", "flashinfer/jit/", "aiter/jit/core", "jax/_src/compiler"),
+    *("cutlass/base_dsl/compiler", "cuda/tile/_compile"),
+)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_CACHED_BYTES = 2**31  # more would starve the other workers of a shared GPU
+
+
+CheckCase = Callable[[Kernel, Case, torch.device, Sequence[Arithmetic], TrialSelection], Result]
+
+
+class Clock(ctypes.Structure):
+    """In shared memory, so that it can be read while the worker is stuck or after it has died."""
+
+    _fields_ = (
+        ("entered", ctypes.c_double),  # when the call in progress began, or 0 outside the kernel
+        ("longest", ctypes.c_double),  # of the finished calls of this case, or 0 before the first
+        ("compiling", ctypes.c_bool),
+        ("fused", ctypes.c_bool),  # the reference's fused path is at work
+        ("trial", ctypes.c_char * 64),  # the one in progress
+        ("variant", ctypes.c_char * 2048),  # the case that it runs, if that is another
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    name: str
+    kernel: Sequence[kernel_transfer.Form]
+    device: str
+    environment: Mapping[str, str]
+    threads: int
+    check_case: CheckCase
+
+
+def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> None:
+    os.setsid()  # its compilers and other children share its fate
+    _end_with_the_parent()
+    _dump_no_core()
+    _keep_freed_memory()
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            _Log(each, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
+        )
+        for each in (1, 2)
+    )
+    faulthandler.enable()
+    os.environ.clear()
+    os.environ.update(job.environment)
+    torch.set_num_threads(job.threads)
+    device = torch.device(job.device)
+    try:
+        kernel = dataclasses.replace(kernel_transfer.load(job.kernel, device), name=job.name)
+        torch.zeros(1, device=device)  # a device that does not work is no case's fault
+    except Exception as error:
+        connection.send(f"{type(error).__name__}: {error}".removeprefix("InputError: "))
+        return
+    call.WATCH.set(lambda: _timed(clock))
+    checked_case.ANNOUNCE.set(partial(_announce, clock))
+    fused_path.IN_USE.set(partial(setattr, clock, "fused"))
+    threading.Thread(target=_watch_for_compilers, args=(clock,), daemon=True).start()
+    connection.send(None)
+    while True:
+        try:
+            case, likely, selection = connection.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            connection.send(
+                check_with_faults(kernel, case, device, likely, selection, job.check_case)
+            )
+        except Exception:
+            connection.send(traceback.format_exc())
+        if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
+
+
+class _Log(io.FileIO):
+    def write(self, data: Any) -> int:
+        """A full disk is not the fault of a kernel that prints."""
+        with contextlib.suppress(OSError):
+            super().write(data)
+        return len(data)
+
+
+def check_with_faults(
+    kernel: Kernel,
+    case: Case,
+    device: torch.device,
+    likely: Sequence[Arithmetic],
+    selection: TrialSelection,
+    check_case: CheckCase = check.check_case,
+) -> Result:
+    """`check_case`, with a fault that leaves the device unusable reported as a crash."""
+    try:
+        result = check_case(kernel, case, device, likely, selection)
+        is_settled = result.measurements and not selection.diagnose
+        if is_settled or not (fault := raised.device_fault(device)):
+            return result
+    except RuntimeError:
+        if not (fault := raised.device_fault(device)):
+            raise
+        result = Result(kernel=kernel.name, case=kernel.adopt(case), status="fail")
+    # Whichever call happened to come next raised some error of its own, which says less.
+    message = f"{fault}\nIt left the GPU unusable in its process."
+    return dataclasses.replace(
+        result, status="fail", kind="crash", tensor=None, measurements={}, message=message
+    )
+
+
+def _announce(clock: Clock, trial: str | None, variant: Case | None) -> None:
+    text = str(variant or "").encode()
+    clock.trial, clock.variant = (trial or "").encode(), text * (len(text) < Clock.variant.size)
+
+
+@contextlib.contextmanager
+def _timed(clock: Clock) -> Iterator[None]:
+    clock.entered = started = time.monotonic()
+    try:
+        yield
+    finally:
+        clock.longest = max(clock.longest, time.monotonic() - started)
+        clock.entered, clock.compiling = 0, False
+
+
+def _watch_for_compilers(clock: Clock) -> None:
+    """A compiler that keeps the GIL stops this too, and the clock then keeps its last word."""
+    while True:
+        time.sleep(0.1)
+        if clock.entered and time.monotonic() - clock.entered > 0.1:
+            stacks = map(traceback.walk_stack, sys._current_frames().values())
+            files = {frame.f_code.co_filename for stack in stacks for frame, _ in stack}
+            clock.compiling = any(part in file for file in files for part in _COMPILERS)
+
+
+def _dump_no_core() -> None:
+    """Shrinking one crash would fill the disk."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give each large tensor back, and paging it in again takes a sixth of the time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
+
+
+def _end_with_the_parent() -> None:
+    """Even after `kill -9`, which closes the parent's end of this pipe."""
+    import fcntl
+
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    with contextlib.suppress(AttributeError, OSError):  # Linux can do it without the GIL
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        wait([parent.sentinel])
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,98 @@
+"""The manual's examples run, and its tables name what the code has."""
+
+import dataclasses
+import re
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from attncheck import Arithmetic, Case, cli, strategies
+from attncheck.adiffs import entry, folders, predicate
+from attncheck.kernels import contract, keywords, libraries, registry
+from attncheck.properties import selection
+from attncheck.reference import fields
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(language):
+    pattern = rf"```{language}\n(.*?)```"
+    return [each for path in PAGES.values() for each in re.findall(pattern, path.read_text(), re.S)]
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=range(len(blocks("python"))))
+def test_python_examples_run(code):
+    if "triton" in code:
+        pytest.importorskip("triton")
+    exec(code, {"__name__": "example"})
+
+
+@pytest.mark.parametrize("line", [each for each in blocks("sh") if each.startswith("attncheck")])
+def test_commands_pass(line, monkeypatch, tmp_path):
+    words = shlex.split(line)
+    brief = ["--cases", "20", "--out", str(tmp_path)] if words[1] == "run" else []
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "argv", words + brief)
+    monkeypatch.setattr("hypothesis.configuration.set_hypothesis_home_dir", lambda path: None)
+    with pytest.raises(SystemExit) as caught:
+        cli.main()
+    assert caught.value.code == 0
+
+
+def test_the_example_files_are_the_ones_shown():
+    assert (ROOT / "examples/my_kernel.py").read_text() in blocks("python")
+    assert (ROOT / "examples/decode.toml").read_text() in blocks("toml")
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("cases.md", [*fields.READERS, *fields.TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
+        ("cases.md", [*fields.MODEL_VALUES, *strategies.__all__]),
+        ("kernels.md", [*keywords.KEYWORDS, *contract._DEFAULTS]),
+        ("kernels.md", registry.REGISTERED.keys() - libraries.ADAPTERS.keys()),
+        ("libraries.md", libraries.ADAPTERS),
+        ("adiffs.md", [*entry._READERS, *entry.SYMPTOMS, *entry.FIGURES, *predicate.FACTS[-4:]]),
+        ("properties.md", [*selection.PROPERTIES, *(x for x in selection.GROUPS if x != "all")]),
+        ("verdict.md", [field.name for field in dataclasses.fields(Arithmetic)]),
+    ],
+)
+def test_every_name_is_documented(page, names):
+    text = PAGES[page].read_text()
+    assert [name for name in names if not re.search(f"`{name}[`(]", text)] == []
+
+
+def test_the_adiffs_example_reads():
+    (text,) = (each for each in blocks("toml") if "[[entry]]" in each)
+    assert [each.kind for each in folders.parse(text, "sm90").entries] == ["gap", "defect"]
+
+
+def test_links_lead_somewhere():
+    for path in PAGES.values():
+        for target in re.findall(r"\]\(([^)#]+)", path.read_text()):
+            assert (path.parent / target).exists(), f"{path.name}: {target}"
+
+
+def test_a_wheel_gets_every_package():
+    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join((name, *file.parent.relative_to(ROOT / folder).parts))
+        for name, folder in setup["package-dir"].items()
+        for file in (ROOT / folder).rglob("*.py")
+    }
+    assert found == set(setup["packages"])
+
+
+def test_each_listed_fault_has_a_case_that_a_shipped_entry_is_about():
+    entries = folders.parse((ROOT / "adiffs/sm90.toml").read_text(), "sm90").entries
+    page = PAGES["library-faults.md"].read_text().partition("## PyTorch 2.11: SDPA")[0]
+    rows = re.findall(r"^\| `([\w-]+)`.*\| `([^`]+)`[^|]*\|$", page, re.M)
+    assert len(rows) > 40
+    for kernel, text in rows:
+        facts = [predicate.facts_of(Case.parse(text), empty) for empty in (False, True)]
+        names = (kernel, f"flashinfer-{kernel}", f"tilegym-{kernel}")
+        assert any(any(map(x.names, names)) and any(map(x.when.holds, facts)) for x in entries)
