@@ -13,7 +13,8 @@ from attncheck.properties.selection import TrialSelection, members, read_names
 from attncheck.properties.verdict.result import KINDS
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about, brief, unknown
-from attncheck.reference.fields import TENSORS, Reader, choice, flag, real
+from attncheck.reference.family import TENSORS, parse_case
+from attncheck.reference.fields import Reader, choice, flag, real
 from attncheck.suites import files
 from attncheck.suites.runs.stored_run import short_name
 
@@ -207,5 +208,5 @@ _READERS: dict[str, Reader] = {
     "reason": _text,
     "link": read_link,
     "source": _text,
-    "examples": _each(lambda value: str(Case.parse(_text(value)))),
+    "examples": _each(lambda value: str(parse_case(_text(value)))),
 }

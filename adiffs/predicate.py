@@ -2,31 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError, about, brief, unknown
-from attncheck.reference.fields import READERS, TRAITS, flag, integer, real, write_value
+from attncheck.reference.family import SCHEMAS
+from attncheck.reference.fields import flag, integer, real, write_value
 from attncheck.suites import files
 
-_COUNTS = ("group", "queries_per_kv_head", "extra_queries")
 # What a predicate can test. Of several lengths it tests the longest.
-FACTS = (*READERS, *TRAITS, *_COUNTS, "empty_rows")
-NUMERIC = (
-    *("batch", "heads_q", "heads_kv", *_COUNTS, "seq_q", "seq_k", "head_dim", "value_dim"),
-    *("scale", "window_left", "window_right", "sink_tokens", "softcap", "topk", "dropout_p"),
-    *("page_size", "num_splits", "sample_rows", "seed"),
-)
+_READERS = {x: y for schema in SCHEMAS for x, y in schema.facts.items()} | {"empty_rows": flag}
+FACTS = tuple(_READERS)
+NUMERIC = {name for schema in SCHEMAS for name in schema.numeric}
 _KEYS = ("min", "max", "modulo", "remainder", "not")
-_OF_CASE = attrgetter(*({"seq_q": "max_q", "seq_k": "max_k"}.get(x, x) for x in FACTS[:-1]))
+_ATTRIBUTES = [{"seq_q": "max_q", "seq_k": "max_k"}.get(x, x) for x in FACTS[:-1]]
 _INDEX = {name: number for number, name in enumerate(FACTS)}
 
 Facts = tuple[Any, ...]  # in the order of FACTS
 
 
-def facts_of(case: Case, empty_rows: bool) -> Facts:
-    return (*_OF_CASE(case), empty_rows)
+def facts_of(case: BaseCase, empty_rows: bool) -> Facts:
+    """Return the case's facts, with None for those of other families."""
+    return (*[getattr(case, name, None) for name in _ATTRIBUTES], empty_rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +105,7 @@ class Predicate:
 
 def _read(name: str, entry: object) -> Condition:
     if not isinstance(entry, dict):
-        reader = READERS.get(name, integer(0, 2**48) if name in _COUNTS else flag)
-        values = tuple(dict.fromkeys(map(reader, files.listed(entry))))
+        values = tuple(dict.fromkeys(map(_READERS[name], files.listed(entry))))
         if not values or any(isinstance(each, tuple) for each in values):
             raise InputError(f"expected a value or a list of values, got {brief(entry)}")
         return Condition(values=values)

@@ -23,9 +23,8 @@ from attncheck.adiffs.ruling import Ruling, rule
 from attncheck.properties.selection import PROPERTIES, TrialSelection, members, property_of
 from attncheck.properties.verdict.measurement import WORST_LIMIT
 from attncheck.properties.verdict.result import TESTED, Result, replay_command
-from attncheck.reference.case import Case
-from attncheck.reference.features import OFF, family
-from attncheck.reference.fields import TENSORS
+from attncheck.properties.verdict.tested import is_accurate
+from attncheck.reference.family import SCHEMAS, TENSORS, stored_case
 from attncheck.reference.formats import DTYPES
 from attncheck.suites.runs.stored_run import Record, StoredRun, result_of
 
@@ -41,7 +40,7 @@ _numbers_of = itemgetter(*_NUMBERS)
 
 @lru_cache(2**17)  # a baseline has the same cases
 def _facts_of(case: str, empty_rows: bool) -> Facts:
-    return facts_of(Case.stored(case), empty_rows)
+    return facts_of(stored_case(case), empty_rows)
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Failure:
     @property
     def size(self) -> tuple[bool, int]:
         """Orders failures from the easiest to read."""
-        return self.row is not None, self.result.case.scores
+        return self.row is not None, self.result.case.size
 
 
 class ResultTable:
@@ -87,7 +86,7 @@ class ResultTable:
         case, status = record["case"], record["status"]
         row = None if record.get("shrunk") else len(self.cases)
         if status in ("fail", "known"):
-            result = result_of(record, Case.stored(case), failing_only=True)
+            result = result_of(record, stored_case(case), failing_only=True)
             ruling = rule(result, self._entries)
             self.failures.append(Failure(result, ruling, self.runs[-1], row))
             status = "known" if ruling.covered else "fail"
@@ -120,9 +119,9 @@ class ResultTable:
         """The results whose errors are roundings: those that passed, or were only imprecise."""
         rows: Rows = self.status == "pass"
         for failure in self.failures:
-            if failure.row is not None and failure.result.kind == "imprecise":
-                is_gap = all(entry.is_gap for entry in failure.ruling.entries)
-                rows[failure.row] = is_gap and not failure.result.trial
+            if failure.row is not None:
+                has_defect = failure.ruling.has_defect
+                rows[failure.row] = is_accurate(failure.result, under_defect=has_defect)
         return rows
 
     @property
@@ -232,9 +231,10 @@ class ResultTable:
     @cached_property
     def features(self) -> dict[str, Rows]:
         found: dict[str, Rows] = {}
-        for name, off in OFF.items():
-            rows = ~self.where(name, {off}.__contains__)
-            found[family(name)] = found.get(family(name), rows) | rows
+        for schema in SCHEMAS:
+            for name, label in schema.labels.items():
+                rows = ~self.where(name, {schema.off[name], None}.__contains__)
+                found[label] = found.get(label, rows) | rows
         return dict(sorted(found.items()))
 
     def toolchain(self) -> dict[str, str]:

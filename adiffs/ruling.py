@@ -33,6 +33,10 @@ class Ruling:
         return all(symptom == "imprecise" for _, symptom in self.left)
 
     @property
+    def has_defect(self) -> bool:
+        return not all(entry.is_gap for entry in self.entries)
+
+    @property
     def covered(self) -> bool:
         return not self.left
 

@@ -28,7 +28,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attncheck import Case
 from attncheck.kernels import registry
 from attncheck.properties import inputs
-from attncheck.properties.check import check_case
+from attncheck.properties.check import Setup, check_case
 from attncheck.properties.expectations.source import ExpectationSource, ReferenceOptions
 from attncheck.reference.attention.values import Attention
 
@@ -78,7 +78,7 @@ def whole_check(case, device, path="auto"):
     kernel = registry.resolve(name, device)
 
     def work():
-        result = check_case(kernel, case, device, options=ReferenceOptions(path))
+        result = check_case(Setup(kernel, device, ReferenceOptions(path)), case)
         if result.status != "pass" or result.fallback:
             raise SystemExit(f"{case}: {result.status}: {result.message or result.fallback}")
         return result.reference

@@ -19,6 +19,7 @@ from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.checked_case import without_unused_backward
 from attncheck.properties.expectations import fused_path
+from attncheck.properties.observer import UNOBSERVED
 from attncheck.properties.readback import dropout
 from attncheck.properties.verdict.judge import measured
 from attncheck.reference.attention.masks import Visibility
@@ -38,11 +39,11 @@ def answered(kernel, seed, device, most_scores):
         problem = inputs.build(case, device)
         if kernel.empty_rows or not Visibility(problem).has_empty_rows():
             try:
-                got = Call(kernel, problem).run()
+                got = Call(kernel, problem, UNOBSERVED).run()
             except Unsupported:
                 continue
             yield (
-                without_unused_backward(dropout.with_keep(kernel, problem), got),
+                without_unused_backward(dropout.with_keep(kernel, problem, UNOBSERVED), got),
                 kernel.arithmetic,
                 got,
             )

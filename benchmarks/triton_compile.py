@@ -20,6 +20,7 @@ from attncheck.kernels.contract import kernel
 from attncheck.kernels.triton import function, hardware, launch
 from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
+from attncheck.properties.observer import UNOBSERVED
 
 KIB = 1024
 # The most shared memory that one block may have, from NVIDIA's and AMD's documentation.
@@ -85,7 +86,11 @@ def build(target, cases):
 
     launch.run = compile_only
     for text in cases:
-        Call(kernel(function.attention), inputs.build(Case.parse(text), torch.device("cpu"))).run()
+        Call(
+            kernel(function.attention),
+            inputs.build(Case.parse(text), torch.device("cpu")),
+            UNOBSERVED,
+        ).run()
         for compiled, variant in built:
             if compiled.hash not in seen:
                 seen.add(compiled.hash)

@@ -1,7 +1,7 @@
 """Judging tensors that a kernel gave somewhere else: in a model, or in another language."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ from attncheck.properties.captured.values import as_tensor
 from attncheck.properties.captured.verdict import Comparison
 from attncheck.properties.expectations import memory
 from attncheck.properties.verdict import precision
-from attncheck.properties.verdict.result import KINDS, STATUSES, Result
+from attncheck.properties.verdict.result import KINDS, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, Unavailable, brief
@@ -119,7 +119,10 @@ def compare(
             f"large for the memory of {device}; give fewer sequences or heads at a time"
         ) from None
 
-    lines = [f"Read as: {_described(result.case, tensors)}", *filter(None, [result.message])]
+    lines = [
+        f"Read as: {_described(cast(Case, result.case), tensors)}",
+        *filter(None, [result.message]),
+    ]
     if result.fits:
         matches = ", or ".join(precision.described(arithmetic, each) for each in result.fits)
         lines += [
@@ -129,12 +132,7 @@ def compare(
             *(f"  {spell('arithmetic', each)}" for each in result.fits),
         ]
     lines += [*notes, "", text.errors_table(result.measurements)]
-    return Report(
-        counts={status: int(status == result.status) for status in STATUSES},
-        failures=[result.case] if result.failed else [],
-        passed=result.status == "pass",
-        text=paragraph(_headline(result), lines),
-    )
+    return Report.of(result, paragraph(_headline(result), lines))
 
 
 def _headline(result: Result) -> str:

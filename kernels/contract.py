@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import torch
 
 from attncheck.kernels import configuration, keywords
 from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.base_case import BaseCase, Changes
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, about, brief, unknown
@@ -22,10 +23,11 @@ from attncheck.reference.fields import (
     word,
 )
 from attncheck.reference.formats import DTYPES, FP8_FORMATS, format_name
+from attncheck.reference.tensors import DIFFERENTIABLE
 
 Function = Callable[..., Any]
+AnyCase = TypeVar("AnyCase", bound=BaseCase)
 
-DIFFERENTIABLE = ("q", "k", "v", "bias", "sink_logits")
 _STRIDES = {
     "contiguous": ("contiguous",),
     "free": tuple(each for each in LAYOUTS if each not in ("unaligned", "column_major")),
@@ -79,12 +81,19 @@ class Kernel:
         """Through this, a decorator or a `partial` around the kernel keeps its signature."""
         return self.function
 
-    def configuration(self, case: Case) -> Choices:
-        """The cases that need no other compilation than this one does."""
+    @property
+    def op(self) -> str:
+        """The name of its family."""
+        return self.choices.schema.op
+
+    def configuration(self, case: BaseCase) -> Choices:
+        """Return the cases that need no other compilation than this one does."""
         return configuration.like(case, self.compiles_for, self.compiles_with)
 
-    def adopt(self, case: Case) -> Case:
-        """The case, with the alignment and storage that it leaves open set to this kernel's."""
+    def adopt(self, case: AnyCase) -> AnyCase:
+        """Return the case with the alignment and storage that it leaves open set to ours."""
+        if not isinstance(case, Case):
+            return case
         if case.align is None and case.alignment_matters:
             case = case.replace(align=self.align)
         for field in ("paging", "varlen", "page_layout", "fp8", "fp8_operands", "fp8_scale"):
@@ -92,6 +101,17 @@ class Kernel:
             if left_open and not self.choices.allows(field, DEFAULTS[field]):
                 case = case.replace(**{field: self.choices.allowed[field][0]})
         return case
+
+    def changed(self, case: AnyCase, changes: Changes) -> AnyCase | None:
+        """Return the changed case if it is possible, new, and claimed by this kernel."""
+        try:
+            candidate = case.replace(**changes)
+            if isinstance(candidate, Case) and not candidate.alignment_matters:
+                candidate = candidate.replace(align=None)
+            candidate = self.adopt(candidate)
+        except InputError:
+            return None
+        return None if candidate == case or self.choices.refusal(candidate) else candidate
 
 
 @overload
@@ -152,7 +172,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def _inherited(function: Any) -> Mapping[str, Any]:
-    """The declarations of a kernel that lies under decorators or partials."""
+    """Return the declarations of a kernel that lies under decorators or partials."""
     while function is not None and not isinstance(function, Kernel):
         is_partial = isinstance(function, functools.partial)
         function = function.func if is_partial else getattr(function, "__wrapped__", None)

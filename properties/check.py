@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +15,12 @@ from attncheck.properties.calling.raised import headline, result_of_raising
 from attncheck.properties.checked_case import CheckedCase, without_unused_backward
 from attncheck.properties.expectations import memory
 from attncheck.properties.expectations.source import AUTO, ExpectationSource, ReferenceOptions
+from attncheck.properties.observer import UNOBSERVED, Observer
 from attncheck.properties.readback import dropout
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection
 from attncheck.properties.trials import poison
 from attncheck.properties.verdict.judge import Got, Judge, copied
 from attncheck.properties.verdict.result import Result
-from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
@@ -33,15 +34,22 @@ _EMPTY_ROW = (
 _FORWARD_ONLY = "That was in backward. If it has none, declare @attncheck.kernel(gradients=[])."
 
 
-def check_case(
-    kernel: Kernel,
-    case: Case,
-    device: torch.device,
-    likely: Sequence[Arithmetic] = (),
-    selection: TrialSelection = VALUES_ONLY,
-    options: ReferenceOptions = AUTO,
-) -> Result:
-    """Run and judge one case. `likely` are looser arithmetics to try first, if it fails."""
+class Setup(NamedTuple):
+    """What stays the same from one case to the next."""
+
+    kernel: Kernel
+    device: torch.device
+    options: ReferenceOptions = AUTO
+    observer: Observer = UNOBSERVED
+
+
+# How a case of any family is checked: see `check_case`.
+CheckCase = Callable[[Setup, Any, TrialSelection], Result]
+
+
+def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY) -> Result:
+    """Run one case, compare its values with the reference's, and make the selected trials."""
+    kernel, device, options, _ = setup
     case = kernel.adopt(case)
     result = partial(Result, kernel=kernel.name, case=case)
     if refusal := kernel.choices.refusal(case):
@@ -51,7 +59,7 @@ def check_case(
     selection = trials.fitted(selection, kernel, case, device)
     try:
         with torch.inference_mode(False):  # the caller's would hide every gradient
-            return _check(kernel, inputs.build(case, device), likely, selection, options)
+            return _check(setup, inputs.build(case, device), selection)
     except (MemoryError, RuntimeError) as error:
         if not memory.is_out_of_memory(error):
             raise
@@ -59,22 +67,16 @@ def check_case(
         return result(status="oom", ran_out="harness", message=message)
 
 
-def _check(
-    kernel: Kernel,
-    problem: Problem,
-    likely: Sequence[Arithmetic],
-    selection: TrialSelection,
-    options: ReferenceOptions,
-) -> Result:
-    case, call = problem.case, None
+def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
+    (kernel, _, options, observer), case, call = setup, problem.case, None
     if not kernel.empty_rows and Visibility(problem).has_empty_rows():
         message = "a row sees no key, and empty_rows is False"
         return Result(kernel=kernel.name, case=case, status="declined", message=message)
     try:
-        call = Call(kernel, problem)
+        call = Call(kernel, problem, observer)
         before = poison.Snapshot(call) if selection.has("inputs") else None
         got: Got = call.run()
-        problem = dropout.with_keep(kernel, problem)
+        problem = dropout.with_keep(kernel, problem, observer)
     except (Exception, SystemExit) as error:
         result = result_of_raising(kernel.name, case, error)
         if result.kind == "error" and call and call.in_backward and kernel.gradients is None:
@@ -85,12 +87,13 @@ def _check(
         unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
     got = copied(got) if selection.names else got
     del call, before  # the reference needs the memory
-    reference, asked = ExpectationSource(options), without_unused_backward(problem, got)
-    judge = dataclasses.replace(judge_of(kernel, likely), reference=reference)
-    cached = reference.cached(asked, kernel.arithmetic)
-    expectation = cached or reference.quickest(asked, kernel.arithmetic)
+    source, asked = ExpectationSource(options, observer), without_unused_backward(problem, got)
+    judge = dataclasses.replace(judge_of(kernel), source=source, likely=selection.likely)
+    cached = source.cached(asked, kernel.arithmetic)
+    expectation = cached or source.quickest(asked, kernel.arithmetic)
     checked = CheckedCase(
         kernel=kernel,
+        observer=observer,
         judge=judge,
         problem=problem,
         got=got,
@@ -100,26 +103,21 @@ def _check(
     )
     if changed:
         return checked.failure("overwrite", changed, trial="inputs", trials=("inputs",))
-    result = dataclasses.replace(
-        _compared(checked),
-        unchecked=unchecked,
-        trials=("inputs",) * selection.has("inputs"),
-        reference=("shared" if cached else "fused")
-        if checked.expectation.recompute_plain
-        else None,
-    )
+    result, made = _compared(checked), ("inputs",) * selection.has("inputs")
+    way = ("shared" if cached else "fused") if checked.expectation.recompute_plain else None
+    result = dataclasses.replace(result, unchecked=unchecked, trials=made, reference=way)
     result = trials.made(checked, result, selection)
-    if options.cache and not cached and result.status == "pass" and not reference.fallback:
+    if options.cache and not cached and result.status == "pass" and not source.fallback:
         options.cache.store(asked, kernel.arithmetic, expectation)
     if selection.diagnose and result.failed:
         result = diagnosis.diagnosed(checked, result)
-    return dataclasses.replace(result, fallback=reference.fallback)
+    return dataclasses.replace(result, fallback=source.fallback)
 
 
-def judge_of(kernel: Kernel, likely: Sequence[Arithmetic] = ()) -> Judge:
+def judge_of(kernel: Kernel) -> Judge:
     base = math.log(2) if kernel.lse_base == "2" else 1
     empty_lse = None if kernel.empty_lse is None else kernel.empty_lse * base
-    return Judge(kernel.name, kernel.arithmetic, empty_lse, likely)
+    return Judge(kernel.name, kernel.arithmetic, empty_lse)
 
 
 def _compared(checked: CheckedCase) -> Result:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +9,8 @@ import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Call
+from attncheck.properties.observer import Observer
 from attncheck.properties.readback import dropout
-from attncheck.properties.triage.shrink import changed
 from attncheck.properties.verdict.judge import Got, Judge, differing, measured
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.attention.masks import Visibility
@@ -19,11 +18,6 @@ from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.expected import Expectation
 from attncheck.reference.problem import Problem
-
-# Told of each trial and the case that it runs, so that a crash can be laid to the right one.
-ANNOUNCE: ContextVar[Callable[[str | None, Case | None], None]] = ContextVar(
-    "announce", default=lambda trial, variant: None
-)
 
 
 class NotApplicable(Exception):
@@ -44,6 +38,7 @@ def require(condition: object) -> None:
 @dataclass(kw_only=True)
 class CheckedCase:
     kernel: Kernel
+    observer: Observer
     judge: Judge
     problem: Problem  # with the kernel's dropout mask
     got: Got
@@ -62,14 +57,19 @@ class CheckedCase:
     def device(self) -> torch.device:
         return self.problem.q.device
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the kernel drew a dropout mask. A call of another form may draw another."""
+        return self.problem.keep is not None
+
     def begin(self, trial: str | None) -> None:
         self.trial, self.variant = trial, None
-        ANNOUNCE.get()(trial, None)
+        self.observer.on_trial(trial, None)
 
     def varied(self, *options: dict[str, Any]) -> Case:
-        """The case with the first of these changes that the kernel and the suite allow."""
+        """Return the case with the first of these changes that the kernel and the suite allow."""
         for changes in options:
-            case = changed(self.kernel, self.case, changes)
+            case = self.kernel.changed(self.case, changes)
             if case and not self.within.refusal(case):
                 return case
         raise NotApplicable
@@ -80,11 +80,11 @@ class CheckedCase:
             require(not self.kernel.choices.refusal(problem.case))
             require(self.kernel.empty_rows or not Visibility(problem).has_empty_rows())
             self.variant = problem.case
-            ANNOUNCE.get()(self.trial, problem.case)
-        return Call(self.kernel, problem, poisoned=poisoned)
+            self.observer.on_trial(self.trial, problem.case)
+        return Call(self.kernel, problem, self.observer, poisoned=poisoned)
 
     def unchanged(self, got: Got, when: str) -> Result | None:
-        """A failure unless these results are right for the case too. `when` says what differed."""
+        """Return a failure unless these results fit the case too. `when` says what differed."""
         ours = self.got
         new = {x: got[x] for x in differing({x: (got[x], ours[x]) for x in got if x in ours})}
         if all(x.passed for x in measured(new, self.expectation, self.case).values()):
@@ -92,8 +92,10 @@ class CheckedCase:
         return self._failure(self.problem, {**ours, **new}, self.expectation, when)
 
     def right_for(self, problem: Problem, got: Got, when: str) -> Result | None:
-        """A failure unless these are the results of another problem."""
-        problem = without_unused_backward(dropout.with_keep(self.kernel, problem), got)
+        """Return a failure unless these are the right results of that other problem."""
+        problem = without_unused_backward(
+            dropout.with_keep(self.kernel, problem, self.observer), got
+        )
         return self._failure(problem, got, self.judge.expect(problem), when)
 
     def failure(self, kind: str, message: str, **details: Any) -> Result:
@@ -110,5 +112,5 @@ class CheckedCase:
 
 
 def without_unused_backward(problem: Problem, got: Got) -> Problem:
-    """Without a backward pass if the results have none, which spares the reference's."""
+    """Return the problem without dO if the results have no gradient, which spares work."""
     return dataclasses.replace(problem, dout=None) if got.keys() <= {"out", "lse"} else problem

@@ -1,8 +1,9 @@
 """The properties by name, and which of their trials a check makes."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, unknown
 from attncheck.reference.fields import word
@@ -45,12 +46,12 @@ DRAWN_TRIALS = 2  # for each drawn case, unless its suite says otherwise
 
 
 def property_of(trial: str) -> str:
-    """A trial is named `property` or `property:detail`."""
+    """Return the property of a trial, which is named `property` or `property:detail`."""
     return trial.partition(":")[0]
 
 
 def read_names(given: object) -> tuple[str, ...]:
-    """Properties, groups or trials, from a list or from text with commas."""
+    """Read properties, groups or trials, from a list or from text with commas."""
     listed = given if isinstance(given, list | tuple | set | frozenset) else [given]
     names = [x for each in listed for x in word(each).replace(",", " ").replace("_", "-").split()]
     for name in names:
@@ -66,7 +67,7 @@ def members(names: Iterable[str]) -> frozenset[str]:
 
 
 def unmet(asked: Iterable[str], made: Collection[str]) -> list[str]:
-    """The names that none of the trials belongs to. For a group, one member is enough."""
+    """Return the names that none of the trials belongs to. For a group, one member is enough."""
     reached = {*made, *map(property_of, made)}
     return [name for name in asked if name != "values" and not members([name]) & reached]
 
@@ -79,6 +80,7 @@ class TrialSelection:
     most: int | None = None  # trials that make further calls; the case decides which
     within: Choices | None = None  # what a drawn case came from, beyond which no trial varies it
     diagnose: bool = False
+    likely: Sequence[Arithmetic] = ()  # looser arithmetics to try first, if the case fails
 
     def has(self, trial: str) -> bool:
         return trial in self.names or property_of(trial) in self.names
@@ -87,5 +89,6 @@ class TrialSelection:
 VALUES_ONLY = TrialSelection(names=frozenset())
 
 
-def selection_of(trial: str | None) -> TrialSelection:
-    return TrialSelection(names=frozenset([trial])) if trial else VALUES_ONLY
+def selection_of(trial: str | None, likely: Sequence[Arithmetic] = ()) -> TrialSelection:
+    """Return the selection of that trial alone, or of none."""
+    return TrialSelection(names=frozenset([trial] if trial else ()), likely=likely)

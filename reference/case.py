@@ -1,96 +1,80 @@
 """The case: one attention problem, as frozen data with a short text form."""
 
-import dataclasses
-import functools
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
-from attncheck.reference.errors import InputError, brief, unknown
-from attncheck.reference.fields import (
-    LAYOUT_FIELDS,
-    READERS,
-    read_value,
-    require_version,
-    word,
-    write_value,
-)
+from attncheck.reference import fields
+from attncheck.reference.base_case import DEFAULT_OP, BaseCase, Qualifies, Schema, Switch
+from attncheck.reference.errors import InputError
+from attncheck.reference.fields import LAYOUT_FIELDS, choice, flag, integer, letters, optional, real
 
-# The version of the text form and of the inputs that a case gives. Text without `version=` is
-# version 1 for good.
-CASE_VERSION = 1
-
+# Facts that follow from several fields. Kernels and suites may restrict them like fields.
+TRAITS = ("gqa", "unequal_lengths", "unequal_dims", "ragged_q")
 _FOLLOWS = cast(int, None)  # stands for "as another field says" until __post_init__ has run
-_ALWAYS_WRITTEN = {"dtype", "batch", "heads_q", "heads_kv", "seq_q", "seq_k", "head_dim", "seed"}
-
-# Fields that only qualify another field, and mean nothing while that one is `none`.
-_QUALIFIES = {
-    "mask_dims": "mask",
-    "topk": "mask",
-    "bias_dims": "bias",
-    "bias_dtype": "bias",
-    "page_size": "paging",
-    "page_layout": "paging",
-    "fp8_operands": "fp8",
-    "fp8_scale": "fp8",
-}
+_COUNT, _DIM = integer(1, fields.MAX_AXIS), integer(1, fields.MAX_HEAD_DIM)
+_WIDTH = integer(0, 2**31 - 1)
+_SCALE = real(lambda x: abs(x) <= 1e6, "a number from -1e6 to 1e6")
+_CAP = real(lambda x: 1e-6 <= x <= 1e6, "a number from 1e-6 to 1e6, or none")
+_PROBABILITY = real(lambda x: 0 <= x < 1, "a probability from 0 to just under 1")
+_OF_DENSE_MASK = Qualifies("mask", lambda mask: mask not in ("none", "topk"))
+_Layout = Annotated[str, choice(*fields.LAYOUTS), Switch("layouts")]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Case:
+class Case(BaseCase):
     """One attention problem. It fixes every input bit; `docs/cases.md` defines each field.
 
     `str(case)` is the text form, and `Case.parse` reads it. An impossible combination of fields
     raises `InputError`.
     """
 
-    dtype: str = "bf16"
-    batch: int = _FOLLOWS
-    heads_q: int = 1
-    heads_kv: int = _FOLLOWS
-    seq_q: int | tuple[int, ...] = 128
-    seq_k: int | tuple[int, ...] = _FOLLOWS
-    head_dim: int = 64
-    value_dim: int = _FOLLOWS
-    shared_kv: bool = False
-    scale: float | None = None
-    causal: bool = False
-    align: str | None = None
-    window_left: int | None = None
-    window_right: int | None = None
-    sink_tokens: int = 0
-    sink_logits: bool = False
-    softcap: float | None = None
-    alibi: bool = False
-    mask: str = "none"
-    mask_dims: str = "bhqk"
-    topk: int = 16
-    bias: str = "none"
-    bias_dims: str = "bhqk"
-    bias_dtype: str = "input"
-    dropout_p: float = 0.0
-    varlen: str = "none"
-    paging: str = "none"
-    page_size: int = 16
-    page_layout: str = "nhd"
-    num_splits: int = 1
-    fp8: str = "none"
-    fp8_operands: str = "kv"
-    fp8_scale: str = "tensor"
-    layout_q: str = "contiguous"
-    layout_k: str = "contiguous"
-    layout_v: str = "contiguous"
-    layout_do: str = "contiguous"
-    values: str = "normal"
-    grad: bool = True
-    sample_rows: int | None = None
-    seed: int = 0
+    # The order is that of the text form, which a suite's digest hashes. New fields go last.
+    dtype: Annotated[str, fields.read_dtype] = "bf16"
+    batch: Annotated[int, _COUNT] = _FOLLOWS
+    heads_q: Annotated[int, _COUNT] = 1
+    heads_kv: Annotated[int, _COUNT] = _FOLLOWS
+    seq_q: Annotated[int | tuple[int, ...], fields.read_lengths] = 128
+    seq_k: Annotated[int | tuple[int, ...], fields.read_lengths] = _FOLLOWS
+    head_dim: Annotated[int, _DIM] = 64
+    value_dim: Annotated[int, _DIM] = _FOLLOWS
+    shared_kv: Annotated[bool, flag, Switch()] = False
+    scale: Annotated[float | None, optional(_SCALE), Switch()] = None
+    causal: Annotated[bool, flag, Switch()] = False
+    align: Annotated[str | None, optional(choice(*fields.ALIGNMENTS))] = None
+    window_left: Annotated[int | None, optional(_WIDTH), Switch()] = None
+    window_right: Annotated[int | None, optional(_WIDTH), Switch()] = None
+    sink_tokens: Annotated[int, _WIDTH, Switch()] = 0
+    sink_logits: Annotated[bool, flag, Switch()] = False
+    softcap: Annotated[float | None, optional(_CAP), Switch()] = None
+    alibi: Annotated[bool, flag, Switch()] = False
+    mask: Annotated[str, choice(*fields.MASKS, on="random"), Switch()] = "none"
+    mask_dims: Annotated[str, letters("bhqk"), _OF_DENSE_MASK] = "bhqk"
+    topk: Annotated[int, _COUNT, Qualifies("mask", lambda mask: mask == "topk")] = 16
+    bias: Annotated[str, choice(*fields.BIASES, on="normal"), Switch()] = "none"
+    bias_dims: Annotated[str, letters("bhqk"), Qualifies("bias")] = "bhqk"
+    bias_dtype: Annotated[str, fields.read_dtype_or_input, Qualifies("bias")] = "input"
+    dropout_p: Annotated[float, _PROBABILITY, Switch()] = 0.0
+    varlen: Annotated[str, choice(*fields.VARLENS, on="packed"), Switch()] = "none"
+    paging: Annotated[str, choice(*fields.PAGINGS, on="block_table"), Switch()] = "none"
+    page_size: Annotated[int, _COUNT, Qualifies("paging")] = 16
+    page_layout: Annotated[str, choice(*fields.PAGE_LAYOUTS), Qualifies("paging")] = "nhd"
+    num_splits: Annotated[int, integer(1, 1024), Switch()] = 1
+    fp8: Annotated[str, fields.read_fp8, Switch()] = "none"
+    fp8_operands: Annotated[str, letters("qkv"), Qualifies("fp8")] = "kv"
+    fp8_scale: Annotated[str, choice(*fields.FP8_SCALES), Qualifies("fp8")] = "tensor"
+    layout_q: _Layout = "contiguous"
+    layout_k: _Layout = "contiguous"
+    layout_v: _Layout = "contiguous"
+    layout_do: _Layout = "contiguous"
+    values: Annotated[str, choice(*fields.MODEL_VALUES, *fields.EXTREME_VALUES)] = "normal"
+    grad: Annotated[bool, flag] = True
+    sample_rows: Annotated[int | None, optional(integer(16, 2**16))] = None
+    seed: Annotated[int, integer(0, 2**63 - 1)] = 0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         state = vars(self)
-        for name, value in state.items():
-            if value is not DEFAULTS[name]:
-                state[name] = read_value(name, value)
         lists = [each for each in (self.seq_q, self.seq_k) if isinstance(each, tuple)]
         followed = {
             "batch": len(lists[0]) if lists else 1,
@@ -108,9 +92,6 @@ class Case:
         self._reject_impossible()
 
     def _reject_impossible(self) -> None:
-        for name, parent in _QUALIFIES.items():
-            if not self.uses(name) and getattr(self, name) != DEFAULTS[name]:
-                raise InputError(f"{name} means nothing with {parent}={getattr(self, parent)}")
         fp8 = self.fp8_operands if self.fp8 != "none" else ""
         paged, varlen = self.paging != "none", self.varlen != "none"
         rules = {
@@ -146,70 +127,18 @@ class Case:
                 raise InputError(f"{name}=broadcast_batch cannot go with varlen or paging")
 
     @classmethod
-    def parse(cls, text: str) -> "Case":
-        """Read the text form. Letter case, spacing, a BOM and enclosing quotes do not matter."""
-        text = text.replace("\ufeff", "").strip().strip("\"'\u201c\u201d\u2018\u2019")
-        text = " ".join(text.split())
-        text = re.sub(r" ?[,;] ?(?=[A-Za-z]|$)", " ", text)  # commas between fields
-        text = re.sub(r" ?([=,]) ?", r"\1", text)
-        given: dict[str, Any] = {}
-        for item in text.split():
-            key, equals, value = item.partition("=")
-            name = word(key)
-            if not equals or not value:
-                raise InputError(f"expected field=value in the case, got {brief(item)}")
-            if name not in READERS and name != "version":
-                raise unknown("case field", key, READERS)
-            if name in given:
-                raise InputError(f"the case gives {name} twice")
-            given[name] = value.strip("\"'")
-        if not given:
-            raise InputError("the case is empty; write fields such as 'seq_q=128 causal=true'")
-        require_version("case", given.pop("version", 1), CASE_VERSION)
-        return cls(**given)
+    def _unwritten(cls, state: Mapping[str, Any]) -> dict[str, Any]:
+        return DEFAULTS | {"value_dim": state["head_dim"]}
 
-    @classmethod
-    def stored(cls, text: str) -> "Case":
-        """`parse`, ten times as fast, for text that `str` wrote. It trusts the combination."""
-        try:
-            given = dict(map(_read_item, text.split()))
-        except (InputError, KeyError):
-            return cls.parse(text)
-        if not given.keys() >= _ALWAYS_WRITTEN:
-            return cls.parse(text)
-        case = object.__new__(cls)
-        object.__setattr__(case, "__dict__", {**DEFAULTS, "value_dim": given["head_dim"], **given})
-        return case
-
-    def written(self) -> dict[str, Any]:
-        """The fields of the text form: the sizes, the seed, and all that is not at its default."""
-        defaults = DEFAULTS | {"value_dim": self.head_dim}
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name in _ALWAYS_WRITTEN or value != defaults[name]
-        }
-
-    def replace(self, **changes: Any) -> "Case":
-        """A copy with other values. Switching a feature off resets the fields that qualify it."""
-        for name in changes.keys() - READERS.keys():
-            raise unknown("case field", name, READERS)
-        state = vars(self) | {name: read_value(name, value) for name, value in changes.items()}
-        kept = {name: value for name, value in self.written().items() if _uses(state, name)}
-        return Case(**kept | changes)
-
-    def __str__(self) -> str:
-        return " ".join(f"{name}={write_value(value)}" for name, value in self.written().items())
-
-    def __repr__(self) -> str:
-        return f"Case.parse({str(self)!r})"
-
-    def uses(self, field: str) -> bool:
-        """False for a field that qualifies a feature that is off."""
-        return _uses(vars(self), field)
+    def depends_on(self, field: str) -> bool:
+        if field == "align":
+            return self.align is not None and self.alignment_matters
+        if field in ("layout_v", "layout_do"):
+            return not self.shared_kv if field == "layout_v" else self.has_gradients
+        return super().depends_on(field)
 
     def has_batch_axis(self, layout_field: str) -> bool:
-        """Whether that operand is stored as one full block for each sequence."""
+        """Return whether that operand is stored as one full block for each sequence."""
         pooled = self.paging != "none" and layout_field in ("layout_k", "layout_v")
         return self.varlen == "none" and not pooled
 
@@ -231,8 +160,14 @@ class Case:
 
     @property
     def scores(self) -> int:
-        """How many there are, padding included."""
+        """The number of scores, padding included."""
         return self.batch * self.heads_q * self.max_q * self.max_k
+
+    size = scores
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch, self.heads_q, self.max_q, self.max_k, self.head_dim
 
     @property
     def is_sampled(self) -> bool:
@@ -259,6 +194,11 @@ class Case:
         return float(self.head_dim**-0.5) if self.scale is None else self.scale
 
     @property
+    def keep_p(self) -> float:
+        """The chance that a weight is kept. Those that are kept are divided by it."""
+        return 1 - self.dropout_p
+
+    @property
     def gqa(self) -> bool:
         return self.group > 1
 
@@ -275,10 +215,14 @@ class Case:
         return isinstance(self.seq_q, tuple)
 
     @property
+    def has_diagonal(self) -> bool:
+        """Whether a key's distance from the diagonal counts for more than causality."""
+        return self.window_left is not None or self.window_right is not None or self.alibi
+
+    @property
     def alignment_matters(self) -> bool:
         """Whether the two alignments give different problems."""
-        windowed = self.window_left is not None or self.window_right is not None
-        return self.unequal_lengths and (self.causal or windowed or self.alibi)
+        return self.unequal_lengths and (self.causal or self.has_diagonal)
 
     @property
     def has_gradients(self) -> bool:
@@ -286,29 +230,23 @@ class Case:
         return self.grad and self.fp8 == "none"
 
     def format_of(self, operand: str) -> str:
-        """The number format in which `q`, `k`, `v` or `bias` is stored."""
+        """Return the number format in which `q`, `k`, `v` or `bias` is stored."""
         if operand == "bias":
             return self.dtype if self.bias_dtype == "input" else self.bias_dtype
         return self.fp8 if self.fp8 != "none" and operand in self.fp8_operands else self.dtype
 
     def shape_of(self, dims: str) -> tuple[int, ...]:
-        """The shape of a mask or bias that varies along `dims` and is broadcast along the rest."""
+        """Return the shape of a mask or bias that varies along `dims`, with 1 for the rest."""
         full = (self.batch, self.heads_q, self.max_q, self.max_k)
         return tuple(size if axis in dims else 1 for axis, size in zip("bhqk", full, strict=True))
 
 
-DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Case)}
-
-
-@functools.lru_cache(2**16)
-def _read_item(item: str) -> tuple[str, Any]:
-    name, _, value = item.partition("=")
-    return name, READERS[name](value)
-
-
-def _uses(state: dict[str, Any], field: str) -> bool:
-    if field == "topk":
-        return bool(state["mask"] == "topk")
-    if field == "mask_dims":
-        return state["mask"] not in ("none", "topk")
-    return field not in _QUALIFIES or state[_QUALIFIES[field]] != "none"
+Case.schema = Schema(
+    Case,
+    DEFAULT_OP,
+    frozenset({"dtype", "batch", "heads_q", "heads_kv", "seq_q", "seq_k", "head_dim", "seed"}),
+    traits={**dict.fromkeys(TRAITS, flag), "group": _COUNT},
+    trait_switches=("gqa", "unequal_dims"),
+    counts=("group", "queries_per_kv_head", "extra_queries"),
+)
+DEFAULTS, READERS, OFF = Case.schema.defaults, Case.schema.readers, Case.schema.off

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from attncheck.reference.base_case import BaseCase, Schema
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about, brief, unknown
-from attncheck.reference.fields import READERS, TRAITS, integer, read_value, word, write_value
+from attncheck.reference.fields import integer, word, write_value
 
 Allowed = Sequence[Any]  # a tuple of values, or a range
 
@@ -16,26 +17,29 @@ class Choices:
     Each entry is one value, a list, a `range`, or `{"min": a, "max": b, "step": c}`.
     """
 
-    def __init__(self, entries: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, entries: Mapping[str, Any] | None = None, schema: Schema = Case.schema
+    ) -> None:
+        self.schema = schema
         self.allowed: dict[str, Allowed] = {}
         for key, entry in (entries or {}).items():
             field = word(key)
-            if field not in (known := (*READERS, *TRAITS, "group")):
+            if field not in (known := (*schema.readers, *schema.traits)):
                 raise unknown("case field", key, known)
             if field in self.allowed:
                 raise InputError(f"{field} is given twice")
-            self.allowed[field] = _read(field, entry)
+            self.allowed[field] = _read(schema, field, entry)
 
     def __and__(self, other: "Choices") -> "Choices":
-        """What both allow. A field may be left with no value at all."""
+        """Return what both allow. A field may be left with no value at all."""
         both = self | other
         for field in self.allowed.keys() & other.allowed.keys():
             both.allowed[field] = _common(self.allowed[field], other.allowed[field])
         return both
 
     def __or__(self, other: "Choices") -> "Choices":
-        """These choices, with the other's entries in place of ours."""
-        merged = Choices()
+        """Return these choices, with the other's entries in place of ours."""
+        merged = Choices(schema=other.schema)
         merged.allowed = self.allowed | other.allowed
         return merged
 
@@ -48,16 +52,10 @@ class Choices:
     def among(self, field: str, values: Iterable[Any]) -> list[Any]:
         return [value for value in values if self.allows(field, value)]
 
-    def refusal(self, case: Case, only: str | None = None) -> str | None:
-        """Why the case is not in the set, or None if it is. `only` limits that to one field."""
+    def refusal(self, case: BaseCase, only: str | None = None) -> str | None:
+        """Return why the case is not in the set, or None. `only` limits that to one field."""
         for field, allowed in self.allowed.items():
-            if only not in (None, field) or not case.uses(field):
-                continue
-            if field == "align" and (case.align is None or not case.alignment_matters):
-                continue
-            if field == "layout_v" and case.shared_kv:
-                continue
-            if field == "layout_do" and not case.has_gradients:
+            if only not in (None, field) or not case.depends_on(field):
                 continue
             value = getattr(case, field)
             for each in value if isinstance(value, tuple) else (value,):
@@ -73,24 +71,24 @@ def describe(allowed: Allowed) -> str:
     return f"[{', '.join(map(write_value, allowed))}]"
 
 
-def _read(field: str, entry: Any) -> Allowed:
+def _read(schema: Schema, field: str, entry: Any) -> Allowed:
     if isinstance(entry, Mapping):
         bounds = {word(key): value for key, value in entry.items()}
         for key in bounds.keys() - {"min", "max", "step"}:
             raise unknown(f"key in the range of {field}:", key, ["min", "max", "step"])
         if not {"min", "max"} <= bounds.keys():
             raise InputError(f"{field}: a range needs both min and max")
-        low, high = (_whole(field, bounds[key]) for key in ("min", "max"))
+        low, high = (_whole(schema, field, bounds[key]) for key in ("min", "max"))
         with about(f"{field}: step"):
             step = integer(1, 2**31)(bounds.get("step", 1))
         entry = range(low, high + 1, step)
     if isinstance(entry, range):
         allowed: Allowed = entry if entry.step > 0 else entry[::-1]
         for end in (*allowed[:1], *allowed[-1:]):
-            _whole(field, end)
+            _whole(schema, field, end)
     else:
         listed = entry if isinstance(entry, Iterable) and not isinstance(entry, str) else [entry]
-        allowed = tuple(dict.fromkeys(read_value(field, each) for each in listed))
+        allowed = tuple(dict.fromkeys(schema.read(field, each) for each in listed))
         if any(isinstance(each, tuple) for each in allowed):
             raise InputError(f"{field}: list single lengths, got {brief(entry)}")
     if not allowed:
@@ -98,8 +96,8 @@ def _read(field: str, entry: Any) -> Allowed:
     return allowed
 
 
-def _whole(field: str, value: object) -> int:
-    number = read_value(field, value)
+def _whole(schema: Schema, field: str, value: object) -> int:
+    number = schema.read(field, value)
     if type(number) is not int:
         raise InputError(f"{field}: only whole numbers have ranges; list the values instead")
     return number

@@ -13,10 +13,11 @@ from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.attention.values import Attention, ResultSums
 from attncheck.reference.budget.backward import BackwardBudget
 from attncheck.reference.budget.duplicates import DuplicateRows
-from attncheck.reference.budget.forward import ForwardBudget
+from attncheck.reference.budget.forward import forward_errors
 from attncheck.reference.budget.roundings import Roundings
-from attncheck.reference.fields import TENSORS
+from attncheck.reference.budget.totals import shared_gradient
 from attncheck.reference.problem import Problem
+from attncheck.reference.tensors import RESULTS
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,13 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
     attention = Attention(problem)
     roundings = Roundings(arithmetic, problem.case)
     results = ResultSums(attention)
-    copies = DuplicateRows(attention)
-    forward = ForwardBudget(attention, roundings, copies)
-    backward = None
-    if problem.dout is not None:
-        backward = BackwardBudget(attention, roundings, copies)
+    duplicates = DuplicateRows(attention)
+    backward = None if problem.dout is None else BackwardBudget(problem, roundings, duplicates)
 
     variances, flags = ByRow(problem.case, torch.inf), ByRow(problem.case, False)
     # A hidden score that overflows 16 bits can spoil its row, so then no key is left out.
     for block in attention.blocks(block_rows, skips_keys=not roundings.scores.is_narrow):
-        errors = forward.errors(block)
+        errors = forward_errors(roundings, block, duplicates)
         variances.put("out", errors.out_variance, block.rows)
         undefined = errors.lost_rows | block.lse.isinf()
         variances.put("lse", errors.lse.square().masked_fill(undefined, torch.inf), block.rows)
@@ -96,20 +94,18 @@ def assembled(
     variances: dict[str, Tensor],
     empty_rows: Tensor,
 ) -> Expectation:
-    """It takes over the memory of the variances."""
+    """Return the values with their sigmas, which take over the memory of the variances."""
     if roundings.case.shared_kv and "dv" in values:
         shared = (..., slice(roundings.case.value_dim))
         values["dk"][shared] += values.pop("dv")
         variances["dk"][shared] += variances.pop("dv")
-        variances["dk"] += (roundings.result.unit * values["dk"]).square()
+        variances["dk"] += shared_gradient(roundings, values["dk"])
 
-    queries, keys = visibility.queries_in_use, visibility.keys_in_use
-    no_query, no_key = ~queries, ~keys
-    unused = {"out": no_query, "lse": no_query, "dq": no_query, "dk": no_key, "dv": no_key}
-    tensors = {}
-    for name in (name for name in TENSORS if name in values):
+    queries = visibility.queries_in_use
+    unused, tensors = {"q": ~queries, "k": ~visibility.keys_in_use}, {}
+    for name in (name for name in RESULTS if name in values):
         sigma = variances[name].sqrt_()
-        if name in unused:
-            sigma.masked_fill_(unused[name], torch.inf)
+        if side := RESULTS[name].side:
+            sigma.masked_fill_(unused[side], torch.inf)
         tensors[name] = Expected(values[name], sigma)
     return Expectation(tensors, empty_rows & queries)

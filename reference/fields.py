@@ -1,4 +1,4 @@
-"""The values that each field of a case may take, and how they are read and written.
+"""The named values that the fields of a case may take, and how values are read and written.
 
 Case strings, suite files, kernel declarations and `Case(...)` all read values through here, so
 they accept the same spellings.
@@ -17,7 +17,6 @@ Reader = Callable[[Any], Any]
 MAX_AXIS = 2**24
 MAX_HEAD_DIM = 1024
 
-TENSORS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsink")
 ALIGNMENTS = ("bottom_right", "top_left")
 MASKS = ("none", "random", "document", "block", "topk")
 BIASES = ("none", "normal", "large", "fill", "lowest", "neg_inf")
@@ -56,7 +55,7 @@ _NO = ("false", "no", "off", "0")
 
 
 def word(value: object) -> str:
-    """A name as it is compared: lower case, with `_` for `-`."""
+    """Return a name as it is compared: in lower case, with `_` for `-`."""
     return str(value).strip().lower().replace("-", "_")
 
 
@@ -100,7 +99,7 @@ def real(accepts: Callable[[float], bool], wanted: str) -> Reader:
 
 
 def choice(*names: str, on: str | None = None) -> Reader:
-    """One of `names`. `false` means `none` where that is a name, and `true` means `on`."""
+    """Return a reader of one of `names`. `false` means `none`, if named, and `true` means `on`."""
 
     def read(value: object) -> str:
         name = word(value)
@@ -119,24 +118,28 @@ def optional(reader: Reader) -> Reader:
     return lambda value: None if word(value) in ("none", "false", "off") else reader(value)
 
 
-def _letters(alphabet: str) -> Reader:
+def letters(alphabet: str) -> Reader:
     def read(value: object) -> str:
-        letters = word(value)
-        if not letters or not set(letters) <= set(alphabet):
+        given = word(value)
+        if not given or not set(given) <= set(alphabet):
             raise InputError(f"expected letters from {alphabet!r}, got {brief(value)}")
-        return "".join(letter for letter in alphabet if letter in letters)
+        return "".join(letter for letter in alphabet if letter in given)
 
     return read
 
 
-def _dtype(value: object) -> str:
+def read_dtype(value: object) -> str:
     name = format_name(value)
     if name not in DTYPES:
         raise InputError(f"{name} is an FP8 format; write fp8={name} with fp8_operands=kv or qkv")
     return name
 
 
-def _fp8(value: object) -> str:
+def read_dtype_or_input(value: object) -> str:
+    return "input" if word(value) == "input" else read_dtype(value)
+
+
+def read_fp8(value: object) -> str:
     if word(value) in ("none", *_NO):
         return "none"
     name = format_name(value)
@@ -148,7 +151,7 @@ def _fp8(value: object) -> str:
 _length = integer(0, MAX_AXIS)
 
 
-def _lengths(value: object) -> int | tuple[int, ...]:
+def read_lengths(value: object) -> int | tuple[int, ...]:
     if isinstance(value, str) and "," in value:
         value = value.strip("[]()").split(",")
         if any(re.fullmatch(r"\s*0\d+\s*", each) for each in value):
@@ -158,63 +161,8 @@ def _lengths(value: object) -> int | tuple[int, ...]:
     return int(_length(value))
 
 
-READERS: dict[str, Reader] = {
-    "dtype": _dtype,
-    "batch": integer(1, MAX_AXIS),
-    "heads_q": integer(1, MAX_AXIS),
-    "heads_kv": integer(1, MAX_AXIS),
-    "seq_q": _lengths,
-    "seq_k": _lengths,
-    "head_dim": integer(1, MAX_HEAD_DIM),
-    "value_dim": integer(1, MAX_HEAD_DIM),
-    "shared_kv": flag,
-    "scale": optional(real(lambda x: abs(x) <= 1e6, "a number from -1e6 to 1e6")),
-    "causal": flag,
-    "align": optional(choice(*ALIGNMENTS)),
-    "window_left": optional(integer(0, 2**31 - 1)),
-    "window_right": optional(integer(0, 2**31 - 1)),
-    "sink_tokens": integer(0, 2**31 - 1),
-    "sink_logits": flag,
-    "softcap": optional(real(lambda x: 1e-6 <= x <= 1e6, "a number from 1e-6 to 1e6, or none")),
-    "alibi": flag,
-    "mask": choice(*MASKS, on="random"),
-    "mask_dims": _letters("bhqk"),
-    "topk": integer(1, MAX_AXIS),
-    "bias": choice(*BIASES, on="normal"),
-    "bias_dims": _letters("bhqk"),
-    "bias_dtype": lambda value: "input" if word(value) == "input" else _dtype(value),
-    "dropout_p": real(lambda x: 0 <= x < 1, "a probability from 0 to just under 1"),
-    "varlen": choice(*VARLENS, on="packed"),
-    "paging": choice(*PAGINGS, on="block_table"),
-    "page_size": integer(1, MAX_AXIS),
-    "page_layout": choice(*PAGE_LAYOUTS),
-    "num_splits": integer(1, 1024),
-    "fp8": _fp8,
-    "fp8_operands": _letters("qkv"),
-    "fp8_scale": choice(*FP8_SCALES),
-    **dict.fromkeys(LAYOUT_FIELDS, choice(*LAYOUTS)),
-    "values": choice(*MODEL_VALUES, *EXTREME_VALUES),
-    "grad": flag,
-    "sample_rows": optional(integer(16, 2**16)),
-    "seed": integer(0, 2**63 - 1),
-}
-
-# Facts that follow from several fields. Kernels and suites may restrict them like fields.
-TRAITS = ("gqa", "unequal_lengths", "unequal_dims", "ragged_q")
-
-
-def read_value(field: str, value: object) -> Any:
-    """The canonical value of a field or trait, from text or from a Python or TOML value."""
-    try:
-        if field == "group":
-            return READERS["heads_q"](value)
-        return flag(value) if field in TRAITS else READERS[field](value)
-    except InputError as error:
-        raise InputError(f"{field}: {error}") from None
-
-
 def write_value(value: object) -> str:
-    """The text that `read_value` reads back as `value`."""
+    """Return the text that a field's reader reads back as `value`."""
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     return str(value).lower()

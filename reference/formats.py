@@ -35,6 +35,10 @@ class Format:
     def smallest_normal(self) -> float:
         return 2.0**self.min_exponent
 
+    def rounded(self, values: "torch.Tensor") -> "torch.Tensor":
+        """Round by way of float32, as some devices do anyway, and never past the largest number."""
+        return values.clamp(-self.largest, self.largest).float().to(self.dtype)
+
 
 FORMATS = {
     each.name: each
@@ -60,7 +64,7 @@ _SPELLINGS = {
 
 
 def format_name(spelling: object) -> str:
-    """The short name of a format: `bf16` for `BF16`, `bfloat16` and `torch.bfloat16`."""
+    """Return the short name of a format: `bf16` for `BF16`, `bfloat16` and `torch.bfloat16`."""
     name = str(spelling).strip().lower().removeprefix("torch.").removeprefix("fp8_")
     if name not in _SPELLINGS:
         raise unknown("number format", str(spelling), FORMATS)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeVar
 
-from attncheck.reference.case import DEFAULTS
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError
 
@@ -51,7 +50,7 @@ class Picker:
     def field(
         self, name: str, favoured: Iterable[Any], where: Callable[[Any], Any] = lambda _: True
     ) -> Any:
-        """A value that is allowed and meets `where`. Repeat a favoured one to weight it."""
+        """Draw a value that is allowed and meets `where`. Repeat a favoured one to weight it."""
         options = self.options(name, favoured, where)
         if not options:
             raise self.impossible(name)
@@ -74,19 +73,22 @@ class Picker:
         among = "" if allowed is None else f" among {describe(allowed)}"
         return InputError(f"no value of {name}{among} goes with the other constraints")
 
+    def _off(self, name: str) -> Any:
+        return self.choices.schema.defaults.get(name, False)
+
     def may_be_on(self, name: str) -> bool:
         allowed = self.choices.allowed.get(name)
-        return allowed is None or any(each != DEFAULTS.get(name, False) for each in allowed[:2])
+        return allowed is None or any(each != self._off(name) for each in allowed[:2])
 
     def must_be_on(self, name: str) -> bool:
-        return not self.choices.allows(name, DEFAULTS.get(name, False))
+        return not self.choices.allows(name, self._off(name))
 
     def wants(self, name: str, percent: int) -> bool:
-        """Whether to switch a feature on."""
+        """Draw whether to switch a feature on."""
         if self.must_be_on(name):
             return True
         return self.may_be_on(name) and (name in self.wanted or self.chance(percent))
 
     def on(self, name: str, favoured: Iterable[Any]) -> Any:
-        """A value other than "off"."""
-        return self.field(name, favoured, lambda value: value != DEFAULTS[name])
+        """Draw a value other than "off"."""
+        return self.field(name, favoured, lambda value: value != self._off(name))

@@ -4,20 +4,21 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase, features_of
 from attncheck.reference.choices import Choices
-from attncheck.reference.features import OFF, family, features_of
 
 
-def labels_of(case: Case) -> set[str]:
-    return set(map(family, features_of(case)))
+def labels_of(case: BaseCase) -> set[str]:
+    return {case.schema.labels[name] for name in features_of(case)}
 
 
 def possible_labels(choices: Choices) -> list[str]:
     def may_be_on(name: str) -> bool:
-        return any(each != OFF[name] for each in choices.allowed.get(name, [...])[:2])
+        return any(
+            each != choices.schema.off[name] for each in choices.allowed.get(name, [...])[:2]
+        )
 
-    return sorted({family(name) for name in OFF if may_be_on(name)})
+    return sorted({label for name, label in choices.schema.labels.items() if may_be_on(name)})
 
 
 class Combinations:

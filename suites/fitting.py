@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from attncheck.kernels.contract import Kernel
-from attncheck.reference.case import Case
+from attncheck.reference.case import OFF, TRAITS, Case
 from attncheck.reference.choices import Allowed
 from attncheck.reference.errors import InputError
-from attncheck.reference.features import OFF, without
-from attncheck.reference.fields import LAYOUT_FIELDS, TRAITS
+from attncheck.reference.features import BY_FIELD
+from attncheck.reference.fields import LAYOUT_FIELDS
 
 
 def fitted(kernel: Kernel, case: Case) -> Case:
@@ -37,7 +37,7 @@ def fitted(kernel: Kernel, case: Case) -> Case:
 def _remedies(kernel: Kernel, case: Case, field: str) -> Iterator[dict[str, Any]]:
     allowed = kernel.choices.allowed[field]
     if field in OFF and kernel.choices.allows(field, OFF[field]):
-        yield without(case, field)
+        yield BY_FIELD[field].without(case)
     elif field == "unequal_lengths" and case.unequal_lengths:
         yield {"seq_k": case.seq_q}
     elif field == "ragged_q" and case.ragged_q:
@@ -52,7 +52,7 @@ def _remedies(kernel: Kernel, case: Case, field: str) -> Iterator[dict[str, Any]
             # Packed, paged and shared operands have no such layouts, and an FP8 q needs bf16.
             yield changes | dict.fromkeys(LAYOUT_FIELDS, "contiguous")
             yield changes | {"dtype": "bf16", "value_dim": case.head_dim}
-            yield changes | without(case, "fp8")
+            yield changes | BY_FIELD["fp8"].without(case)
 
 
 def _nearest(allowed: Allowed, value: Any, seed: int) -> Any:

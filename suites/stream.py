@@ -7,15 +7,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import hypothesis
+from hypothesis.strategies import SearchStrategy
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.strategies import Cases, drawn
-from attncheck.reference.case import Case
+from attncheck.properties.family import CHECKS
+from attncheck.properties.strategies import drawn
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, Unavailable, about
-from attncheck.reference.features import FEATURES, family
-from attncheck.reference.features.drawing import draw_case
-from attncheck.reference.features.sizes import LONG_FIELDS
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.reference.picker import Picker
 from attncheck.suites.combinations import Combinations, labels_of, possible_labels
@@ -39,14 +38,15 @@ class Stream:
 
     def __init__(self, suite: Suite, kernel: Kernel, seed: int) -> None:
         self._suite, self._kernel, self._seed = suite, kernel, seed
+        self._checks = CHECKS[kernel.op]
         self.choices = suite.draw & kernel.choices
-        self._seen: set[Case] = set()  # in the steered pages
+        self._seen: set[BaseCase] = set()  # in the steered pages
         self._combinations = Combinations(possible_labels(self.choices))
 
-    def page(self, number: int) -> list[Case]:
+    def page(self, number: int) -> list[BaseCase]:
         """Ask for the steered pages in order. A page is short only if the cases have run out."""
         size = PAGE * self._kernel.cases_per_shape
-        page: dict[Case, None] = {}
+        page: dict[BaseCase, None] = {}
         for case in self._shapes(number):
             if len(page) >= size:
                 break
@@ -59,20 +59,24 @@ class Stream:
             self._seen.update(cases)
         return cases
 
-    def _shapes(self, number: int) -> Iterator[Case]:
+    def _shapes(self, number: int) -> Iterator[BaseCase]:
         generator, choices = random.Random(f"{self._seed} {number}"), self._choices_for(number)
         plain = partial(self._plain, generator, choices)
         for _ in range(_STEERED_IN_A_PAGE if 0 < number < STEERED_PAGES else 0):
             if missing := sorted(self._combinations.missing):  # two at once, as far as they can be
                 wanted = {*generator.choice(missing), *generator.choice(missing)}
-                yield from plain([x for x in FEATURES if family(x) in wanted])
-        if number % 2 and number < 2 * len(LONG_FIELDS):  # too costly to be drawn often by chance
-            yield from plain([LONG_FIELDS[number // 2]])
+                yield from plain(
+                    [x for x, label in choices.schema.labels.items() if label in wanted]
+                )
+        long = self._checks.long_fields  # these are too costly to be drawn often by chance
+        if number % 2 and number < 2 * len(long):
+            yield from plain([long[number // 2]])
         if number < _HYPOTHESIS_PAGES:
             try:
                 with _HYPOTHESIS:
                     limits = self._suite.max_elements, self._suite.usual_elements
-                    batch = _batch(drawn(draw_case, choices, *limits), f"{self._seed} {number}")
+                    strategy = drawn(self._checks.draw, choices, *limits)
+                    batch = _batch(strategy, f"{self._seed} {number}")
             except InputError as error:
                 raise Unavailable(mismatch(self._suite, self._kernel) or str(error)) from None
             yield from _varied(batch)
@@ -93,7 +97,7 @@ class Stream:
 
     def _plain(
         self, generator: random.Random, choices: Choices, wanted: Sequence[str] = ()
-    ) -> Iterator[Case]:
+    ) -> Iterator[BaseCase]:
         """One case, unless its early choices leave a later field no value."""
         pick = Picker(
             generator.randrange,
@@ -103,14 +107,16 @@ class Stream:
             self._suite.usual_elements,
         )
         with contextlib.suppress(InputError):
-            if not choices.refusal(case := draw_case(pick)):
+            if not choices.refusal(case := self._checks.draw(pick)):
                 yield case
 
 
 def require_possible(suite: Suite) -> None:
     """Raise `InputError` if the suite's own constraints contradict each other."""
     with about(f"{suite.name}: draw"):
-        _batch(drawn(draw_case, suite.draw, suite.max_elements), "0", size=10)
+        _batch(
+            drawn(CHECKS[suite.draw.schema.op].draw, suite.draw, suite.max_elements), "0", size=10
+        )
 
 
 def mismatch(suite: Suite, kernel: Kernel) -> str | None:
@@ -122,9 +128,9 @@ def mismatch(suite: Suite, kernel: Kernel) -> str | None:
     return None
 
 
-def _batch(strategy: Cases, seed: str, size: int = _BATCH) -> list[Case]:
+def _batch(strategy: SearchStrategy[BaseCase], seed: str, size: int = _BATCH) -> list[BaseCase]:
     """Hypothesis only draws here. The search must outlive a failure, and a test would not."""
-    cases: list[Case] = []
+    cases: list[BaseCase] = []
     errors: list[InputError] = []
 
     @hypothesis.seed(seed)
@@ -150,15 +156,15 @@ def _batch(strategy: Cases, seed: str, size: int = _BATCH) -> list[Case]:
     return cases
 
 
-def _varied(batch: list[Case]) -> list[Case]:
+def _varied(batch: list[BaseCase]) -> list[BaseCase]:
     """Hypothesis follows a case with near copies of it. Where sizes vary, keep one of each."""
-    by_sizes: dict[object, Case] = {}
+    by_sizes: dict[object, BaseCase] = {}
     for case in batch:
-        by_sizes.setdefault((case.batch, case.heads_q, case.max_q, case.max_k, case.head_dim), case)
+        by_sizes.setdefault(case.shape, case)
     return list(by_sizes.values()) if 4 * len(by_sizes) > len(batch) else batch
 
 
-def _variants(case: Case, count: int, choices: Choices) -> Iterator[Case]:
+def _variants(case: BaseCase, count: int, choices: Choices) -> Iterator[BaseCase]:
     """The case, then the same shapes and features with other values."""
     yield case
     recipes = choices.among("values", (*MODEL_VALUES, *EXTREME_VALUES))

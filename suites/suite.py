@@ -8,6 +8,7 @@ from typing import Any
 
 from attncheck.properties.selection import DRAWN_TRIALS, TrialSelection, members
 from attncheck.properties.trials import read_selection
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about, brief, unknown
@@ -39,9 +40,9 @@ class Suite:
     include: tuple[Case, ...] = ()
     draw: Choices
 
-    def admits(self, case: Case) -> bool:
+    def admits(self, case: BaseCase) -> bool:
         """Whether it might draw the case."""
-        return case.scores <= self.max_elements and not self.draw.refusal(case)
+        return case.size <= self.max_elements and not self.draw.refusal(case)
 
     def selection(self, *, is_drawn: bool) -> TrialSelection:
         most = DRAWN_TRIALS if self.trials is None and is_drawn else self.trials

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from attncheck.kernels.contract import Kernel
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError, brief
 from attncheck.suites.stream import PAGE, STEERED_PAGES, Stream
 from attncheck.suites.suite import Suite
@@ -19,7 +19,7 @@ from attncheck.suites.suite import Suite
 @dataclass(frozen=True)
 class Unit:
     number: int | None  # None for a case that is tried again because it failed before
-    case: Case
+    case: BaseCase
     is_drawn: bool = False
     trials: tuple[str, ...] | None = None  # those of an earlier run; None leaves them to the suite
 
@@ -48,7 +48,7 @@ class Shard:
 def units(
     suite: Suite,
     kernel: Kernel,
-    fixed: Sequence[Case],
+    fixed: Sequence[BaseCase],
     seed: int,
     shard: Shard,
     done: Container[int] = (),

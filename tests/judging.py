@@ -7,7 +7,7 @@ import torch
 from attncheck import Case
 from attncheck.kernels import registry, tiled
 from attncheck.properties import inputs
-from attncheck.properties.check import check_case
+from attncheck.properties.check import Setup, check_case
 from attncheck.properties.selection import TrialSelection, members
 from attncheck.properties.trials import TRIALS
 from attncheck.properties.verdict.measure import measure_all
@@ -18,13 +18,13 @@ CPU = torch.device("cpu")
 
 def judge(kernel, case, device=CPU):
     case = case if isinstance(case, Case) else Case.parse(case)
-    return check_case(registry.resolve(kernel, device), case, device)
+    return check_case(Setup(registry.resolve(kernel, device), device), case)
 
 
 def tried(kernel, case, *names, device=CPU):
     """With every trial of those properties, or of all."""
     selection = TrialSelection(names=members(names or ["all"]), most=len(TRIALS))
-    return check_case(registry.resolve(kernel, device), Case.parse(case), device, (), selection)
+    return check_case(Setup(registry.resolve(kernel, device), device), Case.parse(case), selection)
 
 
 def measure(name, got, expected, case):

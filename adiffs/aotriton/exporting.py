@@ -57,7 +57,7 @@ def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
 def _of_results(results: ResultTable) -> Iterator[Line]:
     errors = {name: results.number(name, "max_abs_error") for name in TENSORS}
     for failure in counted(results.failures):
-        case, row = failure.result.case, failure.row
+        case, row = Case.stored(str(failure.result.case)), failure.row
         if not rule(failure.result, ()).is_slight:
             yield Line(case, "NAN")
         else:

@@ -9,7 +9,7 @@ import numpy as np
 
 from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.results import ResultTable, Rows
-from attncheck.reference.fields import TENSORS
+from attncheck.reference.family import TENSORS
 from attncheck.reference.wording import count
 from attncheck.suites.runs.stored_run import namesake
 

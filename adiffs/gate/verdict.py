@@ -1,5 +1,6 @@
 """The release gate: can this ship, and on which architectures?"""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from attncheck.adiffs.gate.comparison import Comparison, successors, touched
 from attncheck.adiffs.results import Failure, ResultTable, counted, read_results
 from attncheck.adiffs.ruling import GAP_MARGIN
 from attncheck.properties.verdict.result import KINDS
+from attncheck.properties.verdict.tested import why_untested
 from attncheck.reference.wording import count, paragraph, table
 from attncheck.suites.runs.stored_run import missing_shards, open_runs
 
@@ -288,14 +290,10 @@ def _changes(comparison: Comparison) -> str:
 
 
 def _why_untested(results: ResultTable) -> str | None:
-    tested, oom = int(results.tested.sum()), int((results.status == "oom").sum())
-    if not tested:
-        summaries = (run.header.get("summary", {}).get(results.kernel, {}) for run in results.runs)
-        notes = [each["note"] for each in summaries if each.get("note")]
-        notes += [why for (_, why), _ in results.reasons.most_common(1)]
-        return ": ".join(["nothing was tested", *notes[:1]])
-    if tested <= oom:
-        return f"{count(oom, 'case')} did not fit in memory, and only {tested:,} did"
-    if not results.accurate.any() and not (results.status == "fail").any():
-        return "every case hit a known defect, so nothing was shown to work"
-    return None
+    why = why_untested(Counter(results.status.tolist()), int(results.accurate.sum()))
+    if not why or results.tested.any():
+        return why
+    summaries = (run.header.get("summary", {}).get(results.kernel, {}) for run in results.runs)
+    notes = [each["note"] for each in summaries if each.get("note")]
+    notes += [reason for (_, reason), _ in results.reasons.most_common(1)]
+    return ": ".join([why, *notes[:1]])

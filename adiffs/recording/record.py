@@ -21,7 +21,8 @@ from attncheck.adiffs.versions import Versions
 from attncheck.properties.verdict import precision
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError, about, unknown
-from attncheck.reference.fields import TENSORS, word
+from attncheck.reference.family import TENSORS
+from attncheck.reference.fields import word
 from attncheck.reference.wording import count, paragraph
 from attncheck.suites.runs.stored_run import open_runs, short_name
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from attncheck.properties.verdict.result import Result
+from attncheck.properties.verdict.tested import is_accurate
 from attncheck.reference.errors import InputError, Unavailable
 from attncheck.running import text
 from attncheck.running.plan import Plan, Request
@@ -73,7 +74,7 @@ class Items:
             sent["untested"] = test
             pytest.fail(test, pytrace=False)
         kernel, device, results = test.checker.tally.kernel, test.plan.devices[0], []
-        sent |= test.about | {"unit": unit.number, "records": []}
+        sent |= test.about | {"unit": unit.number, "records": [], "accurate": 0}
 
         def store(result: Result, *, shrunk: bool = False, unconfirmed: bool = False) -> None:
             if unconfirmed:  # results leave only as the item ends
@@ -83,6 +84,7 @@ class Items:
             )
             if not shrunk:
                 results.append(result)
+                sent["accurate"] += is_accurate(result, under_defect=result.under_defect)
 
         try:
             cause = test.checker.do(self._runner(test), unit, store)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class _Kernel:
     combinations: "Combinations"
     counts: Counter[str] = field(default_factory=Counter)
-    sound: int = 0
+    accurate: int = 0
     trials: set[str] = field(default_factory=set)
     asked: set[str] = field(default_factory=set)  # properties that were chosen by name
     planned: dict[str, int] = field(default_factory=dict)  # units, by test
@@ -50,7 +50,8 @@ class RunWriter:
                 pytest.exit(f"attncheck: {error}", pytest.ExitCode.USAGE_ERROR)
 
     def _add(self, sent: dict[str, Any]) -> None:
-        from attncheck.reference.case import Case
+        from attncheck.properties.verdict.result import TESTED
+        from attncheck.reference.family import stored_case
         from attncheck.suites.combinations import Combinations, labels_of
 
         if "untested" in sent:
@@ -75,6 +76,7 @@ class RunWriter:
         )
         if unit in kernel.done and not failed:  # it was run again
             return
+        kernel.accurate += sent["accurate"]
         for record in sent["records"]:
             folder.append(record)
             if not record.get("shrunk"):
@@ -82,9 +84,8 @@ class RunWriter:
                 kernel.counts[status] += 1
                 kernel.done.add(unit)
                 kernel.trials.update(record.get("trials", ()))
-                kernel.sound += status in ("pass", "fail") or record.get("kind") == "imprecise"
-                if status in ("pass", "fail", "known"):
-                    kernel.combinations.add(labels_of(Case.stored(record["case"])))
+                if status in TESTED:
+                    kernel.combinations.add(labels_of(stored_case(record["case"])))
 
     def _run_for(self, header: dict[str, Any]) -> "tuple[RunFolder, dict[str, _Kernel]]":
         from attncheck.suites.runs.run_folder import RunFolder
@@ -103,6 +104,7 @@ class RunWriter:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         for folder, kernels in self._runs.values():
             from attncheck.properties.selection import unmet
+            from attncheck.properties.verdict.tested import why_untested
 
             summary = {}
             for name, kernel in kernels.items():
@@ -118,8 +120,7 @@ class RunWriter:
                 for untried in () if kernel.left else unmet(sorted(kernel.asked), kernel.trials):
                     self._lines.append(f"NOT TESTED: {untried} was never tried on {name}")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-                tested = sum(kernel.counts[status] for status in ("pass", "fail", "known"))
-                if not (kernel.left or (kernel.sound and tested > kernel.counts["oom"])):
+                if not kernel.left and why_untested(kernel.counts, kernel.accurate):
                     self._lines.append(f"NOT TESTED: too few cases showed that {name} works")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
             if self._untested:

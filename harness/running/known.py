@@ -32,4 +32,6 @@ class KnownHere:
         if not result.failed or not (ruling := rule(result, self.entries(kernel))).covered:
             return result
         names = tuple(entry.name for entry in ruling.entries)
-        return dataclasses.replace(result, status="known", known=names)
+        return dataclasses.replace(
+            result, status="known", known=names, under_defect=ruling.has_defect
+        )

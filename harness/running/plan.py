@@ -19,7 +19,7 @@ from attncheck.properties.expectations import memory
 from attncheck.properties.expectations.cache import ROOM, ExpectationCache
 from attncheck.properties.expectations.source import PATHS, ReferenceOptions
 from attncheck.properties.selection import DRAWN_TRIALS
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import Reader, choice, integer
@@ -116,9 +116,9 @@ class Plan:
     def units(self, kernel: Kernel, done: Container[int] = ()) -> Iterator[units.Unit]:
         registry.require_device(kernel, self.devices[0])
         earlier = self.earlier.cases(kernel.name) if self.earlier else {}
-        fixed: Sequence[Case] = [*earlier] or self.suite.include
+        fixed: Sequence[BaseCase] = [*earlier] or self.suite.include
         if self.suite.fit:
-            fixed = list(dict.fromkeys(fitted(kernel, case) for case in fixed))
+            fixed = list(dict.fromkeys(fitted(kernel, case) for case in self.suite.include))
         found = units.units(
             self.suite, kernel, fixed[: self._most_fixed], self.seed, self.shard, done
         )

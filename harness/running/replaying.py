@@ -13,9 +13,10 @@ from attncheck.kernels.contract import Function
 from attncheck.properties import trials
 from attncheck.properties.expectations.source import AUTO, ReferenceOptions
 from attncheck.properties.selection import TrialSelection, members, unmet
-from attncheck.properties.verdict.result import FATAL, STATUSES
-from attncheck.reference.case import Case
+from attncheck.properties.verdict.result import FATAL
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError, about
+from attncheck.reference.family import parse_case
 from attncheck.running import reproducing, text
 from attncheck.running.known import KnownHere
 from attncheck.running.run import Report
@@ -29,7 +30,7 @@ _DIAGNOSIS_SECONDS = 10
 
 def replay(
     kernel: Function | str,
-    case: Case | str,
+    case: BaseCase | str,
     device: str | torch.device | None,
     *,
     properties: str | Sequence[str] | None = None,
@@ -40,7 +41,10 @@ def replay(
     show_output: Callable[[str], None] = lambda _: None,
 ) -> Report:
     """With a timeout, it runs in a worker. `after` holds cases to run first in the same process."""
-    earlier, case = [*map(Case.parse, after)], case if isinstance(case, Case) else Case.parse(case)
+    earlier, case = (
+        [*map(parse_case, after)],
+        case if isinstance(case, BaseCase) else parse_case(case),
+    )
     with about("property"):
         asked = () if properties is None else trials.read_selection(properties)
     if script:
@@ -79,9 +83,4 @@ def replay(
         verdict += f"\n{reproducing.write(script, found, result, chosen, timeout)}"
     elif script:
         verdict += "\nNo script was written, since the case did not fail."
-    return Report(
-        counts={status: int(status == result.status) for status in STATUSES},
-        failures=[result.case] if result.failed else [],
-        passed=result.status == "pass" and not untried,
-        text=verdict,
-    )
+    return Report.of(result, verdict, is_complete=not untried)

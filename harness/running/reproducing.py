@@ -8,6 +8,7 @@ import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import script
+from attncheck.properties.check import CheckCase, Setup
 from attncheck.properties.script.kernel_text import text_of
 from attncheck.properties.selection import VALUES_ONLY
 from attncheck.properties.verdict.result import FATAL, Result
@@ -76,9 +77,9 @@ def _written(
         f"Case: {failure.case}",
         f"Seen on {devices.name(device)}, with {libraries}.",
     ]
-    check_case = script.Writer(failure, notes).check_case
+    check_case: CheckCase = script.Writer(failure, notes).check_case
     if timeout is None or not processes.AVAILABLE:
-        return check_case(kernel, failure.case, device, (), VALUES_ONLY)
+        return check_case(Setup(kernel, device), failure.case, VALUES_ONLY)
     worker = Worker(kernel, device, TimeoutPolicy(timeout), torch.get_num_threads(), check_case)
     try:
         return worker.check(failure.case)

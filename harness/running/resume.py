@@ -7,9 +7,9 @@ from typing import Any
 
 from attncheck.properties.triage.causes import Cause, symptom
 from attncheck.properties.verdict.result import Result
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase, features_of
 from attncheck.reference.errors import InputError
-from attncheck.reference.features import features_of
+from attncheck.reference.family import stored_case
 from attncheck.running.plan import Request
 from attncheck.suites.runs.stored_run import StoredRun, result_of
 from attncheck.suites.search.tally import Tally
@@ -35,7 +35,7 @@ class Progress:
     """Of one kernel."""
 
     done: set[int] = field(default_factory=set)
-    retried: set[Case] = field(default_factory=set)  # and the failures, which need no retry
+    retried: set[BaseCase] = field(default_factory=set)  # and the failures, which need no retry
     seconds: float = 0.0
 
 
@@ -76,7 +76,7 @@ def restore(
     for line, record in run.records():
         try:
             tally, so_far = by_name[record["kernel"]], progress[record["kernel"]]
-            result = mark_known(tally, result_of(record, Case.stored(record["case"])))
+            result = mark_known(tally, result_of(record, stored_case(record["case"])))
         except (KeyError, TypeError, ValueError) as error:
             raise run.damaged(line, error) from None
         so_far.seconds = max(so_far.seconds, record.get("seconds", 0))

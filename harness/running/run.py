@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from attncheck.adiffs.entry import Entry
 from attncheck.kernels.architecture import architecture
 from attncheck.properties.verdict.result import STATUSES, UNREPEATED, Result
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, Unavailable
+from attncheck.reference.family import parse_case
 from attncheck.running import text
 from attncheck.running.plan import Plan, Request, plans
 from attncheck.running.resume import Progress, completed, require_same, restore
@@ -34,6 +37,13 @@ class Report:
     failures: list[Case]  # the smallest case of each cause
     passed: bool  # every kernel was tested, and none failed
     text: str
+
+    @classmethod
+    def of(cls, result: Result, text: str, *, is_complete: bool = True) -> "Report":
+        """Return the report on one case. It passes only if all that was asked for was done."""
+        counts = {status: int(status == result.status) for status in STATUSES}
+        failures, passed = [cast(Case, result.case)] * result.failed, result.status == "pass"
+        return cls(counts=counts, failures=failures, passed=passed and is_complete, text=text)
 
     def __repr__(self) -> str:
         return self.text
@@ -135,12 +145,12 @@ class Part:
                 if cause.example.repeats not in UNREPEATED:
                     remembered.add(cause.example.case)
 
-    def _failed_before(self, tally: Tally, remembered: Remembered) -> Iterator[Case]:
+    def _failed_before(self, tally: Tally, remembered: Remembered) -> Iterator[BaseCase]:
         """Those that earlier runs left, and the examples of the user's entries."""
         if self._retries:
             done = self._progress[tally.kernel.name].retried
             entries = (each for each in self.plan.known.entries(tally.kernel) if not each.shipped)
-            examples = (Case.parse(text) for each in entries for text in each.examples)
+            examples = (parse_case(text) for each in entries for text in each.examples)
             cases = dict.fromkeys([*remembered.cases(), *filter(self.plan.suite.admits, examples)])
             yield from (
                 case
@@ -156,7 +166,7 @@ class Part:
             if entry.name in tally.known
         ]
 
-    def unaccepted(self) -> list[Case]:
+    def unaccepted(self) -> list[BaseCase]:
         return [tally.known[entry.name][1] for tally, entry in self.known() if entry.blocks]
 
     def summary(self) -> str:
@@ -235,7 +245,7 @@ class Run:
         failures = [text.failure(tally.kernel, cause, part.device) for part, tally, cause in found]
         return Report(
             counts={x: sum(tally.counts[x] for tally in self.tallies) for x in STATUSES},
-            failures=cases,
+            failures=cast(list[Case], cases),
             passed=not cases and all(x.counts_as_tested and not x.cut_short for x in self.tallies),
             text="\n\n".join([*failures, self.summary()]),
         )

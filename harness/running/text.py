@@ -14,7 +14,7 @@ from attncheck.properties.trials import exemptions
 from attncheck.properties.verdict import precision
 from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
 from attncheck.properties.verdict.result import UNREPEATED, Result, replay_command
-from attncheck.reference.fields import TENSORS
+from attncheck.reference.family import TENSORS
 from attncheck.reference.wording import count, paragraph, table
 from attncheck.running.plan import Plan
 from attncheck.suites.search.tally import Tally

@@ -7,13 +7,14 @@ FlashAttention does. It shares no mask or softmax code with the reference.
 import torch
 from torch import Tensor
 
-from attncheck.kernels.contract import DIFFERENTIABLE, kernel
+from attncheck.kernels.contract import kernel
 from attncheck.kernels.tiled import storage
 from attncheck.kernels.tiled.passes import OnlineSoftmax
 from attncheck.kernels.tiled.scores import Options
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.fields import MAX_HEAD_DIM, PAGINGS, VARLENS
 from attncheck.reference.formats import DTYPES, FP8_FORMATS
+from attncheck.reference.tensors import DIFFERENTIABLE
 
 
 @kernel(

@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from attncheck.kernels.contract import DIFFERENTIABLE, Kernel, kernel
+from attncheck.kernels.contract import Kernel, kernel
 from attncheck.kernels.triton import hardware
 from attncheck.kernels.triton.function import attention
 from attncheck.kernels.triton.numbers import INTERPRETED
@@ -12,6 +12,7 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import Unavailable, brief
 from attncheck.reference.fields import PAGINGS, VARLENS
 from attncheck.reference.formats import DTYPES
+from attncheck.reference.tensors import DIFFERENTIABLE
 
 
 def declared(device: torch.device) -> Kernel:

@@ -10,15 +10,10 @@ from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.storage import Storage
-from attncheck.reference.attention.masks import indices_to_mask
 from attncheck.reference.errors import Unsupported
-from attncheck.reference.problem import Problem
-
-# Where the axis of query heads is, in inputs and in results.
-_HEAD_AXES = {
-    **dict.fromkeys(("q", "dout", "mask", "bias", "out", "lse", "dq", "dbias"), 1),
-    **dict.fromkeys(("alibi_slopes", "sink_logits", "dsink"), 0),
-}
+from attncheck.reference.features import FEATURES
+from attncheck.reference.problem import INPUTS, SPECS, Problem
+from attncheck.reference.tensors import RESULTS
 
 
 class Translation:
@@ -30,11 +25,11 @@ class Translation:
         self.keys = Storage(self._case, "k", kernel.layout, device, poisoned)
         self._problem = problem
         if kernel.interleaved:
-            fields = {x: self.regrouped(x, each) for x, each in vars(problem).items()}
+            fields = {x: self.regrouped(x, getattr(problem, x)) for x in INPUTS}
             self._problem = dataclasses.replace(problem, **fields)
 
     def arguments(self) -> dict[str, Any]:
-        """The keywords that it names, with q, k, v and dout. V is None when K holds it."""
+        """Return the keywords that it names, with q, k, v and dout. V is None when K holds it."""
         problem, case, keywords = self._problem, self._case, self._keywords()
         dout = problem.dout
         return {
@@ -44,69 +39,46 @@ class Translation:
             "dout": dout
             if dout is None
             else self.queries.put(dout, case.layout_do, zero_gaps=True),
-            **{name: each for name, each in keywords.items() if name in self._kernel.keywords},
+            **keywords,
         }
 
     def result(self, name: str, given: Tensor) -> Tensor:
-        """In the reference's form. LSE is (B, Hq, Sq, 1)."""
+        """Return one of the kernel's results in the reference's form. LSE is (B, Hq, Sq, 1)."""
         if name == "lse":
             lse = given.double() * (math.log(2) if self._kernel.lse_base == "2" else 1)
             given = self.queries.take(lse.T[..., None]) if self.queries.flat else lse[..., None]
-        elif name in ("out", "dq", "dk", "dv"):
-            given = (self.keys if name in ("dk", "dv") else self.queries).take(given)
+        elif side := RESULTS[name].side:
+            given = (self.keys if side == "k" else self.queries).take(given)
         elif name == "dsink" and self._kernel.scaled_sinks:
             given = given.double() / self._case.softmax_scale
         return self.regrouped(name, given, back=True) if self._kernel.interleaved else given
 
     def regrouped(self, name: str, tensor: Any, *, back: bool = False) -> Any:
-        """Between query heads that lie group by group, and heads that take turns."""
-        axis, case = _HEAD_AXES.get(name), self._case
-        if axis is None or tensor is None or tensor.shape[axis] == 1:
+        """Reorder query heads that lie group by group so that they take turns, or `back`."""
+        axes, case = SPECS[name].axes, self._case
+        if "head" not in axes or tensor is None or tensor.shape[axis := axes.index("head")] == 1:
             return tensor
         split = (case.group, case.heads_kv) if back else (case.heads_kv, case.group)
         return tensor.unflatten(axis, split).transpose(axis, axis + 1).flatten(axis, axis + 1)
 
-    def _bound(self, side: str) -> int | None:
-        bound: int | None = getattr(self._case, f"window_{side}")
-        return None if bound is None else bound + (self._kernel.exclusive_window in (side, "both"))
-
-    def _sink_logits(self) -> Tensor | None:
-        logits, scale = self._problem.sink_logits, self._case.softmax_scale
-        if logits is None or not self._kernel.scaled_sinks:
-            return logits
-        if not scale:
-            raise Unsupported("a scaled sink cannot be given with a scale of 0")
-        return logits / scale
-
     def _keywords(self) -> dict[str, Any]:
-        problem, case, named = self._problem, self._case, self._kernel.keywords
-        mask, indices = problem.mask, problem.topk_indices
-        if indices is not None and "topk_indices" not in named:
-            mask = indices_to_mask(indices, case.max_k).repeat_interleave(case.group, 1)
-        tensors = {
-            "mask": mask,
-            "topk_indices": indices,
-            "bias": problem.bias,
-            "sink_logits": self._sink_logits(),
-            "alibi_slopes": problem.alibi_slopes,
-        }
-        return {
-            **{name: _copy(each) for name, each in tensors.items()},
-            "scale": case.softmax_scale,
-            "causal": case.causal,
-            "align": case.align or self._kernel.align,
-            "window": (self._bound("left"), self._bound("right")),
-            "sink_tokens": case.sink_tokens,
-            "softcap": case.softcap,
-            "dropout_p": case.dropout_p,
-            "seed": case.seed,
-            "num_splits": case.num_splits,
-            "page_layout": case.page_layout,
-            **self._lengths("q", self.queries),
-            **self._lengths("k", self.keys),
-            **self._pages(),
-            **self._descales(),
-        }
+        """Return every keyword, with the kernel's own conventions applied."""
+        kernel, case = self._kernel, self._case
+        given: dict[str, Any] = {}
+        for feature in FEATURES:
+            given |= feature.arguments(self._problem, kernel.keywords)
+        if kernel.scaled_sinks and given["sink_logits"] is not None:
+            if not case.softmax_scale:
+                raise Unsupported("a scaled sink cannot be given with a scale of 0")
+            given["sink_logits"] = given["sink_logits"] / case.softmax_scale
+        given["window"] = tuple(
+            None if bound is None else bound + (kernel.exclusive_window in (side, "both"))
+            for side, bound in zip(("left", "right"), given["window"], strict=True)
+        )
+        given |= {"align": case.align or kernel.align, "page_layout": case.page_layout}
+        given |= self._lengths("q", self.queries) | self._lengths("k", self.keys)
+        given |= self._pages() | self._descales()
+        return {name: _copy(each) for name, each in given.items() if name in kernel.keywords}
 
     def _lengths(self, side: str, storage: Storage) -> dict[str, Any]:
         varlen, lengths = self._case.varlen, storage.lengths
@@ -116,7 +88,7 @@ class Translation:
         if varlen != "none" or storage.paged:
             each = storage.int32(lengths)
         if varlen == "strided" and storage.flat:
-            starts = storage.starts[:-1].clone()
+            starts = storage.starts[:-1]
         return {
             f"cu_seqlens_{side}": cumulative,
             f"seqlens_{side}": each,
@@ -127,10 +99,10 @@ class Translation:
     def _pages(self) -> dict[str, Tensor | None]:
         keys, csr = self.keys, self._case.paging == "csr"
         return {
-            "block_table": _copy(keys.block_table) if keys.paged and not csr else None,
-            "kv_indptr": _copy(keys.page_indptr) if csr else None,
-            "kv_indices": _copy(keys.page_indices) if csr else None,
-            "kv_last_page_len": _copy(keys.last_page_len) if csr else None,
+            "block_table": keys.block_table if keys.paged and not csr else None,
+            "kv_indptr": keys.page_indptr if csr else None,
+            "kv_indices": keys.page_indices if csr else None,
+            "kv_last_page_len": keys.last_page_len if csr else None,
         }
 
     def _descales(self) -> dict[str, Tensor | None]:
@@ -139,10 +111,11 @@ class Translation:
             descale, by_page = self._problem.descales.get(name), None
             if descale is not None and name != "q" and self._case.fp8_scale == "page":
                 descale, by_page = torch.ones_like(descale), self.keys.put_page_descale(descale)
-            found[f"{name}_descale"] = None if descale is None else _copy(descale[..., 0])
+            found[f"{name}_descale"] = None if descale is None else descale[..., 0]
             found[f"{name}_page_descale"] = by_page
         return found
 
 
-def _copy(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
+def _copy(value: Any) -> Any:
+    is_tensor = isinstance(value, Tensor)
+    return value.clone(memory_format=torch.contiguous_format) if is_tensor else value

@@ -2,31 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attncheck.kernels.contract import DIFFERENTIABLE, Kernel
+from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.arguments import Translation
+from attncheck.properties.observer import Observer
 from attncheck.reference.errors import Unsupported, brief
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
+from attncheck.reference.tensors import DIFFERENTIABLE, GRADIENT_NAMES
 
-GRADIENT_NAMES = {"q": "dq", "k": "dk", "v": "dv", "bias": "dbias", "sink_logits": "dsink"}
 # How torch refuses a tensor that needs a gradient, as `.numpy()` and `out=` do ...
 _FORWARD_ONLY = ("requires grad",)
 # ... and how it says that an operator has no backward pass, or lacks a dtype, which is a fault.
 _NO_BACKWARD = ("derivative for", "no autograd formula", "must implement")
 _MISSING_DTYPE = "not implemented for '"
-
-# What is entered around each pass, so that a worker can time it.
-WATCH: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar(
-    "watch", default=nullcontext
-)
-# What is told of each pass before it runs, with "forward" or "backward".
-RECORD: ContextVar[Callable[["Call", str], None]] = ContextVar("record", default=lambda *_: None)
 
 
 class Malformed(Exception):
@@ -40,7 +33,10 @@ class Malformed(Exception):
 class Call:
     """Its `arguments` may be changed, or moved to other memory, before it is made."""
 
-    def __init__(self, kernel: Kernel, problem: Problem, *, poisoned: bool = False) -> None:
+    def __init__(
+        self, kernel: Kernel, problem: Problem, observer: Observer, *, poisoned: bool = False
+    ) -> None:
+        self._observer = observer
         self._kernel, self._device, self.problem = kernel, problem.q.device, problem
         self.translation = Translation(kernel, problem, poisoned=poisoned)
         self.arguments = self.translation.arguments()
@@ -65,7 +61,7 @@ class Call:
         return self.results()
 
     def results(self) -> dict[str, Tensor]:
-        """out, and lse and gradients where the kernel has them, in the reference's form."""
+        """Return out, and lse and gradients where the kernel has them, in the reference's form."""
         return {x: self.translation.result(x, each.detach()) for x, each in self.given.items()}
 
     def forward(self) -> None:
@@ -129,8 +125,8 @@ class Call:
 
     @contextmanager
     def _passing(self) -> Iterator[None]:
-        RECORD.get()(self, "backward" if self.in_backward else "forward")
-        with WATCH.get()():
+        self._observer.on_pass(self, "backward" if self.in_backward else "forward")
+        with self._observer.around_pass():
             with self.around():
                 yield
             if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
@@ -142,7 +138,7 @@ class Call:
         return isinstance(error, NotImplementedError) or any(x in str(error) for x in _NO_BACKWARD)
 
     def forms(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype that out and LSE should have."""
+        """Return the shape and dtype that out and LSE should have."""
         case, queries = self.problem.case, self.translation.queries
         out = queries.shape(case.heads_q, case.value_dim)
         lse = (case.heads_q, out[0]) if queries.flat else (case.batch, case.heads_q, case.max_q)

@@ -16,18 +16,18 @@ from attncheck.properties.captured.values import require_shape
 from attncheck.properties.expectations import memory
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about, brief
-from attncheck.reference.fields import TENSORS, choice
+from attncheck.reference.fields import choice
 from attncheck.reference.formats import FORMATS
-from attncheck.reference.problem import Problem
+from attncheck.reference.problem import SPECS, Problem
+from attncheck.reference.tensors import GRADIENTS, RESULTS
 from attncheck.reference.wording import count
 
 REQUIRED = ("q", "k", "v", "out")
-GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsink": "sink_logits"}
 TENSOR_NAMES = (
     *("q", "k", "v", "dout", "bias", "mask", "keep", "sink_logits", "alibi_slopes"),
     *("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "block_table"),
     *("q_descale", "k_descale", "v_descale"),
-    *TENSORS,
+    *RESULTS,
 )
 SETTINGS: dict[str, Any] = {
     "scale": None,
@@ -81,9 +81,9 @@ def capture(
         sizes = f"q is {tuple(tensors['q'].shape)} and k is {tuple(tensors['k'].shape)}"
         raise InputError(f"{sizes}: {shortage}; give fewer sequences or heads at a time")
 
-    sides = dict.fromkeys(("q", "out", "dout", "dq"), queries)
-    sides |= dict.fromkeys(("k", "v", "dk", "dv"), keys)
-    taken = {name: sides[name].take(tensors[name]) for name in sides if name in tensors}
+    sides = {name: SPECS[name].side for name in tensors if name in SPECS and name != "lse"}
+    by_side = {"q": queries, "k": keys}
+    taken = {name: by_side[side].take(tensors[name]) for name, side in sides.items() if side}
     if "lse" in tensors:
         taken["lse"] = _lse(tensors, queries, case, settings["lse_base"])
     for name in ("sink_logits", "alibi_slopes", "dsink"):
@@ -94,7 +94,7 @@ def capture(
         pairwise["keep"] = pairwise["keep"].expand(case.shape_of("bhqk"))
     taken = {name: each.to(device) for name, each in (taken | pairwise).items()}
 
-    got = {name: taken.pop(name) for name in TENSORS if name in taken}
+    got = {name: taken.pop(name) for name in RESULTS if name in taken}
     for name in got:
         values.require_result(name, tensors[name], _result_format(name, case))
     fp8 = [name for name in "qkv" if case.format_of(name) != case.dtype]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attncheck.properties.captured import values
-from attncheck.properties.captured.capture import GRADIENTS, Capture, capture
+from attncheck.properties.captured.capture import Capture, capture
 from attncheck.properties.verdict.judge import Judge
 from attncheck.properties.verdict.measurement import WORST_LIMIT
 from attncheck.properties.verdict.result import Result
@@ -20,6 +20,7 @@ from attncheck.reference.errors import InputError
 from attncheck.reference.expected import Expectation
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import in_use
+from attncheck.reference.tensors import GRADIENTS
 from attncheck.reference.wording import count
 
 _OTHER = {

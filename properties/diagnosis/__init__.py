@@ -20,12 +20,12 @@ _MOST_COUNTED = 128  # keys in a row. With more, a rounding could pass for one k
 
 
 def diagnosed(checked: CheckedCase, failure: Result) -> Result:
-    """The other properties say what they found themselves."""
+    """Return the failure with its diagnosis. One that a trial found has said all already."""
     if failure.trial or not failure.measurements or failure.tensor == "dropout":
         return failure
     sentences, picture = [], None
     try:
-        if checked.case.dropout_p and (unsteady := _unsteady_dropout(checked)):
+        if checked.is_random and (unsteady := _unsteady_dropout(checked)):
             return dataclasses.replace(failure, diagnosis=(unsteady,))
         sentences += neighbours.sentences(checked)
         if found := _keys(checked, failure):
@@ -38,8 +38,8 @@ def diagnosed(checked: CheckedCase, failure: Result) -> Result:
 
 
 def _unsteady_dropout(checked: CheckedCase) -> str | None:
-    assert checked.problem.keep is not None
-    if torch.equal(dropout.recover_keep(checked.kernel, checked.problem), checked.problem.keep):
+    again = dropout.recover_keep(checked.kernel, checked.problem, checked.observer)
+    if torch.equal(again, checked.problem["keep"]):
         return None
     return "Two calls with the same seed and shapes dropped other weights. The seed must fix them."
 
@@ -50,7 +50,7 @@ def _keys(checked: CheckedCase, failure: Result) -> tuple[str, KeyMap | None] | 
     if "out" in passes:  # the gradients then follow from it
         passes = ["out"]
     tries = [(name, False) for name in passes]
-    if checked.case.dropout_p and "dv" in passes:
+    if checked.is_random and "dv" in passes:
         tries.append(("dv", True))
     for name, with_dropout in tries:
         try:
@@ -69,7 +69,7 @@ def _keys(checked: CheckedCase, failure: Result) -> tuple[str, KeyMap | None] | 
 
 
 def _diluted(reader: MaskReader, reading: MaskReading) -> str | None:
-    """Elements past the end that are read as zeros have no value, but do take weight."""
+    """Say so if the weights are diluted, as by zeros past the end that have no value."""
     query, strength = int(reading.queries[0]), float(reading.strength[0])
     terms = float(reader.counts[reading.batch, reading.head, query])
     more = terms / strength - terms if strength > 0 else 0

@@ -17,16 +17,15 @@ from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.checked_case import CheckedCase, without_unused_backward
 from attncheck.properties.readback import dropout
-from attncheck.properties.triage.shrink import changed
 from attncheck.properties.verdict.judge import Got, copied
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.errors import InputError, Unsupported
+from attncheck.reference.features import FEATURES, features_in
 from attncheck.reference.fields import ALIGNMENTS
 from attncheck.reference.problem import Problem
 
 _ROOMY_LENGTHS = ((37, 53), (53, 37), (45, 45))
-_ROOMY = {"window_left": 7, "window_right": 3, "sink_tokens": 2, "softcap": 1.0, "scale": 0.3}
 _MOST_NAMED = 2
 _IGNORED = "Implement it, or take it out of the signature so that it is not claimed."
 
@@ -64,17 +63,17 @@ def _witnesses(checked: CheckedCase) -> Iterator[tuple[Problem, Got]]:
     kernel, case = checked.kernel, checked.case
     changes: list[dict[str, Any]] = [{"values": "normal"}, {"batch": 1}]
     changes.append({"heads_q": 6, "heads_kv": 2} if case.gqa else {"heads_q": 2, "heads_kv": 2})
-    changes += [{x: each} for x, each in _ROOMY.items() if getattr(case, x) != DEFAULTS[x]]
+    changes += [{x.field: x.roomy} for x in FEATURES if x.roomy is not None and x.is_on(case)]
     lengths = [{"seq_q": q, "seq_k": k} for q, k in (*_ROOMY_LENGTHS, (case.max_q, 53))]
-    starts = [changed(kernel, case, each) for each in lengths]
+    starts = [kernel.changed(case, each) for each in lengths]
     for roomy in [each for each in starts if each][: len(_ROOMY_LENGTHS)] or [case]:
         for each in changes:
-            roomy = changed(kernel, roomy, each) or roomy
+            roomy = kernel.changed(roomy, each) or roomy
         problem = inputs.build(roomy, checked.device)
         if kernel.empty_rows or not Visibility(problem).has_empty_rows():
             try:
-                got = copied(Call(kernel, problem).run())
-                yield dropout.with_keep(kernel, problem), got
+                got = copied(Call(kernel, problem, checked.observer).run())
+                yield dropout.with_keep(kernel, problem, checked.observer), got
             except Unsupported:
                 continue
 
@@ -83,8 +82,8 @@ def _fits(checked: CheckedCase, neighbour: Neighbour, problem: Problem, got: Got
     try:
         if neighbour.called:
             kernel = dataclasses.replace(checked.kernel, **neighbour.called)
-            got = copied(Call(kernel, problem).run())
-            problem = dropout.with_keep(kernel, problem)
+            got = copied(Call(kernel, problem, checked.observer).run())
+            problem = dropout.with_keep(kernel, problem, checked.observer)
         problem = neighbour.instead(problem)
     except (InputError, Unsupported):
         return False
@@ -137,7 +136,7 @@ def _declarable(kernel: Kernel, case: Case) -> Iterator[Neighbour]:
 
 
 def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
-    """What no declaration should excuse."""
+    """Yield the mistakes that no declaration should excuse."""
     case, problem = checked.case, checked.problem
 
     def of_case(fit: str, changes: Callable[[Case], dict[str, Any]], remedy: str = "") -> Neighbour:
@@ -166,16 +165,15 @@ def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
         )
     if case.window_left is not None and case.window_right is not None:
         yield ignored("window", window_left=None, window_right=None)
-    for name in ("scale", "causal", "sink_tokens", "softcap", "dropout_p"):
-        if getattr(case, name) != DEFAULTS[name]:
-            yield ignored(name, **{name: DEFAULTS[name]})
+    features = features_in(problem)
+    for name in (x.field for x in features if not x.tensor and x.field in x.keywords()):
+        yield ignored(name, **{name: DEFAULTS[name]})
     if case.alignment_matters and "align" in checked.kernel.keywords:
         yield ignored("align", align=next(each for each in ALIGNMENTS if each != case.align))
     yield of_case("scores that are not scaled", lambda _: {"scale": 1.0})
     yield of_case("scores that are scaled twice", lambda x: {"scale": x.softmax_scale**2})
-    for name in ("sink_logits", "bias", "mask", "topk_indices", "alibi_slopes"):
-        if getattr(problem, name) is not None:
-            yield Neighbour(f"a kernel that ignores {name}", _IGNORED, partial(_without, name))
+    for name in (x.tensor for x in features if x.tensor):
+        yield Neighbour(f"a kernel that ignores {name}", _IGNORED, partial(_without, name))
     for name in problem.descales:
         yield Neighbour(f"a kernel that ignores {name}_descale", _IGNORED, partial(_unscaled, name))
     if problem.mask is not None:
@@ -206,7 +204,7 @@ def _inverted(problem: Problem) -> Problem:
 
 
 def _scaled_bias(problem: Problem) -> Problem:
-    """Its gradient is scaled too, so only the forward pass is compared."""
+    """Return the problem with its bias scaled. dBias would be too, so it has no backward pass."""
     assert problem.bias is not None
     bias = problem.bias.double() * problem.case.softmax_scale
     return dataclasses.replace(problem, bias=bias, dout=None)

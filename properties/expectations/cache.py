@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.expected import Expectation, Expected
-from attncheck.reference.fields import TENSORS
 from attncheck.reference.problem import Problem
+from attncheck.reference.tensors import RESULTS
 
 ROOM = 2**30  # bytes
 _PAGE = 4096
@@ -30,7 +30,7 @@ class ExpectationCache:
             stored = load_file(file)
         except (OSError, SafetensorError):
             return None
-        names = (name for name in TENSORS if name in stored)
+        names = (name for name in RESULTS if name in stored)
         tensors = {name: Expected(stored[name], stored[f"{name} sigma"]) for name in names}
         return Expectation(tensors, stored["empty rows"]).to(problem.q.device)
 
@@ -48,7 +48,7 @@ class ExpectationCache:
                 unfinished.replace(file)
 
     def _reserve(self, size: int) -> bool:
-        """All processes count in one file, which has a byte for each page that is taken."""
+        """Take room if there is any. All processes count in one file, with a byte for a page."""
         pages = size // _PAGE + 1
         with open(self.folder / "taken", "ab") as taken:
             return (taken.tell() + pages) * _PAGE <= self.room and bool(taken.write(b"." * pages))

@@ -1,8 +1,6 @@
 """The fused path, under the watch of the plain one. The compiler may be what is under test."""
 
 import dataclasses
-from collections.abc import Callable
-from contextvars import ContextVar
 from functools import cache, partial
 
 import torch
@@ -11,12 +9,15 @@ from torch import Tensor
 from attncheck.properties import inputs
 from attncheck.properties.calling.raised import device_fault, headline
 from attncheck.properties.expectations.memory import is_out_of_memory
+from attncheck.properties.observer import Observer
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention import heads
 from attncheck.reference.attention.sampling import sampled_rows
+from attncheck.reference.base_case import features_of
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Disagreement, Unavailable
 from attncheck.reference.expected import Expectation, Expected, expect
+from attncheck.reference.features import BY_FIELD
 from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem
 
@@ -28,21 +29,23 @@ OF_A_SIGMA = 1e-6
 # other side of a format's smallest number. So this share of its elements may be this much larger:
 _LARGER_SIGMAS = {1.5: 0.02, 16.0: 0.0}
 
+_MINIATURE = Case.parse(
+    "batch=2 heads_q=2 heads_kv=1 seq_q=70 seq_k=120 causal=true window_left=40 sink_tokens=2"
+)
+
 #: Why this process has given up the fused path on a device.
 DISTRUSTED: dict[torch.device, str] = {}
-#: Told when the fused path is entered and left, so that no kernel is blamed for a crash in it.
-IN_USE: ContextVar[Callable[[bool], None]] = ContextVar("in use", default=lambda _: None)
 
 
-def expectation(problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
-    """None if the fused path cannot be trusted here. `DISTRUSTED` then says why."""
+def expectation(problem: Problem, arithmetic: Arithmetic, observer: Observer) -> Expectation | None:
+    """Return the fused expectation, or None if it cannot be trusted. `DISTRUSTED` says why."""
     device = problem.q.device
     if device in DISTRUSTED:
         return None
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # any later fault is not the kernel's
     found = None
-    IN_USE.get()(True)
+    observer.on_fused(True)
     try:
         found = _watched(problem, arithmetic)
     except Disagreement as error:
@@ -52,10 +55,10 @@ def expectation(problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
             advice = "the fused reference left the GPU unusable; try --reference plain"
             raise Unavailable(advice) from error
         if is_out_of_memory(error):
-            IN_USE.get()(False)
+            observer.on_fused(False)
             raise
         DISTRUSTED[device] = f"the fused path did not run: {headline(error)}"
-    IN_USE.get()(False)
+    observer.on_fused(False)
     return found
 
 
@@ -105,7 +108,7 @@ def require_agreement(fast: dict[str, Expected], plain: dict[str, Expected]) -> 
 
 
 def _sample(problem: Problem, rows: list[int], arithmetic: Arithmetic) -> dict[str, Expected]:
-    """The plain path's results for a few queries."""
+    """Return the plain path's results for a few queries."""
     case, dout = problem.case.replace(sample_rows=SPOT_ROWS), problem.dout
     if dout is not None:
         dout, whole = torch.zeros_like(dout), dout
@@ -119,38 +122,19 @@ def _sample(problem: Problem, rows: list[int], arithmetic: Arithmetic) -> dict[s
 
 
 def _miniature(problem: Problem) -> Case:
-    """A small case that runs the same compiled code, and takes the same branches in it."""
+    """Return a small case that runs the same compiled code, and takes the same branches in it."""
     case = problem.case
     # What is compiled in is whether an operand is at most 64 wide, at most 128, or wider.
     dim = next((x for x in (64, 128) if max(case.head_dim, case.value_dim) <= x), 192)
-    return Case(
-        dtype=case.dtype,
-        batch=2,
-        heads_q=2,
-        heads_kv=1,
-        seq_q=70,
-        seq_k=120,
-        head_dim=dim,
-        causal=True,
-        window_left=40,
-        sink_tokens=2,
-        sink_logits=case.sink_logits,
-        alibi=case.alibi,
-        softcap=case.softcap and 5.0,
-        mask="none" if case.mask == "none" else "block",
-        bias="none" if case.bias == "none" else "normal",
-        bias_dims=case.bias_dims,
-        dropout_p=case.dropout_p and 0.25,
-        fp8=case.fp8,
-        fp8_operands=case.fp8_operands,
-        grad=problem.dout is not None,
-    )
+    features = {x: BY_FIELD[x].miniature for x in features_of(case) if BY_FIELD[x].miniature}
+    features |= {x: getattr(case, x) for x in ("dtype", "bias_dims", "fp8", "fp8_operands")}
+    return _MINIATURE.replace(**features, head_dim=dim, grad=problem.dout is not None)
 
 
 def with_some_keep(problem: Problem) -> Problem:
-    """With a dropout mask, if it needs one."""
+    """Return the problem with some dropout mask, if it needs one."""
     case = problem.case
-    if not case.dropout_p:
+    if case.keep_p == 1:
         return problem
-    keep = Noise(0, problem.q.device).chance("keep", case.shape_of("bhqk"), 1 - case.dropout_p)
+    keep = Noise(0, problem.q.device).chance("keep", case.shape_of("bhqk"), case.keep_p)
     return dataclasses.replace(problem, keep=keep)

@@ -1,6 +1,5 @@
 """How much memory checking a case takes, and how much there is."""
 
-import math
 from pathlib import Path
 
 import psutil
@@ -9,13 +8,14 @@ import torch
 from attncheck.reference.attention.blocks import BLOCK_SCORES, MIN_BLOCK_ROWS
 from attncheck.reference.attention.heads import heads_at_once
 from attncheck.reference.case import Case
+from attncheck.reference.features import FEATURES
 
 # Cases under this size are not worth a look at the free memory.
 _SMALL = 2**28
 
 
 def needed_bytes(case: Case, device: torch.device) -> int:
-    """An estimate of the harness's peak. The factors count the float64 tensors alive at once."""
+    """Estimate the harness's peak. The factors count the float64 tensors alive at once."""
     backward, scores = case.has_gradients, case.scores
     dims, heads_kv = case.head_dim + case.value_dim, case.batch * heads_at_once(case)
     heads = heads_kv * case.group
@@ -26,21 +26,12 @@ def needed_bytes(case: Case, device: torch.device) -> int:
     elements += heads * case.max_k * dims * 4 * backward
     waiting = case.batch * case.heads_kv - heads_kv  # these hold only inputs and results
     elements += waiting * (case.group * case.max_q + case.max_k) * dims * (6 if backward else 4)
-    if case.mask == "topk":
-        elements += case.batch * case.heads_kv * case.max_q * case.topk * 6 + scores // 4
-    elif case.mask != "none":
-        elements += math.prod(case.shape_of(case.mask_dims)) * 3
-    if case.bias != "none":
-        elements += math.prod(case.shape_of(case.bias_dims)) * (14 if backward else 4)
-    if case.dropout_p:
-        elements += scores * 2
-    if case.paging != "none":
-        elements += (case.batch + 2) * case.page_size * case.heads_kv * dims * 3
+    elements += sum(feature.elements(case) for feature in FEATURES if feature.is_on(case))
     return 8 * elements
 
 
 def shortage(case: Case, device: torch.device) -> str | None:
-    """Why the case does not fit, or None if it does."""
+    """Return why the case does not fit, or None if it does."""
     needed = needed_bytes(case, device)
     if needed < _SMALL or needed <= (free := free_bytes(device)):
         return None

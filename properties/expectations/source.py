@@ -1,19 +1,21 @@
 """Where a check gets its expectations: from which path, on which device, or from the cache."""
 
-import functools
 import importlib.util
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 
 from attncheck.properties.expectations import fused_path, memory
 from attncheck.properties.expectations.cache import ExpectationCache
+from attncheck.properties.observer import UNOBSERVED, Observer
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.heads import by_heads
 from attncheck.reference.errors import Disagreement
 from attncheck.reference.expected import Expectation, Expected, expect
+from attncheck.reference.features import features_in
 from attncheck.reference.problem import Problem
 
 PATHS = ("auto", "plain", "fused")
@@ -36,18 +38,19 @@ class ReferenceOptions:
     obstacle: str | None = None  # to the fused path, which an earlier process met
 
 
-AUTO = ReferenceOptions()
+AUTO, PLAIN = ReferenceOptions(), ReferenceOptions("plain")
 
 
 @dataclass
 class ExpectationSource:
-    """For one check. `fallback` says why it did not go the way that it would have."""
+    """It gives one check its expectations. `fallback` says why it left its usual way."""
 
-    options: ReferenceOptions = field(default_factory=lambda: ReferenceOptions("plain"))
+    options: ReferenceOptions = PLAIN
+    observer: Observer = UNOBSERVED
     fallback: str | None = None
 
     def plain(self, problem: Problem, arithmetic: Arithmetic) -> Expectation:
-        found = by_heads(functools.partial(expect, arithmetic=arithmetic), self._moved(problem))
+        found = by_heads(partial(expect, arithmetic=arithmetic), self._moved(problem))
         return found.to(problem.q.device)
 
     def quickest(self, problem: Problem, arithmetic: Arithmetic) -> Expectation:
@@ -58,24 +61,22 @@ class ExpectationSource:
         )
         if not wanted or case.is_sampled:
             return self.plain(problem, arithmetic)
-        found = None
-        if not (obstacle := self.options.obstacle or _obstacle(device)):
-            found = fused_path.expectation(self._moved(problem), arithmetic)
+        lacking = (f"the fused path lacks {x.field}" for x in features_in(problem) if not x.fused)
+        found, obstacle = None, self.options.obstacle or next(lacking, None) or _obstacle(device)
+        if not obstacle:
+            found = fused_path.expectation(self._moved(problem), arithmetic, self.observer)
         if found is None:
-            self.fallback = (
-                f"took the plain path, since {obstacle or fused_path.DISTRUSTED[device]}"
-            )
+            why = obstacle or fused_path.DISTRUSTED[device]
+            self.fallback = f"took the plain path, since {why}"
             return self.plain(problem, arithmetic)
         found = found.to(problem.q.device)
-        found.recompute_plain = functools.partial(
-            self._confirmed, problem, arithmetic, found.tensors
-        )
+        found.recompute_plain = partial(self._confirmed, problem, arithmetic, found.tensors)
         return found
 
     def cached(self, problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
-        """The process that wrote it ran another kernel, which may have damaged it."""
+        """Return a stored expectation, if any. The kernel that ran beside it may have harmed it."""
         if self.options.cache and (found := self.options.cache.load(problem, arithmetic)):
-            found.recompute_plain = functools.partial(self.plain, problem, arithmetic)
+            found.recompute_plain = partial(self.plain, problem, arithmetic)
             return found
         return None
 
@@ -114,7 +115,7 @@ def _obstacle(device: torch.device) -> str | None:
     return None
 
 
-@functools.cache
+@cache
 def _is_slow(device: torch.device) -> bool:
     return _product_seconds(device) > _SLOWER * _product_seconds(CPU)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Call
+from attncheck.properties.observer import Observer
 from attncheck.properties.readback.equal_scores import (
     is_nonzero,
     one_hot,
@@ -25,8 +26,10 @@ RATE_STEP = 1 / 256
 FALSE_ALARM = 1e-12
 
 
-def recover_keep(kernel: Kernel, problem: Problem, keys: int | None = None) -> Tensor:
-    """bool (batch, heads_q, q, k), for the first `keys`. It is False where a key is hidden, too.
+def recover_keep(
+    kernel: Kernel, problem: Problem, observer: Observer, keys: int | None = None
+) -> Tensor:
+    """Return bools (batch, heads_q, q, k) for the first `keys`: True if visible and kept.
 
     With equal scores and one-hot rows of V, each element of the output is one weight after
     dropout. A call reads `value_dim` keys.
@@ -34,21 +37,21 @@ def recover_keep(kernel: Kernel, problem: Problem, keys: int | None = None) -> T
     case, level, parts = problem.case, with_equal_scores(problem), []
     for some in torch.arange(keys or case.max_k, device=problem.q.device).split(case.value_dim):
         probe = with_values(level, one_hot(some, case.max_k, case.value_dim))
-        call = Call(kernel, probe)
+        call = Call(kernel, probe, observer)
         call.reads_dropout = True
         parts.append(is_nonzero(call.run(backward=False)["out"][..., : len(some)]))
     return torch.cat(parts, 3)
 
 
-def with_keep(kernel: Kernel, problem: Problem) -> Problem:
-    """As the reference needs it."""
+def with_keep(kernel: Kernel, problem: Problem, observer: Observer) -> Problem:
+    """Return the problem with the kernel's dropout mask, if it has one. Further calls read it."""
     if not problem.case.dropout_p:
         return problem
-    return dataclasses.replace(problem, keep=recover_keep(kernel, problem))
+    return dataclasses.replace(problem, keep=recover_keep(kernel, problem, observer))
 
 
 def is_unlikely(dropped: ArrayLike, count: ArrayLike, p: float, slack: float) -> NDArray[np.bool_]:
-    """Whether no rate within `slack` of p would drop that many of so many weights."""
+    """Return whether no rate within `slack` of p would drop that many of so many weights."""
     dropped, count = np.asarray(dropped, np.int64), np.asarray(count, np.int64)
     so_few = special.bdtr(dropped, count, max(p - slack, 0))
     so_many = special.bdtr(count - dropped, count, max(1 - p - slack, 0))
@@ -56,7 +59,7 @@ def is_unlikely(dropped: ArrayLike, count: ArrayLike, p: float, slack: float) ->
 
 
 def rate_fault(problem: Problem) -> str | None:
-    """Why the mask cannot have come from `dropout_p`, or None if it can."""
+    """Return why the mask cannot have come from `dropout_p`, or None if it can."""
     assert problem.keep is not None
     visible = Visibility(problem).visible(slice(None)).expand_as(problem.keep)
     count, dropped = torch.stack([visible.sum(), (visible & ~problem.keep).sum()]).tolist()

@@ -23,7 +23,6 @@ from attncheck.properties.readback.equal_scores import (
     with_equal_scores,
     with_values,
 )
-from attncheck.properties.triage.shrink import changed
 from attncheck.properties.verdict import key_map
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.budget.roundings import Roundings
@@ -57,7 +56,7 @@ class MaskReading:
 
 
 class MaskReader:
-    """Of the pass that gives one tensor. With `dropout`, dropped keys count as hidden."""
+    """It reads the pass that gives one tensor. With `dropout`, dropped keys count as hidden."""
 
     def __init__(self, checked: CheckedCase, tensor: str, *, dropout: bool = False) -> None:
         self.checked, self.tensor, case = checked, tensor, checked.case
@@ -68,8 +67,8 @@ class MaskReader:
             tensor == "out" or "broadcast" not in case.layout_do + case.layout_q * (tensor == "dk")
         )
         for each in changes:
-            case = changed(checked.kernel, case, each) or case
-        require(bool(case.dropout_p) == dropout and case.softmax_scale)
+            case = checked.kernel.changed(case, each) or case
+        require((case.keep_p < 1) == dropout and case.softmax_scale)
         self.case, self._noise = case, Noise(case.seed, checked.device)
         self._level = dataclasses.replace(with_equal_scores(checked.problem), case=case)
         self.visibility = Visibility(self._level)
@@ -81,26 +80,26 @@ class MaskReader:
 
     @cached_property
     def counts(self) -> Tensor:
-        """(batch, heads_q, queries, 1): the terms of each softmax, the sink among them."""
+        """The number of terms in each softmax, with the sink, as (batch, heads_q, queries, 1)."""
         case = self.case
         seen = self.visibility.keys_seen().expand(case.batch, case.heads_q, -1, 1)
         return (seen + case.sink_logits).clamp_min(1).float()
 
     @cached_property
     def _gains(self) -> Tensor:
-        """dO is as large as the weights are small, so that all rows count alike."""
+        """Factors that make dO as large as the weights are small, so that all rows count alike."""
         gains = self.counts.log2().floor().exp2().clamp_max(_LARGEST_GAIN)
         return gains * self.visibility.queries_in_use
 
     @cached_property
     def _pulls(self) -> Tensor:
-        """(keys,): V's one column. In dq, the keys that share a column of the code share it."""
+        """V's one column. In dq, the keys that share a column of the code share it."""
         keys = self._noise.positions(self.case.max_k)
         return (keys % self.dim if self.tensor == "dq" else keys).remainder(5).float() - 2
 
     @cached_property
     def _keys(self) -> Tensor:
-        """All different, for the budget's sake, unless Q carries the code and K must be 0."""
+        """Keys that all differ, for the budget's sake. They are 0 if Q carries the code."""
         k = self._level.k
         return stored_like(k, self._noise.normal("k", k.shape[2:]) * (self.tensor != "dk"))
 
@@ -130,13 +129,13 @@ class MaskReader:
         return got[self.tensor]
 
     def read(self, batch: int, head: int, queries: Tensor, keys: Tensor) -> MaskReading | None:
-        """Exactly, one position to a column. None if the readings are not those of any mask."""
+        """Read the mask exactly, one position to a column. Return None if no mask fits."""
         readings = self._readings(batch, head, queries, keys)
         everything = (self.case.batch, self.case.heads_q, len(queries), self.case.max_k)
         visible = self.visibility.visible(queries).expand(everything)[batch, head]
         each = self._reading_of_a_seen_key(batch, head, queries, visible)[:, keys]
         visible = visible[:, keys]
-        if self.case.dropout_p:
+        if self.case.keep_p < 1:
             assert self._level.keep is not None
             visible = visible & self._level.keep[batch, head][queries][:, keys]
         shares = torch.where(each != 0, readings / each, 0)
@@ -187,9 +186,9 @@ class MaskReader:
     def _reading_of_a_seen_key(
         self, batch: int, head: int, queries: Tensor, visible: Tensor
     ) -> Tensor:
-        """(queries, all keys). It is 0 where no reading could be told from a rounding."""
+        """Return (queries, all keys), with 0 where no reading could be told from a rounding."""
         weight, rounding = 1 / self.counts[batch, head, queries], self.roundings
-        factor = torch.full_like(visible, 1 / (1 - self.case.dropout_p), dtype=torch.float32)
+        factor = torch.full_like(visible, 1 / self.case.keep_p, dtype=torch.float32)
         if self.tensor != "out":
             factor *= self._gains[batch, head, queries]
         if self.tensor in ("dq", "dk"):

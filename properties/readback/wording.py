@@ -4,6 +4,7 @@ import itertools
 
 from attncheck.properties.readback.reader import MaskReader, MaskReading
 from attncheck.properties.verdict import key_map
+from attncheck.reference.band import Band
 from attncheck.reference.wording import count
 
 _PASSES = {"out": "", "dq": "the pass for dQ", "dk": "the pass for dK", "dv": "the pass for dV"}
@@ -23,7 +24,7 @@ def picture(reader: MaskReader, reading: MaskReading) -> key_map.KeyMap:
 
 
 def sentence(reader: MaskReader, reading: MaskReading) -> str:
-    """Of the first query that is wrong."""
+    """Say which keys the first wrong query sees, misses or counts twice."""
     rows = reading.wrong.any(1).nonzero()[:, 0].tolist()
     query, parts = int(reading.queries[rows[0]]), []
     for mark, verb in _VERBS.items():
@@ -50,10 +51,10 @@ def _listed(keys: list[int]) -> str:
 
 
 def _which(reader: MaskReader, reading: MaskReading, query: int, keys: list[int], mark: str) -> str:
-    """What all of those keys are to the query, if they are one thing."""
+    """Say what all of those keys are to the query, if they are one thing."""
     case, length = reader.case, reader.case.lengths_k[reading.batch]
-    diagonal = query + (0 if case.align == "top_left" else length - case.lengths_q[reading.batch])
-    right, left = 0 if case.causal else case.window_right, case.window_left
+    shifts, left, right, *_ = Band.of(case)
+    diagonal = query + shifts[reading.batch]
 
     def extra(key: int) -> tuple[str, str]:
         if key >= length:
@@ -65,7 +66,7 @@ def _which(reader: MaskReader, reading: MaskReading, query: int, keys: list[int]
             return f"lies {where}", f"lie {where}"
         if left is not None and case.sink_tokens <= key < diagonal - left:
             return "lies left of its window", "lie left of its window"
-        if case.dropout_p:
+        if case.keep_p < 1:
             return ("the forward pass dropped or hid",) * 2
         return (f"the {'bias' if case.mask == 'none' else 'mask'} hides",) * 2
 

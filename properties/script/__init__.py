@@ -3,18 +3,16 @@
 import dataclasses
 import textwrap
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-import torch
-
-from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Call
+from attncheck.properties.check import Setup
 from attncheck.properties.script import calls_text, kernel_text
 from attncheck.properties.script.calls_text import Step
 from attncheck.properties.script.data import Data
 from attncheck.properties.script.recording import Recording
 from attncheck.properties.selection import TrialSelection
 from attncheck.properties.verdict.result import Result
-from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
 from attncheck.reference.wording import printable
@@ -30,24 +28,16 @@ class Writer:
     failure: Result
     notes: Sequence[str]
 
-    def check_case(
-        self,
-        kernel: Kernel,
-        case: Case,
-        device: torch.device,
-        likely: Sequence[Arithmetic],
-        selection: TrialSelection,
-    ) -> Result:
+    def check_case(self, setup: Setup, case: Case, selection: TrialSelection) -> Result:
+        result = partial(Result, kernel=setup.kernel.name, case=case)
         try:
-            text = self._script(kernel, device)
+            return result(status="pass", message=self._script(setup, case))
         except InputError as error:
-            return Result(kernel=kernel.name, case=case, status="declined", message=str(error))
-        return Result(kernel=kernel.name, case=case, status="pass", message=text)
+            return result(status="declined", message=str(error))
 
-    def _script(self, kernel: Kernel, device: torch.device) -> str:
-        source, data = kernel_text.text_of(kernel), Data()
-        body = "\n".join(_body(kernel, self.failure, device, data))
-        case = self.failure.case
+    def _script(self, setup: Setup, case: Case) -> str:
+        source, data, device = kernel_text.text_of(setup.kernel), Data(), setup.device
+        body = "\n".join(_body(setup, case, self.failure, data))
         v = f"k[..., : {case.value_dim}]" if case.shared_kv else "v"
         passes = [calls_text.PASSES.format(v=v), *[calls_text.BACKWARD] * ("backward(" in body)]
         function = "\n".join([data.helpers(), *passes, body])
@@ -71,8 +61,8 @@ class Writer:
         )
 
 
-def _body(kernel: Kernel, failure: Result, device: torch.device, data: Data) -> Iterator[str]:
-    recording = Recording(kernel, failure, device)
+def _body(setup: Setup, case: Case, failure: Result, data: Data) -> Iterator[str]:
+    kernel, device, recording = setup.kernel, setup.device, Recording(setup, case, failure)
 
     def steps(*chosen: Call) -> list[Step]:
         return [

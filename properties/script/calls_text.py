@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.calling.call import GRADIENT_NAMES, Call
+from attncheck.properties.calling.call import Call
 from attncheck.properties.readback.equal_scores import is_nonzero
 from attncheck.properties.script import reference_text
 from attncheck.properties.script.data import Data
 from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
 from attncheck.reference.errors import InputError
+from attncheck.reference.tensors import GRADIENT_NAMES, RESULTS
 
 _MOST_SCORES = 2**28  # in one sequence, which the script's reference holds whole
 
@@ -124,10 +125,10 @@ def comparing(
     sigma = sigma / (math.log(2) if tensor == "lse" and kernel.lse_base == "2" else 1)
     sigma = sigma * (abs(case.softmax_scale) if tensor == "dsink" and kernel.scaled_sinks else 1)
     is_local, result = measured.worst > WORST_LIMIT, f'results["{tensor}"]'
-    if tensor in ("dbias", "dsink"):
+    if not RESULTS[tensor].side:
         yield f"got, wanted = {result}.double(), sum(map(expected, range({case.batch})))"
     else:
-        lengths = case.lengths_k if tensor in ("dk", "dv") else case.lengths_q
+        lengths = case.lengths_k if RESULTS[tensor].side == "k" else case.lengths_q
         chosen = [measured.index[0]] if is_local else [*range(case.batch)]
         sigma = torch.cat([sigma[b, :, : lengths[b]] for b in chosen], 1)
         sequences = f"{chosen}" if is_local else f"range({case.batch})"

@@ -1,16 +1,13 @@
 """The calls in which a failure showed."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from attncheck.kernels.contract import DIFFERENTIABLE, Kernel
 from attncheck.properties import check, inputs
-from attncheck.properties.calling.call import RECORD, Call
+from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import bytes_of
 from attncheck.properties.checked_case import without_unused_backward
 from attncheck.properties.readback import dropout
@@ -19,7 +16,9 @@ from attncheck.properties.selection import selection_of
 from attncheck.properties.verdict.judge import copied
 from attncheck.properties.verdict.measurement import Measurement
 from attncheck.properties.verdict.result import FATAL, Result
+from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
+from attncheck.reference.tensors import DIFFERENTIABLE
 
 
 @dataclass(frozen=True)
@@ -31,22 +30,21 @@ class Pass:
 
 
 class Recording:
-    def __init__(self, kernel: Kernel, failure: Result, device: torch.device) -> None:
-        self._kernel = kernel
+    def __init__(self, setup: check.Setup, case: Case, failure: Result) -> None:
+        self._setup, kernel = setup, setup.kernel
         self.passes: list[Pass] = []
         if failure.kind in FATAL:  # it cannot be run, so this is what would be
-            call = Call(kernel, inputs.build(failure.variant or failure.case, device))
+            case = failure.variant if isinstance(failure.variant, Case) else case
+            call = Call(kernel, inputs.build(case, setup.device), setup.observer)
             wanted = DIFFERENTIABLE if kernel.gradients is None else kernel.gradients
             has_backward = "dout" in call.tensors() and wanted
             leaves = tuple(x for x in wanted if x in call.tensors() and has_backward)
             for direction in ("forward", "backward")[: 1 + bool(leaves)]:
                 self.passes.append(Pass(call, direction, call.arguments, leaves))
             return
-        with contextlib.ExitStack() as stack:
-            stack.callback(RECORD.reset, RECORD.set(self._note))
-            selection = selection_of(failure.trial)
-            if not check.check_case(kernel, failure.case, device, failure.fits, selection).failed:
-                raise InputError("the case did not fail again, so there is nothing to write")
+        recorded = setup._replace(observer=setup.observer._replace(on_pass=self._note))
+        if not check.check_case(recorded, case, selection_of(failure.trial, failure.fits)).failed:
+            raise InputError("the case did not fail again, so there is nothing to write")
         self.passes = [  # a backward pass that the kernel declined would end the script
             each
             for each in self.passes
@@ -61,10 +59,11 @@ class Recording:
         self.passes.append(Pass(call, direction, copies, tuple(call.leaves)))
 
     def first_wrong(self, calls: Sequence[Call]) -> tuple[Call, str, Measurement, Tensor]:
-        """With its first tensor at fault, what was measured of that, and its sigmas."""
-        judge = check.judge_of(self._kernel)
+        """Return the first wrong call, its first tensor at fault, its measurement and sigmas."""
+        kernel, observer = self._setup.kernel, self._setup.observer
+        judge = check.judge_of(kernel)
         for call, got in [(x, copied(x.results())) for x in calls]:
-            call.problem = dropout.with_keep(self._kernel, call.problem)
+            call.problem = dropout.with_keep(kernel, call.problem, observer)
             expectation = judge.expect(without_unused_backward(call.problem, got))
             if name := (result := judge.verdict(call.problem, got, expectation)).tensor:
                 return call, name, result.measurements[name], expectation.tensors[name].sigma

@@ -1,18 +1,21 @@
 """Attention in float64 as a few lines of plain torch, with only the features that a case has."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.calling.call import GRADIENT_NAMES, Call
+from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.storage import Storage
 from attncheck.properties.script.data import Data
-
-_LEAVES = {gradient: name for name, gradient in GRADIENT_NAMES.items()}
+from attncheck.reference.band import Band
+from attncheck.reference.features import features_in
+from attncheck.reference.features.feature import ScoreFunction, Script
+from attncheck.reference.tensors import DIFFERENTIABLE, GRADIENTS, RESULTS
 
 
 def reference(kernel: Kernel, call: Call, tensor: str, data: Data) -> str:
-    """It defines `queries(x, b)`, `keys(x, b)` and `expected(b)`, of the arguments in `given`."""
+    """Return code that defines `queries(x, b)`, `keys(x, b)` and `expected(b)` from `given`."""
     case, translation = call.problem.case, call.translation
     parts = [
         f"lengths_q, lengths_k = {_listed(case.lengths_q)}, {_listed(case.lengths_k)}",
@@ -25,9 +28,9 @@ def reference(kernel: Kernel, call: Call, tensor: str, data: Data) -> str:
 
 
 def taken(call: Call, tensor: str, of: str) -> str:
-    """An expression for sequence `b` of a result as the kernel gave it."""
+    """Return an expression for sequence `b` of a result as the kernel gave it."""
     if tensor != "lse":
-        return f"{'keys' if tensor in ('dk', 'dv') else 'queries'}({of}, b)"
+        return f"{'keys' if RESULTS[tensor].side == 'k' else 'queries'}({of}, b)"
     if call.translation.queries.flat:
         return f"queries({of}.T[..., None], b)"
     return f"{of}[b, :, : lengths_q[b], None].double()"
@@ -80,9 +83,9 @@ def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]
             yield f'scales = given["{name}_page_descale"][{_pages(call)}]'
             each_key = f"repeat_interleave({case.page_size}, 1)[:, : lengths_k[b], None]"
             yield f"{name} = {name} * scales.T.{each_key}"
-    yield from (f'{x} = given["{x}"].double()' for x in ("bias", "sink_logits") if x in tensors)
-    if tensor in _LEAVES:
-        yield f"{_LEAVES[tensor]} = leaf = {_LEAVES[tensor]}.detach().requires_grad_()"
+    yield from (f'{x} = given["{x}"].double()' for x in DIFFERENTIABLE[3:] if x in tensors)
+    if tensor in GRADIENTS:
+        yield f"{GRADIENTS[tensor]} = leaf = {GRADIENTS[tensor]}.detach().requires_grad_()"
     if case.shared_kv:
         yield f"v = k[..., : {case.value_dim}]"
     yield f"scores = q @ k{each_head}.mT * {case.softmax_scale!r}"
@@ -104,10 +107,10 @@ def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]
     if case.sink_logits:
         yield "weights = weights[..., :-1]"
     if (keep := call.problem.keep) is not None:
-        keep = call.translation.regrouped("mask", keep) if kernel.interleaved else keep
+        keep = call.translation.regrouped("keep", keep) if kernel.interleaved else keep
         yield "# The weights that the kernel kept, read from its output with Q = 0 and one-hot V."
         yield f"keep = {data.compact('keep', keep)}[b, :, : lengths_q[b], : lengths_k[b]]"
-        yield f"weights = weights * keep / (1 - {case.dropout_p!r})"
+        yield f"weights = weights * keep / {case.keep_p!r}"
     yield f"out = weights @ v{each_head}"
     if tensor == "out":
         yield "return out"
@@ -118,30 +121,18 @@ def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]
 def _scores(call: Call, each_head: str) -> Iterator[str]:
     case, tensors = call.problem.case, call.tensors()
     part = f".expand({case.batch}, -1, -1, -1)[b, :, : lengths_q[b], : lengths_k[b]]"
-    if case.softcap is not None:
-        yield f"scores = {case.softcap!r} * torch.tanh(scores / {case.softcap!r})"
-    if "bias" in tensors:
-        yield f"scores = scores + bias{part}"
-    right, left, hidden = 0 if case.causal else case.window_right, case.window_left, []
-    if right is not None or left is not None or case.alibi or "topk_indices" in tensors:
+    pieces = Script(tensors, part, each_head)
+    features = sorted(features_in(call.problem), key=lambda x: not isinstance(x, ScoreFunction))
+    lines = [line for feature in features for line in feature.script(case, pieces)]
+    (_, left, right, sinks, _), hidden = Band.of(case), []
+    if right is not None:
+        hidden.append(f"j > i + {right}" if right else "j > i")
+    if left is not None:
+        hidden.append(f"(j < i - {left}) & (j >= {sinks})" if sinks else f"j < i - {left}")
+    lines += [f"scores = scores.masked_fill({each}, -torch.inf)" for each in hidden]
+    if re.search(r"\b[ij]\b", "\n".join(lines)):
         yield "i = torch.arange(lengths_q[b], device=device)[:, None]"
         yield "j = torch.arange(lengths_k[b], device=device)"
         if case.align == "bottom_right":
             yield "i = i + lengths_k[b] - lengths_q[b]  # the last query stands at the last key"
-    if case.alibi:
-        yield 'scores = scores - given["alibi_slopes"].double()[:, None, None] * (i - j).abs()'
-    if right is not None:
-        hidden.append(f"j > i + {right}" if right else "j > i")
-    if left is not None:
-        hidden.append(
-            f"(j < i - {left}) & (j >= {case.sink_tokens})"
-            if case.sink_tokens
-            else f"j < i - {left}"
-        )
-    if "mask" in tensors:
-        hidden.append(f'~given["mask"]{part}')
-    if "topk_indices" in tensors:
-        hidden.append(
-            f'(given["topk_indices"][b, :, : lengths_q[b], :, None] != j).all(2){each_head}'
-        )
-    yield from (f"scores = scores.masked_fill({each}, -torch.inf)" for each in hidden)
+    yield from lines

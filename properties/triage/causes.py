@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.triage.shrink import changed, shrink
+from attncheck.properties.family import CHECKS
+from attncheck.properties.triage.shrink import shrink
 from attncheck.properties.verdict.precision import common
 from attncheck.properties.verdict.result import UNREPEATED, Result
 from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.case import Case
-from attncheck.reference.features import FEATURES, features_of, without
+from attncheck.reference.base_case import BaseCase, features_of
 
 # What went wrong, where, and under which property.
 Symptom = tuple[str | None, str | None, str | None]
@@ -56,21 +56,21 @@ class Causes:
     def __init__(
         self,
         kernel: Kernel,
-        check: Callable[[Case, Result], Result],
+        check: Callable[[BaseCase, Result], Result],
         found: list[Cause],
     ) -> None:
         self._kernel, self._check, self.found = kernel, check, found
 
     def plainest(self, failure: Result) -> Result:
-        """On extreme values a loose arithmetic excuses anything, so try plain ones too."""
+        """Return the failure on plain values if it is wrong there. Extreme ones excuse anything."""
         if failure.kind != "imprecise" or {*likely_arithmetics(self.found)} & {*failure.fits}:
             return failure
-        plain = changed(self._kernel, failure.case, {"values": "normal", "scale": None})
+        plain = self._kernel.changed(failure.case, {"values": "normal", "scale": None})
         result = self._check(plain, failure) if plain else failure
         return result if result.kind == "wrong" and result.failed else failure
 
     def explaining(self, failure: Result) -> Cause | None:
-        """The cause that accounts for a failure. One that does not repeat accounts for none."""
+        """Return the cause that accounts for a failure. One that does not repeat never does."""
         for cause in self.found:
             if cause.example.repeats not in UNREPEATED and self._explains(cause, failure):
                 if cause.fits and failure.fits:
@@ -99,19 +99,19 @@ class Causes:
         return any(_echoes(each, cause.example) for each in self.found if each is not cause)
 
     def _is_blend(self, cause: Cause) -> bool:
-        """Two faults in one case can give a symptom that neither gives alone."""
+        """Return whether two other faults give it together, in a form that neither gives alone."""
         needs = features_of(cause.example.case)
         wrong = (x.example for x in self.found if x.example.kind == "wrong" and not x.example.trial)
         parts = [features for x in wrong if (features := features_of(x.case)) < needs]
         return cause.example.kind == "wrong" and bool(needs) and set().union(*parts) == needs
 
-    def _reproduce(self, case: Case, failure: Result) -> Result | None:
+    def _reproduce(self, case: BaseCase, failure: Result) -> Result | None:
         result = self._check(case, failure)
         same = result.failed and symptom(result) == symptom(failure)
         return result if same and set(result.fits) >= set(failure.fits) else None
 
     def _explains(self, cause: Cause, failure: Result) -> bool:
-        """Whether the failure stays when it has only the features that the cause needs."""
+        """Return whether the failure stays when it has only the features that the cause needs."""
         if _echoes(cause, failure):
             return True
         if failure.kind == "imprecise":
@@ -124,16 +124,16 @@ class Causes:
             case = failure.case
             if shown != symptom(failure) or not needs <= features_of(case):
                 continue
-            for feature in FEATURES:
-                if feature not in needs and feature in features_of(case):
-                    case = changed(self._kernel, case, without(case, feature)) or case
+            removals = CHECKS[self._kernel.op].removals
+            for name in filter((features_of(case) - needs).__contains__, removals(case)):
+                case = self._kernel.changed(case, removals(case).get(name, {})) or case
             if case == failure.case or self._reproduce(case, failure):
                 return True
         return False
 
 
 def _echoes(cause: Cause, failure: Result) -> bool:
-    """Whether it may be the cause's fault, seen faintly or from another side.
+    """Return whether it may be the cause's fault, seen faintly or from another side.
 
     A result that is only slightly wrong looks like a lack of accuracy. And a fault that the
     comparison of values finds in one case is found by some trial in another.

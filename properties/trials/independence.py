@@ -164,7 +164,8 @@ def _reseeded(bit: int, checked: CheckedCase) -> Result | None:
         raise NotApplicable
     keys, other = min(case.max_k, case.value_dim), case.replace(seed=case.seed ^ (1 << bit))
     first = _fates(checked, problem.keep[..., :keys])
-    keep = dropout.recover_keep(checked.kernel, dataclasses.replace(problem, case=other), keys)
+    reseeded = dataclasses.replace(problem, case=other)
+    keep = dropout.recover_keep(checked.kernel, reseeded, checked.observer, keys)
     if evidence := _dependence(first, _fates(checked, keep), case.dropout_p):
         seeds = f"seeds {case.seed} and {other.seed}"
         message = f"The dropout masks of {seeds} are not independent.\n{evidence}"

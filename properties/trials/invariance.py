@@ -35,7 +35,7 @@ def _pick(checked: CheckedCase, label: str, count: int) -> int:
 
 
 def _run_with_loud(checked: CheckedCase, keys: Tensor, factor: float) -> Got:
-    """With other, larger K and V at `keys`, which is broadcastable to (batch, heads_kv, keys)."""
+    """Run with larger K and V at `keys`, which is broadcastable to (batch, heads_kv, keys)."""
     problem, case = checked.problem, checked.case
     if Roundings(checked.kernel.arithmetic, case).prescaled:
         factor = -1.0  # its 16-bit scores or scaled keys would overflow
@@ -48,7 +48,7 @@ def _run_with_loud(checked: CheckedCase, keys: Tensor, factor: float) -> Got:
     noise = Noise(case.seed, checked.device).normal("loud", problem.v.shape[2:]).float()
     v = replaced(problem.v, noise * (1 if case.shared_kv else _LOUD_VALUES))
     loud = with_values(dataclasses.replace(problem, k=k), v)
-    return checked.call(loud).run(backward=not case.dropout_p)  # which would raise dP further
+    return checked.call(loud).run(backward=not checked.is_random)  # which would raise dP further
 
 
 def _only_where(checked: CheckedCase, got: Got, where: dict[str, Tensor]) -> Got:
@@ -98,9 +98,9 @@ def _others(axis: str, checked: CheckedCase) -> Result | None:
 def _stored_otherwise(
     field: str, options: Callable[[Case], list[Any]], checked: CheckedCase
 ) -> Result | None:
-    """A dropout mask may depend on the storage, so this, like the trials below, needs none."""
+    """Make the same call with that field changed. The results must not depend on it."""
     case = checked.case
-    require(not case.dropout_p and (values := options(case)))
+    require(not checked.is_random and (values := options(case)))
     turn = _pick(checked, field, len(values))
     other = checked.varied(*({field: each} for each in values[turn:] + values[:turn]))
     got = checked.call(dataclasses.replace(checked.problem, case=other)).run()
@@ -111,7 +111,7 @@ def _stored_otherwise(
 
 
 def _shared_prefix(checked: CheckedCase) -> Result | None:
-    """Two sequences begin with one page, as under prefix caching."""
+    """Let two sequences begin with one page, as under prefix caching."""
     problem, case = checked.problem, checked.case
     whole = [n for n, length in enumerate(case.lengths_k) if length >= case.page_size]
     require(case.paging != "none" and len(whole) > 1 and case.fp8_scale != "page")
@@ -133,7 +133,7 @@ def _shared_prefix(checked: CheckedCase) -> Result | None:
 def _alone(checked: CheckedCase) -> Result | None:
     case = checked.case
     lengths = enumerate(zip(case.lengths_q, case.lengths_k, strict=True))
-    require(case.batch > 1 and not case.dropout_p)
+    require(case.batch > 1 and not checked.is_random)
     require(whole := [number for number, both in lengths if all(both)])
     chosen = whole[_pick(checked, "alone", len(whole))]
     alone = part(checked, slice(chosen, chosen + 1), ALL, ALL, {"varlen": "none"}, {})
@@ -141,20 +141,16 @@ def _alone(checked: CheckedCase) -> Result | None:
     return checked.unchanged(got, f"with sequence {chosen} in a call of its own")
 
 
-def _has_diagonal(case: Case) -> bool:
-    return case.window_left is not None or case.window_right is not None or case.alibi
-
-
 _FORWARD: dict[str, Any] = {"grad": False, "layout_do": "contiguous"}
 
 
 def _decode(checked: CheckedCase) -> Result | None:
     case, last, keys = checked.case, checked.case.max_q - 1, ALL
-    require(last and not case.ragged_q and not case.dropout_p)
+    require(last and not case.ragged_q and not checked.is_random)
     if case.align != "top_left" and checked.kernel.choices.allows("align", "bottom_right"):
         changes: dict[str, Any] = {"align": "bottom_right"}
     else:  # the query loses its place, so the keys end where it stood
-        require(not _has_diagonal(case))
+        require(not case.has_diagonal)
         changes, keys = {"causal": False}, slice(last + 1) if case.causal else ALL
     step = part(checked, ALL, slice(last, None), keys, changes | _FORWARD, changes)
     got = put_back(checked.got, checked.call(step).run(backward=False), 0, last)
@@ -162,10 +158,10 @@ def _decode(checked: CheckedCase) -> Result | None:
 
 
 def _first_query(checked: CheckedCase) -> Result | None:
-    """Aligned top-left, it is the first query that keeps its place when it is alone."""
+    """Run the first query alone. Aligned top-left, it is the one that keeps its place."""
     case = checked.case
     is_top_left = (case.align or checked.kernel.align) == "top_left"
-    require(case.max_q > 1 and is_top_left and not case.dropout_p)
+    require(case.max_q > 1 and is_top_left and not checked.is_random)
     changes = {"align": "top_left"}
     step = part(checked, ALL, slice(1), ALL, changes | _FORWARD, changes)
     got = put_back(checked.got, checked.call(step).run(backward=False), 0, 0)
@@ -173,9 +169,9 @@ def _first_query(checked: CheckedCase) -> Result | None:
 
 
 def _halves(checked: CheckedCase) -> tuple[Problem, Problem]:
-    """Every query sees all of the first half, as far as causality goes. The second has the sink."""
+    """Split the keys. Causality hides none of the first half, and the second has the sink."""
     case = checked.case
-    require("lse" in checked.got and not _has_diagonal(case) and not case.dropout_p)
+    require("lse" in checked.got and not case.has_diagonal and not checked.is_random)
     room = [
         k - (q if case.causal else 1) for q, k in zip(case.lengths_q, case.lengths_k, strict=True)
     ]

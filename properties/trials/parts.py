@@ -1,6 +1,7 @@
 """Some sequences, queries and keys of a problem, as a problem of their own."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from attncheck.properties.checked_case import CheckedCase, require
 from attncheck.properties.verdict.judge import Got
-from attncheck.reference.problem import Problem
+from attncheck.reference.features import FEATURES
+from attncheck.reference.problem import INPUTS, Problem
+from attncheck.reference.tensors import RESULTS
 
 ALL = slice(None)
 
@@ -16,7 +19,7 @@ ALL = slice(None)
 def part(
     checked: CheckedCase, sequences: slice, queries: slice, keys: slice, *options: dict[str, Any]
 ) -> Problem:
-    """The first of the `options` that is allowed changes the case further."""
+    """Return that part. The first of the `options` that is allowed changes its case further."""
     problem, case = checked.problem, checked.case
     lengths_q, lengths_k = (
         tuple(len(range(length)[some]) for length in lengths[sequences])
@@ -27,40 +30,31 @@ def part(
     keys = slice(first_key, first_key + max(lengths_k))
     sizes = {"batch": len(lengths_q), "seq_q": lengths_q, "seq_k": lengths_k}
     smaller = checked.varied(*(sizes | each for each in options))
-    require(case.mask != "topk" or lengths_k == case.lengths_k[sequences])
+    along = {"batch": sequences, "row": queries, "key": keys}
 
-    def cut(tensor: Tensor | None, *slices: slice) -> Any:
-        if tensor is None:
-            return None
-        return tensor[
-            tuple(x if n > 1 else ALL for x, n in zip(slices, tensor.shape, strict=False))
-        ]
+    def cut(tensor: Tensor, slices: Iterable[slice]) -> Tensor:
+        return tensor[tuple(x if n > 1 else ALL for x, n in zip(slices, tensor.shape, strict=True))]
 
     pages = ALL
     if case.fp8_scale == "page":
         require(first_key % case.page_size == 0 and smaller.fp8_scale == "page")
         pages = slice(first_key // case.page_size, -(-keys.stop // case.page_size))
-    rowed, keyed = (sequences, ALL, queries), (sequences, ALL, keys)
-    return dataclasses.replace(
-        problem,
-        case=smaller,
-        q=cut(problem.q, *rowed),
-        k=cut(problem.k, *keyed),
-        v=cut(problem.v, *keyed),
-        dout=cut(problem.dout, *rowed) if smaller.grad else None,
-        descales={x: cut(each, sequences, ALL, pages) for x, each in problem.descales.items()},
-        mask=cut(problem.mask, *rowed, keys),
-        bias=cut(problem.bias, *rowed, keys),
-        topk_indices=cut(problem.topk_indices, *rowed),
-        sink_logits=problem.sink_logits if smaller.sink_logits else None,
-    )
+    parts: dict[str, Any] = {}
+    for name, spec in INPUTS.items():
+        if (tensor := getattr(problem, name)) is not None:
+            require("index" not in spec.axes or lengths_k == case.lengths_k[sequences])
+            parts[name] = cut(tensor, (along.get(axis, ALL) for axis in spec.axes))
+    parts |= {x.tensor: None for x in FEATURES if x.tensor and not x.is_on(smaller)}
+    parts["descales"] = {x: cut(y, (sequences, ALL, pages)) for x, y in problem.descales.items()}
+    parts["dout"] = parts.get("dout") if smaller.grad else None
+    return dataclasses.replace(problem, case=smaller, **parts)
 
 
 def put_back(whole: Got, got: Got, sequence: int, query: int) -> Got:
-    """The whole problem's results, with a part's where it began at that sequence and query."""
+    """Return the whole results, with a part's put in from that sequence and query on."""
     merged = {}
-    for name in got.keys() & whole.keys() - {"dbias", "dsink"}:
-        first, (batch, _, length, _) = 0 if name in ("dk", "dv") else query, got[name].shape
+    for name in (x for x in got if x in whole and RESULTS[x].side):
+        first, (batch, _, length, _) = query * (RESULTS[name].side == "q"), got[name].shape
         merged[name] = whole[name].clone(memory_format=torch.contiguous_format)
         merged[name][sequence : sequence + batch, :, first : first + length] = got[name]
     return merged

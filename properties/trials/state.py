@@ -3,26 +3,24 @@
 import dataclasses
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import torch
 
 from attncheck.properties import inputs
-from attncheck.properties.calling.call import RECORD, WATCH, Call
+from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import bytes_of
 from attncheck.properties.calling.raised import headline
 from attncheck.properties.checked_case import CheckedCase, Trial, require
 from attncheck.properties.verdict.judge import copied
 from attncheck.properties.verdict.result import Result
+from attncheck.reference.base_case import Changes
 from attncheck.reference.case import Case
-from attncheck.reference.fields import ALIGNMENTS, LAYOUT_FIELDS, write_value
+from attncheck.reference.features import BY_FIELD
+from attncheck.reference.fields import LAYOUT_FIELDS, write_value
 from attncheck.reference.formats import DTYPES
 from attncheck.reference.wording import count
 
-Changes = dict[str, Any]
-
 _REPEATS = 3  # of a kernel that declares that it is deterministic
-_MOST_DROPOUT_CALLS = 8
 
 
 def _repeat(checked: CheckedCase) -> Result | None:
@@ -49,7 +47,7 @@ def _repeat(checked: CheckedCase) -> Result | None:
 
 
 def _lengths(case: Case) -> list[Changes]:
-    """Other lengths, in tensors of the same shapes."""
+    """Return changes to other lengths that fit tensors of the same shapes."""
     queries, keys = case.lengths_q, case.lengths_k
     options: list[Changes] = [{"seq_q": queries[::-1], "seq_k": keys[::-1]}]
     if case.varlen == "packed" and case.batch > 1 and queries[0] and keys[0]:
@@ -60,36 +58,14 @@ def _lengths(case: Case) -> list[Changes]:
     return options
 
 
-def _either(field: str, *values: Any) -> Callable[[Case], list[Changes]]:
-    return lambda case: [{field: each} for each in values]
-
-
-def _width(field: str) -> Callable[[Case], list[Changes]]:
-    return lambda case: [{field: each} for each in (case.max_k // 3, 1, 0, None)]
-
-
 def _layouts(field: str, case: Case) -> list[Changes]:
     is_used = case.has_gradients or field != "layout_do"
     return [{field: each} for each in ("contiguous", "transposed") if is_used]
 
 
 _ATTRIBUTES: dict[str, Callable[[Case], list[Changes]]] = {
-    "scale": _either("scale", 0.3, None, 0.1),
-    "causal": _either("causal", True, False),
-    "align": _either("align", *ALIGNMENTS),
-    "window-left": _width("window_left"),
-    "window-right": _width("window_right"),
-    "sink-tokens": lambda x: _either("sink_tokens", 4, 0)(x) * (x.window_left is not None),
-    "sink-logits": _either("sink_logits", True, False),
-    "softcap": _either("softcap", 5.0, None, 30.0),
-    "alibi": _either("alibi", True, False),
-    "mask": _either("mask", "none", "random"),
-    "bias": _either("bias", "none", "normal"),
-    "dropout": lambda x: [
-        {"dropout_p": p} for p in (0.5, 0.1, 0) if x.max_k <= _MOST_DROPOUT_CALLS * x.value_dim
-    ],
-    "splits": _either("num_splits", 2, 1),
-    "dtype": _either("dtype", *DTYPES),
+    **{x.name or x.field.replace("_", "-"): x.toggles for x in BY_FIELD.values() if x.toggled},
+    "dtype": lambda x: [{"dtype": each} for each in DTYPES],
     "lengths": _lengths,
     # One size is another, though the number of tiles mostly stays.
     "keys": lambda x: [{"seq_k": x.max_k + 1}, dict.fromkeys(("seq_q", "seq_k"), x.max_k + 1)],
@@ -105,7 +81,7 @@ def _difference(first: Case, second: Case) -> str:
 
 
 def _sibling(options: Callable[[Case], list[Changes]], checked: CheckedCase) -> Result | None:
-    """The other call comes between the two passes of this one, as another layer's would."""
+    """Make another call between the two passes of this one, as another layer would."""
     problem = inputs.build(checked.varied(*options(checked.case)), checked.device)
     first, second = checked.call(), checked.call(problem)
     first.forward()
@@ -120,7 +96,7 @@ def _sibling(options: Callable[[Case], list[Changes]], checked: CheckedCase) -> 
 
 
 def _renewed(checked: CheckedCase) -> tuple[Call, Call]:
-    """This case's call, and one whose tensors differ from its only in their contents."""
+    """Return this case's call, and one whose tensors differ from its only in their contents."""
     case = checked.case
     reseeded = {"seed": case.seed ^ 1}
     other = checked.varied(reseeded | _lengths(case)[0], reseeded)
@@ -151,7 +127,7 @@ def _contents(checked: CheckedCase) -> Result | None:
 
 def _graph(checked: CheckedCase) -> Result | None:
     require(checked.kernel.cuda_graphs and checked.device.type == "cuda")
-    require(not checked.case.dropout_p)  # a graph keeps the seed, or moves on, as its library likes
+    require(not checked.is_random)  # a graph keeps the seed, or moves on, as its library likes
     first, second = _renewed(checked)
     graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(checked.device)
     stream.wait_stream(torch.cuda.current_stream())
@@ -169,8 +145,8 @@ def _graph(checked: CheckedCase) -> Result | None:
             cause = error.__context__ or error
             return checked.failure("error", f"{headline(cause)}\nThat was in a graph's capture.")
     _refill(first, second)
-    RECORD.get()(second, "replay")
-    with WATCH.get()():
+    checked.observer.on_pass(second, "replay")
+    with checked.observer.around_pass():
         graph.replay()
         torch.cuda.synchronize()
     second.given = first.given
@@ -180,7 +156,7 @@ def _graph(checked: CheckedCase) -> Result | None:
 
 @cache
 def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all, since cuBLAS keeps a workspace for each."""
+    """Return the one stream for all captures, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)
 
 

@@ -7,11 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attncheck.properties.calling.call import GRADIENT_NAMES, Call
+from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import ALIGNMENT
 from attncheck.properties.checked_case import CheckedCase, Trial, require
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.noise import Noise
+from attncheck.reference.problem import INPUTS
+from attncheck.reference.tensors import GRADIENT_NAMES
 
 
 def _corner_of_a_larger_one(tensor: Tensor, filler: float) -> Tensor:
@@ -25,16 +27,16 @@ def _corner_of_a_larger_one(tensor: Tensor, filler: float) -> Tensor:
 def _sliced(names: tuple[str, ...], checked: CheckedCase) -> Result | None:
     require(checked.kernel.choices.allows("layout_q", "sliced"))  # its strides are free
     call = checked.call()
-    require(given := {name: x for name, x in call.tensors().items() if name in names})
+    require(given := {name: x for name in names if (x := call.tensors().get(name)) is not None})
     for name, tensor in given.items():
         call.arguments[name] = _corner_of_a_larger_one(tensor, 0 if name == "block_table" else 2)
     return checked.unchanged(call.run(), f"with {' and '.join(given)} sliced from a larger tensor")
 
 
 def _wider_table(checked: CheckedCase) -> Result | None:
-    """A server sizes its table for the longest sequence that it may ever meet."""
+    """Add spare columns, since a server sizes its table for the longest sequence it may meet."""
     case = checked.case
-    require(case.paging == "block_table" and not case.dropout_p)
+    require(case.paging == "block_table" and not checked.is_random)
     require(case.mask == case.bias == "none")  # their width would no longer be the table's
     call = checked.call()
     table = call.arguments["block_table"]
@@ -44,23 +46,25 @@ def _wider_table(checked: CheckedCase) -> Result | None:
 
 def _one_gradient(checked: CheckedCase) -> Result | None:
     require(names := [name for name in "qkv" if GRADIENT_NAMES[name] in checked.got])
-    require(not checked.case.dropout_p)  # a kernel may draw its mask otherwise
+    require(not checked.is_random)
     name = names[Noise(checked.case.seed, checked.device).pick("gradient", len(names))]
-    got = Call(dataclasses.replace(checked.kernel, gradients=(name,)), checked.problem).run()
+    kernel = dataclasses.replace(checked.kernel, gradients=(name,))
+    got = Call(kernel, checked.problem, checked.observer).run()
     require(GRADIENT_NAMES[name] in got)
     return checked.unchanged(got, f"when only {name} required a gradient")
 
 
 def _inference(checked: CheckedCase) -> Result | None:
-    """Libraries choose other kernels when nothing is kept for backward."""
-    require(checked.got.keys() - {"out", "lse"} and not checked.case.dropout_p)
+    """Ask for no gradient. Libraries choose other kernels when nothing is kept for backward."""
+    require(checked.got.keys() - {"out", "lse"} and not checked.is_random)
     case = checked.varied({"grad": False, "layout_do": "contiguous"})
     got = checked.call(dataclasses.replace(checked.problem, case=case, dout=None)).run()
     return checked.unchanged(got, "when no input required a gradient")
 
 
+_BY_ROW = tuple(name for name, spec in INPUTS.items() if "row" in spec.axes and not spec.side)
 TRIALS = {
-    "views:masks": Trial(partial(_sliced, ("mask", "bias", "topk_indices")), 1),
+    "views:masks": Trial(partial(_sliced, _BY_ROW), 1),
     "views:table": Trial(partial(_sliced, ("block_table",)), 0.4),
     "views:wide-table": Trial(_wider_table, 0.6),
     "one-gradient": Trial(_one_gradient, 0.4),

@@ -18,38 +18,40 @@ from attncheck.properties.verdict.result import Result, explain
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.expected import Expectation, Expected
+from attncheck.reference.features import FEATURES
 from attncheck.reference.problem import Problem
+from attncheck.reference.tensors import RESULTS
 
 Got = Mapping[str, Tensor]  # results by name, shaped as the reference's are
 
 
 @dataclass(frozen=True)
 class Judge:
-    """Of one kernel's results, wherever they came from."""
+    """It judges one kernel's results, wherever they came from."""
 
     name: str
     arithmetic: Arithmetic
     empty_lse: float | None = None  # in natural log
     #: Looser arithmetics to try first on a failure.
     likely: Sequence[Arithmetic] = ()
-    reference: ExpectationSource = field(default_factory=ExpectationSource)
+    source: ExpectationSource = field(default_factory=ExpectationSource)
 
     def expect(self, problem: Problem) -> Expectation:
-        return self.declared(self.reference.quickest(problem, self.arithmetic), problem)
+        return self.declared(self.source.quickest(problem, self.arithmetic), problem)
 
     def declared(self, expectation: Expectation, problem: Problem) -> Expectation:
-        """With what this kernel says of rows that see nothing."""
+        """Return the expectation with the LSE that the kernel declares for empty rows."""
         if self.empty_lse is None or problem.sink_logits is not None:
             return expectation
         return _with_empty_lse(expectation, self.empty_lse)
 
     def fits(self, problem: Problem, got: Got) -> bool:
-        """For explaining a failure. Most answers are no, which only the plain path can give."""
-        expectation = self.declared(self.reference.plain(problem, self.arithmetic), problem)
+        """Return whether `got` passes. Most do not, and only the plain path may say so."""
+        expectation = self.declared(self.source.plain(problem, self.arithmetic), problem)
         return all(x.passed for x in measured(got, expectation, problem.case).values())
 
     def verdict(self, problem: Problem, got: Got, expectation: Expectation) -> Result:
-        """A pass, an uninformative pass, or a failure of the kind wrong, nan or imprecise."""
+        """Return a pass, an uninformative pass, or a failure of the kind wrong or nan."""
         found = measured(got, expectation, problem.case)
         result = partial(
             Result,
@@ -65,10 +67,8 @@ class Judge:
             return result(status="pass")
 
         name, first = failing[0], found[failing[0]]
-        in_empty_row = name in ("out", "lse", "dq") and bool(
-            expectation.empty_rows[first.index[:3]]
-        )
-        lines = [explain(name, first)]
+        in_empty_row = RESULTS[name].side == "q" and bool(expectation.empty_rows[first.index[:3]])
+        lines = [explain(name, RESULTS[name].axes, first)]
         if failing[1:]:
             lines.append(f"Also failing: {', '.join(failing[1:])}.")
         return result(
@@ -76,29 +76,30 @@ class Judge:
             kind="wrong" if math.isfinite(first.got) else "nan",
             tensor=name,
             message="\n".join(lines),
-            heat_map=heat_map(name, got[name], expectation.tensors[name], first.index),
+            heat_map=heat_map(RESULTS[name], got[name], expectation.tensors[name], first.index),
             in_empty_row=in_empty_row,
         )
 
     def as_imprecise(self, failure: Result, problem: Problem, got: Got) -> Result:
-        """The failure, as merely imprecise if a looser arithmetic accounts for it."""
+        """Return the failure, as merely imprecise if a looser arithmetic accounts for it."""
         if failure.in_empty_row or any(math.isinf(x.worst) for x in failure.measurements.values()):
             return failure
 
         def fits(arithmetic: Arithmetic) -> bool:
             return dataclasses.replace(self, arithmetic=arithmetic).fits(problem, got)
 
-        fitting = precision.fitting(self.arithmetic, problem.case, fits, self.likely)
+        in_use = {x.shortcut: x.is_on(problem.case) for x in FEATURES if x.shortcut}
+        fitting = precision.fitting(self.arithmetic, problem.case, fits, self.likely, in_use)
         return dataclasses.replace(failure, kind="imprecise", fits=fitting) if fitting else failure
 
 
 def copied(got: Got) -> Got:
-    """A kernel may reuse the memory of its results in its next call."""
+    """Return copies, since a kernel may reuse the memory of its results in its next call."""
     return {name: each.clone() for name, each in got.items()}
 
 
 def differing(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:
-    """The names of those that are not `torch.equal`. It waits for a GPU only once."""
+    """Return the names of those that are not `torch.equal`. It waits for a GPU only once."""
     if not pairs or any(a.is_cpu or a.shape != b.shape for a, b in pairs.values()):
         return [name for name, (a, b) in pairs.items() if not torch.equal(a, b)]
     differs = torch.stack([(a != b).any() for a, b in pairs.values()]).tolist()
@@ -106,7 +107,7 @@ def differing(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:
 
 
 def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measurement]:
-    """If any fails, the expectation is the plain one by the time this returns."""
+    """Measure each result. If any fails, the expectation becomes the plain one first."""
     found = measure_all({x: (got[x], y) for x, y in expectation.tensors.items() if x in got}, case)
     if all(each.passed for each in found.values()) or not expectation.confirm():
         return found
@@ -114,15 +115,9 @@ def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measur
 
 
 def _with_empty_lse(expectation: Expectation, declared: float) -> Expectation:
-    lse, empty, recompute_plain = (
-        expectation.tensors["lse"],
-        expectation.empty_rows,
-        expectation.recompute_plain,
-    )
+    lse, empty = expectation.tensors["lse"], expectation.empty_rows
     sigma = 2.0**-23 * abs(declared) if math.isfinite(declared) else 0
     lse = Expected(lse.value.masked_fill(empty, declared), lse.sigma.masked_fill(empty, sigma))
-    return Expectation(
-        expectation.tensors | {"lse": lse},
-        empty,
-        (lambda: _with_empty_lse(recompute_plain(), declared)) if recompute_plain else None,
-    )
+    plain = expectation.recompute_plain
+    recompute = (lambda: _with_empty_lse(plain(), declared)) if plain else None
+    return Expectation(expectation.tensors | {"lse": lse}, empty, recompute)

@@ -1,11 +1,11 @@
 """Measuring one result against its expected value."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attncheck.properties.verdict.error_sums import ErrorSums, error_sums, errors
 from attncheck.properties.verdict.measurement import (
-    AXES,
     HEAT_CELLS,
     HEAT_LEVELS,
     MEAN_LIMIT,
@@ -14,20 +14,25 @@ from attncheck.properties.verdict.measurement import (
     HeatMap,
     Measurement,
 )
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.expected import Expected
+from attncheck.reference.family import FAMILIES
+from attncheck.reference.tensors import TensorSpec
 
 
-def measure_all(results: dict[str, tuple[Tensor, Expected]], case: Case) -> dict[str, Measurement]:
+def measure_all(
+    results: dict[str, tuple[Tensor, Expected]], case: BaseCase
+) -> dict[str, Measurement]:
     return {
         name: _measurement(name, sums, results[name][1].value.shape, case)
         for name, sums in zip(results, error_sums(list(results.values())), strict=True)
     }
 
 
-def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: Case) -> Measurement:
+def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: BaseCase) -> Measurement:
     count = max(sums.live, 1)
-    slack = _independent_errors(name, int(sums.live_rows), shape[-1], case) ** -0.5
+    independent = FAMILIES[case.schema.op].independent_errors
+    slack = independent(case, name, int(sums.live_rows), shape[-1]) ** -0.5
     # LSE's sigma already adds its errors as if all had one sign, so its mean may use all of it.
     least_mean_limit = RMS_LIMIT if name == "lse" else MEAN_LIMIT
     return Measurement(
@@ -41,43 +46,28 @@ def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: Case) -> M
         rms_abs_error=sums.error_norm / count**0.5,
         max_abs_value=sums.largest_value,
         informative=sums.beyond_zero > 0,
-        index=_unravel(int(sums.place), shape),
+        index=tuple(map(int, np.unravel_index(int(sums.place), shape))),
         got=sums.got,
         expected=sums.expected,
         allowed=WORST_LIMIT * sums.sigma,
     )
 
 
-def heat_map(name: str, got: Tensor, expected: Expected, worst: tuple[int, ...]) -> HeatMap:
-    """Of the head that holds the worst element, or of all heads if each has one column."""
-    place = worst[: {"lse": 1, "dsink": 0}.get(name, 2)]
+def heat_map(spec: TensorSpec, got: Tensor, expected: Expected, worst: tuple[int, ...]) -> HeatMap:
+    """Map the errors of the head with the worst element, or of all heads if each has one column."""
+    place = worst[: max(len(spec.axes) - 2, 0)]
     z = errors(got[place], expected.at(place))[1].abs()
-    axes = AXES[name][len(place) :]
-    if name == "lse":
+    axes = spec.axes[len(place) :]
+    if z.dim() > len(axes):
         z = z[..., 0]
-    elif name == "dsink":
+    elif len(axes) == 1:
         z, axes = z[None], ("", *axes)
     levels = torch.bucketize(z.contiguous(), z.new_tensor(HEAT_LEVELS)) + z.isinf()
     size = [min(each, HEAT_CELLS) for each in z.shape]
     cells = torch.nn.functional.adaptive_max_pool2d(levels.float()[None], size)[0].int().tolist()
     return HeatMap(
-        place=", ".join(f"{axis} {n}" for axis, n in zip(AXES[name], place, strict=False)),
+        place=", ".join(f"{axis} {n}" for axis, n in zip(spec.axes, place, strict=False)),
         axes=(axes[0], axes[1]),
         shape=(z.shape[0], z.shape[1]),
         cells=" ".join("".join(map(str, row)) for row in cells),
     )
-
-
-def _independent_errors(name: str, rows: int, columns: int, case: Case) -> int:
-    """A low estimate. One weight's error moves a whole row, and one key's a whole column."""
-    if name == "lse":  # a key that dominates every row gives them all one error
-        columns = case.batch * case.heads_kv
-    return max(1, min(rows, columns, case.max_q, case.max_k))
-
-
-def _unravel(flat: int, shape: torch.Size) -> tuple[int, ...]:
-    index = []
-    for size in reversed(shape):
-        flat, position = divmod(flat, size)
-        index.append(position)
-    return tuple(reversed(index))

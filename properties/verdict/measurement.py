@@ -11,15 +11,6 @@ WORST_LIMIT = 5.0
 RMS_LIMIT = 1.0
 MEAN_LIMIT = 0.5
 
-AXES = {
-    "out": ("batch", "head", "row", "dim"),
-    "lse": ("batch", "head", "row"),
-    "dq": ("batch", "head", "row", "dim"),
-    "dk": ("batch", "KV head", "key", "dim"),
-    "dv": ("batch", "KV head", "key", "dim"),
-    "dbias": ("batch", "head", "row", "key"),
-    "dsink": ("head",),
-}
 # A heat map's digit counts how many of these an error exceeds, in sigmas. 9 is NaN or infinite.
 HEAT_LEVELS = (0.5, 1.0, 2.0, WORST_LIMIT, 10.0, 30.0, 100.0, 1000.0)
 HEAT_CELLS = 32

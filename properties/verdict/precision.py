@@ -1,7 +1,7 @@
 """Telling less accurate from wrong: which looser arithmetic would explain a kernel's errors?"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attncheck.reference.arithmetic import Arithmetic
@@ -31,12 +31,17 @@ def fitting(
     declared: Arithmetic,
     case: Case,
     fits: Callable[[Arithmetic], bool],
-    likely: Sequence[Arithmetic] = (),
+    likely: Sequence[Arithmetic],
+    in_use: Mapping[str, bool],
 ) -> tuple[Arithmetic, ...]:
-    """The looser arithmetics under which `fits` holds. Any of `likely` that do are enough."""
+    """Return the looser arithmetics under which `fits` holds. Any of `likely` that do are enough.
+
+    `in_use` says, of each shortcut that belongs to one feature, whether that feature is on.
+    """
     if found := tuple(filter(fits, likely)):
         return found
-    steps = [(key, value) for key, value in _SHORTCUTS if _loosens(declared, case, key, value)]
+    steps = [(key, value) for key, value in _SHORTCUTS if getattr(declared, key) != value]
+    steps = [(key, value) for key, value in steps if in_use.get(key, _matters(declared, case, key))]
     if not steps or not fits(dataclasses.replace(declared, **dict(steps))):
         return ()
     singles = (dataclasses.replace(declared, **{key: value}) for key, value in steps)
@@ -49,13 +54,9 @@ def fitting(
     return (dataclasses.replace(declared, **dict(steps)),)
 
 
-def _loosens(declared: Arithmetic, case: Case, key: str, value: Any) -> bool:
-    if getattr(declared, key) == value:
-        return False
+def _matters(declared: Arithmetic, case: Case, key: str) -> bool:
     if key == "matmul":
         return case.dtype == "fp32" and declared.matmul != "tf32"
-    if key == "fast_tanh":
-        return case.softcap is not None
     if key == "dequantised":
         return case.fp8 != "none" and case.dtype != "fp32"
     if key == "fp8_weight_scale":
@@ -66,7 +67,7 @@ def _loosens(declared: Arithmetic, case: Case, key: str, value: Any) -> bool:
 def common(
     declared: Arithmetic, first: Sequence[Arithmetic], second: Sequence[Arithmetic]
 ) -> tuple[Arithmetic, ...]:
-    """The arithmetics that fit two sets of cases, given those that fit each."""
+    """Return the arithmetics that fit two sets of cases, given those that fit each."""
 
     def steps(looser: Arithmetic) -> dict[str, Any]:
         return {
@@ -79,7 +80,7 @@ def common(
 
 
 def described(declared: Arithmetic, looser: Arithmetic) -> str:
-    """The shortcuts that the looser arithmetic takes."""
+    """Name the shortcuts that the looser arithmetic takes."""
     taken = (
         text
         for (key, value), text in _SHORTCUTS.items()
@@ -89,7 +90,7 @@ def described(declared: Arithmetic, looser: Arithmetic) -> str:
 
 
 def advice(declared: Arithmetic, fits: Sequence[Arithmetic]) -> str:
-    """What the errors match, and how to declare it."""
+    """Say what the errors match, and how to declare it."""
     lines = [f"The errors match {', or '.join(described(declared, each) for each in fits)}."]
     lines.append("A small fault, such as a scale that is slightly off, can look the same.")
     which = "that is how" if len(fits) == 1 else "one of these is how"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from attncheck.properties.selection import property_of
 from attncheck.properties.verdict.key_map import KeyMap
-from attncheck.properties.verdict.measurement import AXES, WORST_LIMIT, HeatMap, Measurement
+from attncheck.properties.verdict.measurement import WORST_LIMIT, HeatMap, Measurement
 from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 
 STATUSES = ("pass", "fail", "known", "declined", "uninformative", "oom")
 TESTED = ("pass", "fail", "known")
@@ -35,7 +35,7 @@ UNREPEATED = {
 @dataclass(frozen=True, kw_only=True)
 class Result:
     kernel: str
-    case: Case
+    case: BaseCase
     #: pass, fail, known (a failure that adiffs entries cover), declined (by the kernel),
     #: uninformative (zeros would pass), or oom.
     status: str
@@ -54,7 +54,7 @@ class Result:
     #: The one that failed. The measurements are then its own.
     trial: str | None = None
     #: The case that this trial gave the kernel, if it was another.
-    variant: Case | None = None
+    variant: BaseCase | None = None
     #: Sentences on what is wrong, as far as further calls showed it.
     diagnosis: tuple[str, ...] = ()
     key_map: KeyMap | None = None
@@ -68,6 +68,8 @@ class Result:
     misaligned: bool = False
     #: The names of the adiffs entries that cover a known failure.
     known: tuple[str, ...] = ()
+    #: One of them is a defect, and not a gap.
+    under_defect: bool = False
     #: "fused" or "shared", if the values passed against an expectation that came that way.
     reference: str | None = None
     #: Why the reference did not take its usual path or device.
@@ -90,7 +92,7 @@ class Result:
 
     @property
     def title(self) -> str:
-        """Of a failure."""
+        """The words in which a failure is announced."""
         return KINDS[str(self.kind)] + (f", found by the {self.broken} property" * bool(self.trial))
 
     @property
@@ -105,7 +107,7 @@ class Result:
 
 
 def replay_command(failure: Result, address: str | None, device: str) -> str:
-    """What runs the case again in a fresh process. `address` is the kernel's `--kernel` value."""
+    """Return what runs the case again. `address` is the kernel's `--kernel` value."""
     if address is None:
         return f"attncheck.check_case(kernel, {str(failure.case)!r}, device={device!r})"
     words = ["attncheck", "replay", str(failure.case), "--kernel", address, "--device", device]
@@ -116,9 +118,9 @@ def replay_command(failure: Result, address: str | None, device: str) -> str:
     return shlex.join(words)
 
 
-def explain(name: str, measured: Measurement) -> str:
-    """Where a failing tensor is worst, what it holds there, and what was allowed."""
-    place = ", ".join(f"{axis} {n}" for axis, n in zip(AXES[name], measured.index, strict=False))
+def explain(name: str, axes: tuple[str, ...], measured: Measurement) -> str:
+    """Say where a failing tensor is worst, what it holds there, and what was allowed."""
+    place = ", ".join(f"{axis} {n}" for axis, n in zip(axes, measured.index, strict=False))
     element = (
         f"{place}: got {measured.got:.7g}, expected {measured.expected:.7g}, "
         f"allowed ±{measured.allowed:.2g}"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attncheck.reference.band import Band
 from attncheck.reference.case import Case
 
 Positions = slice | Tensor  # along one axis, in rising order
@@ -24,7 +25,7 @@ class Block(NamedTuple):
     keys: Positions = EVERY
 
     def of(self, matrix: Tensor) -> Tensor:
-        """Its part of a mask or bias, which may be broadcast along either axis."""
+        """Return its part of a mask or bias, which may be broadcast along either axis."""
         return matrix[self._index(matrix)]
 
     def add_to(self, matrix: Tensor, term: Tensor) -> None:
@@ -49,49 +50,38 @@ def blocks(
     skips_keys: bool = True,
     block_rows: int | None = None,
 ) -> Iterator[Block]:
-    """They cover those rows once. A key that a block leaves out is hidden from all its rows."""
-    reach = _Reach(case)
+    """Yield blocks that cover those rows once. A key that one leaves out is hidden from it."""
+    band = Band.of(case)
+    reach, sinks = band.reach(), _whole_tiles(band.sinks)
+    width = len(reach) - 1 + sinks + 2 * SMALLEST_TILE
     if block_rows is None:
         scores = BLOCK_SCORES.get(device.type, BLOCK_SCORES["cuda"]) // (case.batch * case.heads_q)
         block_rows = scores // case.max_k
         if skips_keys and isinstance(rows, range):
             # The most for which rows * (width + rows) fits.
-            in_a_band = (math.isqrt(reach.width**2 + 4 * scores) - reach.width) // 2
-            block_rows = max(block_rows, min(in_a_band, max(reach.width, 128)))
+            in_a_band = (math.isqrt(width**2 + 4 * scores) - width) // 2
+            block_rows = max(block_rows, min(in_a_band, max(width, 128)))
         block_rows = max(block_rows, MIN_BLOCK_ROWS)
     for start in range(0, len(rows), block_rows):
         some = rows[start : start + block_rows]
         first, last = some[0], some[-1]
         whole = last - first + 1 == len(some)
+        ends = first + reach.start, last + reach.stop
         yield Block(
             slice(first, last + 1) if whole else torch.tensor(some, device=device),
-            reach.keys(first, last, device) if skips_keys else EVERY,
+            _keys_between(*ends, sinks, case.max_k, device) if skips_keys else EVERY,
         )
 
 
-class _Reach:
-    """Query i sees no key before i + `behind` but the sinks, and none after i + `ahead`."""
-
-    def __init__(self, case: Case) -> None:
-        shifts = {0}
-        if case.align != "top_left":
-            shifts = {k - q for q, k in zip(case.lengths_q, case.lengths_k, strict=True)}
-        far = case.max_q + case.max_k
-        left, right = case.window_left, 0 if case.causal else case.window_right
-        self._behind = min(shifts) - (far if left is None else left)
-        self._ahead = max(shifts) + (far if right is None else right)
-        self._sinks, self._keys = _whole_tiles(case.sink_tokens), case.max_k
-        self.width = self._ahead - self._behind + self._sinks + 2 * SMALLEST_TILE
-
-    def keys(self, first: int, last: int, device: torch.device) -> Positions:
-        stop = min(_whole_tiles(max(last + self._ahead + 1, 1)), self._keys)
-        start = min(max(first + self._behind, 0), stop - 1) // SMALLEST_TILE * SMALLEST_TILE
-        if start <= self._sinks:
-            return EVERY if stop == self._keys else slice(0, stop)
-        if not self._sinks:
-            return slice(start, stop)
-        parts = (0, self._sinks), (start, stop)
-        return torch.cat([torch.arange(*part, device=device) for part in parts])
+def _keys_between(low: int, high: int, sinks: int, keys: int, device: torch.device) -> Positions:
+    """Return the whole tiles that hold the sinks and the keys from `low` to before `high`."""
+    stop = min(_whole_tiles(max(high, 1)), keys)
+    start = min(max(low, 0), stop - 1) // SMALLEST_TILE * SMALLEST_TILE
+    if start <= sinks:
+        return EVERY if stop == keys else slice(0, stop)
+    if not sinks:
+        return slice(start, stop)
+    return torch.cat([torch.arange(*part, device=device) for part in ((0, sinks), (start, stop))])
 
 
 def _whole_tiles(keys: int) -> int:
@@ -124,7 +114,7 @@ class Sums(dict[str, Tensor]):
         self._keys = case.max_k
 
     def add(self, name: str, term: Tensor, keys: Positions = EVERY) -> None:
-        """With `keys`, the term is (batch, heads, those keys, n)."""
+        """Add to a total. With `keys`, the term is (batch, heads, those keys, n)."""
         if keys is EVERY:
             self[name] = self[name].add_(term) if name in self else term
             return

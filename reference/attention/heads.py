@@ -14,7 +14,7 @@ PART_ELEMENTS = 2**22
 
 
 def heads_at_once(case: Case) -> int:
-    """How many KV heads."""
+    """Return how many KV heads to compute at a time."""
     if case.bias != "none" and case.has_gradients and "h" not in case.bias_dims:
         return case.heads_kv  # they all add to one gradient
     rows = case.batch * case.group * max(case.max_q, case.max_k)
@@ -24,7 +24,7 @@ def heads_at_once(case: Case) -> int:
 
 
 def share(tensor: Tensor, first: int, stop: int, heads_kv: int) -> Tensor:
-    """What belongs to those KV heads, of a tensor that has query heads, KV heads or neither."""
+    """Return what belongs to those KV heads. The tensor has query heads, KV heads or neither."""
     axis = min(1, tensor.dim() - 1)
     each = tensor.shape[axis] // heads_kv
     return tensor.narrow(axis, first * each, (stop - first) * each) if each else tensor

@@ -4,11 +4,12 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from attncheck.reference.band import Band
 from attncheck.reference.case import Case
 
 
 def sampled_rows(case: Case) -> Sequence[int]:
-    """In rising order. They serve every sequence and head."""
+    """Return the rows to check, in rising order. They serve every sequence and head."""
     if case.sample_rows is None or case.sample_rows >= case.max_q:
         return range(case.max_q)
     # Each kind has its most telling rows first, and they take turns.
@@ -30,23 +31,22 @@ def _ends(case: Case) -> Iterator[int]:
 
 
 def _diagonals(case: Case) -> list[tuple[int, int]]:
-    """For each kind of sequence, the key at which query 0 stands, and the number of keys."""
-    lengths = sorted({*zip(case.lengths_q, case.lengths_k, strict=True)}, reverse=True)
-    return [(0 if case.align == "top_left" else k - q, k) for q, k in lengths]
+    """Return, for each kind of sequence, the key where query 0 stands and the number of keys."""
+    kinds = {*zip(case.lengths_q, case.lengths_k, Band.of(case).shifts, strict=True)}
+    return [(shift, keys) for _, keys, shift in sorted(kinds, reverse=True)]
 
 
 def _mask_edges(case: Case) -> Iterator[int]:
-    """Where a side of the window meets the first key, the last sink or the last key."""
-    right = 0 if case.causal else case.window_right
-    sides = [] if case.window_left is None else [-case.window_left]
-    sides += [] if right is None else [right]
+    """Yield the rows where a window's side meets the first key, the last sink or the last key."""
+    band = Band.of(case)
+    sides = [sign * x for sign, x in ((-1, band.left), (1, band.right)) if x is not None]
     for (shift, keys), side in itertools.product(_diagonals(case), sides):
         for key in (0, case.sink_tokens, keys - 1):
             yield from (key - side - shift + nudge for nudge in (0, -1, 1))
 
 
 def _tile_edges(case: Case) -> Iterator[int]:
-    """Both sides of the first and the last boundary of tiles of each size."""
+    """Yield both sides of the first and the last boundary of tiles of each size."""
     powers = range(4, case.max_q.bit_length())
     for size in (2**bit for bit in sorted(powers, key=lambda bit: abs(bit - 7))):
         for edge in ((case.max_q - 1) // size * size, size):
@@ -54,7 +54,7 @@ def _tile_edges(case: Case) -> Iterator[int]:
 
 
 def _split_edges(case: Case) -> Iterator[int]:
-    """Where the diagonal crosses into the next split of the keys, or the next eighth."""
+    """Yield the rows where the diagonal enters the next split of the keys, or the next eighth."""
     splits = case.num_splits if case.num_splits > 1 else 8
     for (shift, keys), split in itertools.product(_diagonals(case), range(1, splits)):
         edge = split * -(-keys // splits) - shift

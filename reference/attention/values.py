@@ -1,9 +1,10 @@
 """Attention and its gradients in float64, a block of query rows at a time.
 
-The order of operations: scale, soft cap, bias and ALiBi, mask, softmax with the sink logit in
+The order of operations: scale, score functions, score terms, mask, softmax with the sink logit in
 its denominator, dropout. A row that sees nothing gives 0, and its LSE is the sink logit or -inf.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,21 +12,11 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.attention.blocks import Block, ByRow, Positions, Sums, blocks
+from attncheck.reference.attention.grouped import fold_heads, over_keys
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.attention.sampling import sampled_rows
+from attncheck.reference.features.feature import ScoreFunction, ScoreTerm
 from attncheck.reference.problem import Problem
-
-
-def over_keys(weights: Tensor, keyed: Tensor) -> Tensor:
-    """(B, Hq, rows, n) @ (B, Hkv, n, m), each query head with its KV head."""
-    grouped = weights.reshape(*keyed.shape[:2], -1, weights.shape[3])
-    return (grouped @ keyed).view(*weights.shape[:3], -1)
-
-
-def over_queries(weights: Tensor, rowed: Tensor, heads_kv: int) -> Tensor:
-    """(B, Hq, rows, keys)^T @ (B, Hq, rows, m), summed over the query heads of each KV head."""
-    weights, rowed = (t.reshape(t.shape[0], heads_kv, -1, t.shape[3]) for t in (weights, rowed))
-    return weights.mT @ rowed
 
 
 @dataclass(frozen=True)
@@ -39,8 +30,8 @@ class Rows:
     v: Tensor
     visible: Tensor
     raw: Tensor  # scale * q.k
-    capped: Tensor
-    added: list[Tensor]  # bias and ALiBi, 0 where hidden
+    steps: list[tuple[ScoreFunction, Tensor, Tensor]]  # with the scores before and after each
+    added: list[Tensor]  # the score terms, 0 where hidden
     top: Tensor  # the row's largest logit, 0 if it has none
     log_weights: Tensor
     weights: Tensor  # the softmax, before dropout
@@ -62,6 +53,7 @@ class RowGradients:
     dweights: Tensor
     delta: Tensor  # rowsum(dout * out)
     dscores: Tensor  # also the gradient of an unbroadcast bias
+    slopes: list[Tensor]  # of the score functions
     chain: Tensor | float  # d score / d (q.k)
     dproducts: Tensor  # the gradient of q.k
 
@@ -71,7 +63,11 @@ class Attention:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.case = problem, problem.case
+        if self.case.keep_p < 1 and problem.keep is None:
+            raise ValueError("a case with dropout needs the keep mask")
         self.visibility = Visibility(problem)
+        self._functions = [x for x in self.visibility.features if isinstance(x, ScoreFunction)]
+        self._terms = [x for x in self.visibility.features if isinstance(x, ScoreTerm)]
         self.q, self.k, self.v = (problem.real(operand) for operand in "qkv")
         self.dout = None
         if problem.dout is not None:
@@ -93,14 +89,12 @@ class Attention:
         q, k, v = self.q[:, :, rows], self.k[:, :, keys], self.v[:, :, keys]
         raw = over_keys(q, k.mT) * case.softmax_scale
         visible = self.visibility.visible(rows, keys).expand_as(raw)
-        capped = raw if case.softcap is None else case.softcap * torch.tanh(raw / case.softcap)
-        added = []
-        if problem.bias is not None:
-            added.append(torch.where(visible, block.of(problem.bias).double(), 0))
-        if problem.alibi_slopes is not None:
-            slopes = problem.alibi_slopes.double()[:, None, None]
-            added.append(-slopes * self.visibility.offsets(rows, keys).abs())
-        scores = torch.where(visible, sum(added, capped), -torch.inf)
+        scores, steps = raw, []
+        for function in self._functions:
+            steps.append((function, scores, scores := function.apply(case, scores)))
+        terms = (x.term(problem, block, self.visibility.offsets(*block)) for x in self._terms)
+        added = [torch.where(visible, term, 0) for term in terms]
+        scores = torch.where(visible, sum(added, scores), -torch.inf)
 
         top = scores.amax(-1, keepdim=True)
         sink = torch.full_like(top, -torch.inf)
@@ -114,10 +108,8 @@ class Attention:
         weights = log_weights.exp()
 
         dropout: Tensor | float = 1.0
-        if case.dropout_p:
-            if problem.keep is None:
-                raise ValueError("a case with dropout needs the keep mask")
-            dropout = block.of(problem.keep).double() / (1 - case.dropout_p)
+        if case.keep_p < 1:
+            dropout = block.of(problem["keep"]).double() / case.keep_p
         return Rows(
             rows=rows,
             keys=keys,
@@ -126,7 +118,7 @@ class Attention:
             v=v,
             visible=visible,
             raw=raw,
-            capped=capped,
+            steps=steps,
             added=added,
             top=top,
             log_weights=log_weights,
@@ -143,10 +135,9 @@ class Attention:
         dweights = over_keys(dout, block.v.mT) * block.dropout
         delta = (dout * block.out).sum(-1, keepdim=True)
         dscores = block.weights * (dweights - delta)
-        chain: Tensor | float = self.case.softmax_scale
-        if self.case.softcap is not None:
-            chain = chain * (1 - (block.capped / self.case.softcap).square())
-        return RowGradients(dout, dweights, delta, dscores, chain, dscores * chain)
+        slopes = [function.slope(self.case, *scores) for function, *scores in block.steps]
+        chain = math.prod(slopes, start=self.case.softmax_scale)
+        return RowGradients(dout, dweights, delta, dscores, slopes, chain, dscores * chain)
 
 
 class ResultSums:
@@ -174,11 +165,7 @@ class ResultSums:
             self._sums.add("dsink", -(block.sink_weight * gradients.delta).sum((0, 2, 3)))
 
     def finish(self) -> dict[str, Tensor]:
-        """dK and dV stand apart here even when K and V are shared. LSE is (B, Hq, Sq, 1)."""
+        """Return the results, with dK and dV apart even if K holds V. LSE is (B, Hq, Sq, 1)."""
         case = self._attention.case
         folded = {name: fold_heads(each, case.group) for name, each in self.per_head.items()}
         return self._rows | folded | self._sums
-
-
-def fold_heads(per_head: Tensor, group: int) -> Tensor:
-    return per_head.reshape(per_head.shape[0], -1, group, *per_head.shape[2:]).sum(2)

@@ -24,7 +24,7 @@ class DuplicateRows:
 
     @cached_property
     def keys(self) -> Tensor:
-        """Of K and V together."""
+        """How many keys have the same K and V."""
         return self._of_keys(torch.cat([self._attention.k, self._attention.v], -1))
 
     @cached_property
@@ -33,13 +33,13 @@ class DuplicateRows:
 
     @cached_property
     def queries(self) -> Tensor:
-        """Of Q and dO together."""
+        """How many queries have the same Q and dO."""
         rows = torch.cat([self._attention.q, self._dout], -1)
         return count_copies(rows.flatten(0, 2)).view(*rows.shape[:3], 1)
 
     @cached_property
     def dout(self) -> Tensor:
-        """In dV, rows of one group with equal dO and near-equal weights round alike."""
+        """How many queries of a group have the same dO. In dV, these round alike."""
         case = self._case
         by_group = self._dout.reshape(case.batch, case.heads_kv, -1, case.value_dim)
         return count_copies(by_group).view(case.batch, case.heads_q, -1, 1)
@@ -55,9 +55,24 @@ class DuplicateRows:
         apart: Tensor = self._dout.norm(dim=-1, keepdim=True).sum(2, True)
         return common / apart.clamp_min(1e-300)
 
+    @cached_property
+    def key_likeness(self) -> Tensor:
+        return likeness(self._attention.k).repeat_interleave(self._case.group, 1).mT
+
+    @cached_property
+    def longest_key(self) -> Tensor:
+        """The largest squared length of a row of K."""
+        return self._attention.k.square().sum(-1).amax()
+
+
+def likeness(rows: Tensor) -> Tensor:
+    """Return the chance that two elements of a row have one significand, and so round alike."""
+    copies = count_copies(torch.frexp(rows.abs()).mantissa[..., None])
+    return copies.mean(-1, keepdim=True) / rows.shape[-1]
+
 
 def group_copies(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row of (..., n, dim): a number below n that equal rows share, and how many do."""
+    """Return, for each row of (..., n, dim), a number that equal rows share, and how many do."""
     probe = torch.arange(1, rows.shape[-1] + 1, dtype=rows.dtype, device=rows.device).sin()
     # float32 hides the last bits, in which two sums of the same numbers may differ.
     prints = (rows * probe).sum(-1).float().contiguous()

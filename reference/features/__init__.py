@@ -1,39 +1,63 @@
-"""The optional features of a case: what a failure may need, and what coverage counts."""
+"""Attention's optional features. Each has a class, and the rest of attncheck loops over these."""
 
-from typing import Any
-
-from attncheck.reference.case import DEFAULTS, Case
+from attncheck.reference.base_case import Changes, features_of
+from attncheck.reference.case import OFF, Case
+from attncheck.reference.features import sizes
+from attncheck.reference.features.feature import Feature
+from attncheck.reference.features.masks import diagonal, mask
+from attncheck.reference.features.scores import alibi, bias, dropout, scale, sink_logits, softcap
+from attncheck.reference.features.storage import fp8, layouts, paging, splits, varlen
 from attncheck.reference.fields import LAYOUT_FIELDS
+from attncheck.reference.problem import Problem
 
-FEATURES = (
+# Score functions are applied in this order, and then score terms are added in it.
+FEATURES: tuple[Feature, ...] = (
+    scale.Scale(),
+    diagonal.Causal(),
+    diagonal.Align(),
+    diagonal.LeftWindow(),
+    diagonal.RightWindow(),
+    diagonal.SinkTokens(),
+    sink_logits.SinkLogits(),
+    softcap.Softcap(),
+    bias.Bias(),
+    alibi.Alibi(),
+    dropout.Dropout(),
+    splits.Splits(),
+    mask.Mask(),
+    mask.TopK(),
+    sizes.SharedKv(),
+    varlen.Varlen(),
+    paging.Paging(),
+    fp8.Fp8(),
+    *map(layouts.Layout, LAYOUT_FIELDS),
+    sizes.Gqa(),
+    sizes.UnequalDims(),
+)
+_GIVEN = {feature.field: feature for feature in FEATURES}
+# In the order of the case's fields. A new field comes last, and so disturbs no earlier draw.
+BY_FIELD = {name: _GIVEN[name] for name in Case.schema.facts if name in _GIVEN}
+
+# Shrinking drops features in this order, the costly ones first. Any that it lacks go before them.
+_DROPPED = (
     *("dropout_p", "fp8", "paging", "varlen", "num_splits", "mask", "bias", "alibi", "softcap"),
     *("sink_logits", "sink_tokens", "window_left", "window_right", "causal", "scale"),
     *("shared_kv", *LAYOUT_FIELDS, "gqa", "unequal_dims"),
 )
-# The value of each feature when it is off.
-OFF = {name: DEFAULTS.get(name, False) for name in FEATURES}
+SWITCHES = (*(name for name in OFF if name not in _DROPPED), *_DROPPED)
 
 
-def features_of(case: Case) -> frozenset[str]:
-    return frozenset(name for name, off in OFF.items() if getattr(case, name) != off)
+def removals(case: Case) -> dict[str, Changes]:
+    """Return, for each feature that is on, the changes that switch it off."""
+    present = features_of(case)
+    return {name: BY_FIELD[name].without(case) for name in SWITCHES if name in present}
 
 
-def without(case: Case, feature: str) -> dict[str, Any]:
-    """The changes that switch a feature off."""
-    if feature == "gqa":
-        return {"heads_kv": case.heads_q}
-    if feature == "unequal_dims":
-        return {"value_dim": case.head_dim}
-    changes = {feature: DEFAULTS[feature]}
-    if feature == "varlen":
-        changes["seq_q"] = case.max_q
-    if feature in ("varlen", "paging") and "none" in (case.varlen, case.paging):
-        changes["seq_k"] = case.max_k
-    if feature == "paging" and case.fp8_scale == "page":
-        changes["fp8_scale"] = "head"
-    return changes
-
-
-def family(feature: str) -> str:
-    """The name under which a summary lists a feature."""
-    return "layouts" if feature in LAYOUT_FIELDS else feature
+def features_in(problem: Problem) -> list[Feature]:
+    """Return the features that act on the problem. One with a tensor acts while that is there."""
+    case = problem.case
+    return [
+        x
+        for x in FEATURES
+        if (x.is_on(case) if x.tensor is None else vars(problem)[x.tensor] is not None)
+    ]

@@ -4,8 +4,10 @@ import bisect
 import copy
 from collections.abc import Sequence
 
+from attncheck.reference.base_case import Changes
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
+from attncheck.reference.features.feature import Form, Limits
 from attncheck.reference.fields import MAX_AXIS, MAX_HEAD_DIM
 from attncheck.reference.formats import DTYPES
 from attncheck.reference.picker import Picker
@@ -37,8 +39,31 @@ _GROUPS = (2, 4, 2, 3, 8, 5, 7, 16, 2, 4, 6, 24, 3, 64)
 _COUNTS = {"heads_kv": (1, 2, 1, 2, 3, 4, 8), "batch": (1, 2, 1, 2, 3, 4, 5)}
 
 
+class SharedKv(Form):
+    """`draw_shape` draws this and the next two."""
+
+    field = "shared_kv"
+
+    def claimed(self, named: frozenset[str]) -> Limits:
+        return {"shared_kv": False}
+
+
+class Gqa(Form):
+    field = "gqa"
+
+    def without(self, case: Case) -> Changes:
+        return {"heads_kv": case.heads_q}
+
+
+class UnequalDims(Form):
+    field = "unequal_dims"
+
+    def without(self, case: Case) -> Changes:
+        return {"value_dim": case.head_dim}
+
+
 def draw_shape(pick: Picker) -> Case:
-    """A case with sizes and a dtype, and no feature but GQA and shared K/V."""
+    """Draw a case with sizes and a dtype, and no feature but GQA and shared K/V."""
     field, size = pick.one_of(_LONG)
     is_long, past = pick.chance(7), pick.below(2)
     if wanted := [each for each in LONG_FIELDS if each in pick.wanted]:
@@ -68,7 +93,7 @@ def draw_shape(pick: Picker) -> Case:
 
 
 def _with_room(pick: Picker, field: str, size: int) -> Picker:
-    """A picker of the head dims at which that axis fits, and if it can be, fits cheaply."""
+    """Return a picker of the head dims at which that axis fits, cheaply if it can."""
     for elements in (min(4 * pick.usual_elements, pick.max_elements), pick.max_elements):
         most = (elements // size - 2) // (1 if field.startswith("seq") else 2)
         dims = range(1, min(max(most, 1), MAX_HEAD_DIM) + 1)
@@ -81,7 +106,7 @@ def _with_room(pick: Picker, field: str, size: int) -> Picker:
 
 
 def length(pick: Picker, field: str, most: int, least: int = 1) -> int:
-    """An allowed length from `least` to `most`, or failing that the shortest allowed."""
+    """Draw an allowed length from `least` to `most`, or failing that the shortest allowed."""
     allowed = _allowed(pick, field, least)
     within = allowed[: max(1, bisect.bisect_right(allowed, most))]
     kind = pick.below(len(_LENGTHS) + 3)
@@ -171,7 +196,7 @@ class _Sizes:
         return [(q, kv) for q, kv in pairs if (q > kv) == gqa] or pairs
 
     def reach(self, far: float) -> None:
-        """Beside a long axis, the others keep a little room."""
+        """Limit the elements. Beside a long axis, the others keep a little room."""
         usual = self._pick.usual_elements * (self._most / self._pick.usual_elements) ** far
         self._most = min(self._most, max(round(usual), self._elements() * 5 // 4))
 
@@ -185,7 +210,7 @@ class _Sizes:
         return sizes["batch"] * sizes["heads_q"] * each_head
 
     def _room(self, *fields: str) -> int:
-        """The largest size that these axes can have together."""
+        """Return the largest size that these axes can have together."""
         sizes = range(1, MAX_AXIS + 1)
 
         def too_large(size: int) -> bool:

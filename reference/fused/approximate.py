@@ -75,7 +75,7 @@ def _products(
 
 @triton.jit
 def scores(job: Job, softmax: Softmax, costs: Costs, work: Work, tile: Tile, form: Form) -> Scores:
-    """After `ForwardBudget._score_errors`."""
+    """Return the tile's log weights and their errors, after the plain `score_errors`."""
     scale, cap = work.scales.softmax, work.scales.cap
     products, mass, squares = _products(job.q, job.k, work, tile, form)
     total, chain, chain_error = products * scale, scale, 0.0

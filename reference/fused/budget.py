@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.reference.attention.values import Attention, fold_heads
+from attncheck.reference.attention.grouped import fold_heads
+from attncheck.reference.attention.values import Attention
 from attncheck.reference.budget import totals
 from attncheck.reference.budget.duplicates import DuplicateRows
+from attncheck.reference.budget.products import SumFactors, dot_additions, sum_factors
 from attncheck.reference.budget.roundings import (
     FAST_EXP,
     FAST_TANH,
@@ -20,7 +22,6 @@ from attncheck.reference.budget.roundings import (
     SCORE_REACH,
     TRUNCATED_STEP,
     Roundings,
-    SumFactors,
 )
 from attncheck.reference.fused import budget_kernels as kernels
 from attncheck.reference.fused.arguments import Costs, Errors
@@ -50,7 +51,7 @@ class Budget:
     def _forward(self) -> None:
         roundings, values, out = self._roundings, self._values, self._values.results["out"]
         arithmetic = roundings.arithmetic
-        factors = roundings.sum_factors(values.keys_seen, arithmetic.accumulator)
+        factors = sum_factors(roundings, values.keys_seen, arithmetic.accumulator)
         prescale = roundings.dequantised * roundings.result.unit**2
         (noise, pulls, drift, *mass), by_row, loss = self._sweep("out", factors, prescale, totals=5)
         moved, of_the_sum, row_error, squares, lost = (_finite(x) * loss for x in by_row)
@@ -75,22 +76,17 @@ class Budget:
         prescale = bool(roundings.prescaled and case.softmax_scale) * roundings.result.unit**2
         self._set(lse=self._lse, log_lift=SCORE_REACH * (self._row_error + self._lse))
 
-        factors = roundings.sum_factors(values.keys_seen, accumulator)
+        factors = sum_factors(roundings, values.keys_seen, accumulator)
         (noise, drift, pulls, *mass), (keys,), loss = self._sweep("dq", factors, prescale, totals=1)
-        delta = _finite(keys) * loss.square() + totals.delta_variance(
-            roundings,
-            dout=dout,
-            out=results["out"],
-            delta=values.delta,
-            out_variance=self.variances["out"],
-            row_scale=self._row_scale,
-        )
+        of_out = self.variances["out"], self._row_scale
+        delta = totals.delta_variance(roundings, dout, results["out"], values.delta, *of_out)
+        delta += _finite(keys) * loss.square()
         delta = delta.sqrt()
         signed = [drift, pulls.mul_(delta.float())]
         self.variances["dq"] = _variance(noise, signed, mass, loss, results["dq"], factors)
 
-        factors = roundings.sum_factors(values.queries_seen, accumulator)
-        rounded_twice = bool(case.dropout_p) * 3 * roundings.weight_unit**2
+        factors = sum_factors(roundings, values.queries_seen, accumulator)
+        rounded_twice = (case.keep_p < 1) * 3 * roundings.weight_unit**2
         self._set(delta=delta, agreement=copies.agreement)
         for name, alike, more in (("dv", "dout", rounded_twice), ("dk", "queries", prescale)):
             self._set(query_copies=getattr(copies, alike))
@@ -103,15 +99,8 @@ class Budget:
 
         summed = self._bias_sums(results["dbias"]) if "dbias" in results else {}
         if "dsink" in results:
-            summed |= totals.sink_sums(
-                sink_weight=values.sink_weight,
-                top=values.top,
-                lse_sigma=self._lse,
-                delta=values.delta,
-                delta_sigma=delta,
-                copies=copies.queries,
-                agreement=copies.agreement,
-            )
+            sink, rows = (values.sink_weight, values.top), (copies.queries, copies.agreement)
+            summed |= totals.sink_sums(*sink, values.delta, (self._lse, delta), *rows)
         for name in results.keys() & {"dbias", "dsink"}:
             self.variances[name] = totals.summed_variance(roundings, name, results[name], summed)
 
@@ -137,7 +126,7 @@ class Budget:
     def _sweep(
         self, result: str, factors: SumFactors, more_squares: float, totals: int = 0
     ) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        """The sums, the totals, and what undoes their gain."""
+        """Return the sums, the totals, and what undoes their gain."""
         launcher, log_peaks = self._launcher, self._values.log_peaks[result]
         log_gain = (kernels.LOG_PEAK.value - log_peaks).clamp_max(kernels.LARGEST_LOG_GAIN.value)
         own = {"log_gain": log_gain, "squares": factors.squares + more_squares}
@@ -159,7 +148,7 @@ def _variance(
     value: Tensor,
     factors: SumFactors,
 ) -> Tensor:
-    """As `Roundings.sum_variance`. It takes over the memory of the sums."""
+    """Return the variance as `sum_variance` would. It takes over the memory of the sums."""
     for each in (*signed, *(x.mul_(factors.mass.float()) for x in mass)):
         noise.addcmul_(each, each)
     variance = _finite(noise).double().mul_(loss.square())
@@ -167,7 +156,7 @@ def _variance(
 
 
 def _finite(sums: Tensor) -> Tensor:
-    """One that overflowed allows nothing."""
+    """Return the sums with 0 for any that overflowed, so that it allows nothing."""
     return sums.nan_to_num_(0, 0, 0)
 
 
@@ -178,10 +167,10 @@ def _costs(roundings: Roundings) -> Costs:
     alike = 1 if arithmetic.rounding == "truncate" else 1 / case.head_dim
     own_steps = 0 if case.dtype == "fp32" else max(case.head_dim, case.value_dim) / 16
     return Costs(
-        score_steps=scale * roundings.dot_steps(case.head_dim),
+        score_steps=scale * dot_additions(roundings, case.head_dim),
         score_squares=2 * scale**2 * (operand**2 + prescale),
         score_value=operand**2 + alike * prescale + 2 * unit**2,
-        dp_steps=roundings.dot_steps(case.value_dim),
+        dp_steps=dot_additions(roundings, case.value_dim),
         own_steps=FP32 * (2 + TRUNCATED_STEP * own_steps),
         operand_unit=operand,
         score_unit=unit,

@@ -1,4 +1,4 @@
-"""The budget's sums over keys or queries, after `ForwardBudget` and `BackwardBudget`.
+"""The budget's sums over keys or queries, after the plain ones in `budget/`.
 
 Every weight is multiplied by a gain, so that the squares of faint ones stay in range. With x the
 summed operand, the sums are: variances times x^2, two kinds of signed errors times x, and with

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.attention.values import Attention, fold_heads
+from attncheck.reference.attention.grouped import fold_heads
+from attncheck.reference.attention.values import Attention
 from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.errors import Disagreement
 from attncheck.reference.expected import Expectation, assembled

@@ -9,15 +9,16 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attncheck.reference.attention.masks import indices_to_mask
 from attncheck.reference.attention.values import Attention
+from attncheck.reference.band import Band
+from attncheck.reference.features.masks.mask import indices_to_mask
 from attncheck.reference.fused.approximate import INTERPRETED
 from attncheck.reference.fused.arguments import Form, Job, Matrix, Scales, Sizes
 from attncheck.reference.fused.shapes import TILE, depth_for, form_of
 
 
 class Launcher:
-    """For one problem. Its kernels give float64 values, unless it is `for_budget`."""
+    """It launches the kernels on one problem. They give float64 values until `for_budget`."""
 
     def __init__(self, attention: Attention) -> None:
         self._attention, self._device = attention, attention.q.device
@@ -29,10 +30,8 @@ class Launcher:
         mask, mask_group = problem.mask, int(problem.mask is not None)
         if problem.topk_indices is not None:
             mask, mask_group = indices_to_mask(problem.topk_indices, case.max_k), case.group
-        if case.dropout_p and problem.keep is None:
-            raise ValueError("a case with dropout needs the keep mask")
-        far = case.max_q + case.max_k
-        left, right = case.window_left, 0 if case.causal else case.window_right
+        band = Band.of(case)
+        left, right = band.bounds()
         sizes = Sizes(
             batch=case.batch,
             heads=case.heads_q,
@@ -40,16 +39,16 @@ class Launcher:
             padded_q=_whole(case.max_q, TILE),
             padded_k=_whole(case.max_k, TILE),
             steps=self._width // self._depth,
-            left=far if left is None else min(left, far),
-            right=far if right is None else min(right, far),
-            sinks=min(case.sink_tokens, case.max_k),
-            bottom_right=case.align != "top_left",
+            left=left,
+            right=right,
+            sinks=min(band.sinks, case.max_k),
+            bottom_right=any(band.shifts),
             mask_group=mask_group,
             has_bias=problem.bias is not None,
             has_cap=case.softcap is not None,
             has_dropout=case.dropout_p > 0,
         )
-        scales = Scales(case.softmax_scale, case.softcap or 1, 1 / (1 - case.dropout_p))
+        scales = Scales(case.softmax_scale, case.softcap or 1, 1 / case.keep_p)
         slopes = problem.alibi_slopes
         self._extras = slopes is not None or any(
             (sizes.mask_group, sizes.has_bias, sizes.has_cap, sizes.has_dropout)
@@ -70,7 +69,7 @@ class Launcher:
         self._budget: dict[str, bool] = {}
 
     def for_budget(self, *, rounded_operands: bool) -> None:
-        """From now on. Operands of 16 bits are multiplied as they are, and others in float64."""
+        """Make later launches give the budget's float32 sums. Only 16-bit operands stay narrow."""
         case, job = self._case, self._job
         self._budget = {
             "budget": True,
@@ -86,7 +85,7 @@ class Launcher:
         return torch.tensor(numbers, dtype=dtype).to(self._device, non_blocking=True)
 
     def per_row(self, numbers: Tensor, rows: int | None = None) -> Tensor:
-        """(batch, heads, rows, 1), as the kernels read it. It may be broadcast along the rows."""
+        """Lay out (batch, heads, rows, 1) as the kernels read it. It may be broadcast by rows."""
         rows = rows or numbers.shape[2]
         numbers = numbers[..., 0].expand(-1, -1, rows).to(self._dtype)
         return pad(numbers, (0, _whole(rows, TILE) - rows)).contiguous()
@@ -94,7 +93,7 @@ class Launcher:
     def sweep(
         self, kernel: Any, result: str, *arguments: Any, sums: int = 1, totals: int = 0
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The kernel's sums, shaped like `result` for each query head, and its totals by row."""
+        """Return the kernel's sums, like `result` for each query head, and its totals by row."""
         case, flags = self._case, {"extras": self._extras, **self._budget}
         form = form_of(result, self._width, self._depth, self._job.q, **flags)
         rows, dim = case.max_k if form.by_keys else case.max_q, case.head_dim

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attncheck.reference.attention.values import Attention, fold_heads
+from attncheck.reference.attention.grouped import fold_heads
+from attncheck.reference.attention.values import Attention
 from attncheck.reference.fused import value_kernels
 from attncheck.reference.fused.arguments import Softmax
 from attncheck.reference.fused.launch import Launcher

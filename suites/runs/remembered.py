@@ -4,8 +4,9 @@ import contextlib
 from pathlib import Path
 
 from attncheck.kernels.contract import Kernel
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError
+from attncheck.reference.family import parse_case
 from attncheck.suites.files import digest
 from attncheck.suites.suite import Suite
 
@@ -20,23 +21,23 @@ class Remembered:
         self._folder = FOLDER / "failures" / digest(kernel.address or kernel.name)
         self._suite, self._mark = suite, digest(suite.name)
 
-    def cases(self) -> list[Case]:
+    def cases(self) -> list[BaseCase]:
         """This suite's, and those from others that it could have drawn. The latest come first."""
         found = []
         for file in self._folder.glob("*.case"):
             with contextlib.suppress(OSError, InputError, UnicodeDecodeError):
-                case = Case.parse(file.read_text())
+                case = parse_case(file.read_text())
                 if file.stem.endswith(self._mark) or self._suite.admits(case):
                     found.append((file.stat().st_mtime, case))
         return [case for _, case in sorted(found, key=lambda each: -each[0])[:MOST]]
 
-    def add(self, case: Case) -> None:
+    def add(self, case: BaseCase) -> None:
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             (FOLDER / ".gitignore").write_text("*\n")
             (self._folder / f"{digest(str(case))}-{self._mark}.case").write_text(f"{case}\n")
 
-    def forget(self, case: Case) -> None:
+    def forget(self, case: BaseCase) -> None:
         with contextlib.suppress(OSError):
             for file in self._folder.glob(f"{digest(str(case))}-*.case"):
                 file.unlink()

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError
+from attncheck.reference.family import parse_case
 from attncheck.suites import files
 from attncheck.suites.runs.stored_run import Record, namesake, open_runs
 from attncheck.suites.workers.timeouts import DEFAULT_TIMEOUT
@@ -17,12 +18,12 @@ class Earlier:
         runs = open_runs([path])
         self._runs = [run for run in runs if run.architecture == architecture] or runs
         self.timeout = max(run.header.get("timeout") or DEFAULT_TIMEOUT for run in self._runs)
-        self._cases: dict[str, dict[Case, Trials]] = {}
+        self._cases: dict[str, dict[BaseCase, Trials]] = {}
         for run in self._runs:
             for line, record in run.records():
                 if not record.get("shrunk"):
                     try:
-                        case = Case.parse(record["case"])
+                        case = parse_case(record["case"])
                     except InputError as error:
                         raise run.damaged(line, error) from None
                     self._cases.setdefault(record["kernel"], {})[case] = _trials(record)
@@ -51,7 +52,7 @@ class Earlier:
             return name
         return next(iter(self._cases)) if len(self._cases) == 1 else None
 
-    def cases(self, kernel: str) -> dict[Case, Trials]:
+    def cases(self, kernel: str) -> dict[BaseCase, Trials]:
         """Its counterpart's. A kernel without one gets them all."""
         name = self.counterpart(kernel)
         chosen = [self._cases[name]] if name else self._cases.values()

@@ -14,7 +14,7 @@ from typing import Any
 
 from attncheck.properties.verdict.measurement import Measurement
 from attncheck.properties.verdict.result import Result
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError
 from attncheck.suites.files import write_whole
 
@@ -37,7 +37,7 @@ class RunFolder:
             place = path or DEFAULT_PARENT
             raise InputError(f"cannot write the run folder {place}: {error.strerror}") from None
 
-    def note_launch(self, slot: int, kernel: str, device: str, case: Case) -> None:
+    def note_launch(self, slot: int, kernel: str, device: str, case: BaseCase) -> None:
         """If the whole process or machine dies, this says what was running."""
         text = json.dumps({"kernel": kernel, "case": str(case), "device": device})
         with self._writing():

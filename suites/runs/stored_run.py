@@ -13,8 +13,9 @@ from attncheck.properties.verdict.key_map import KeyMap
 from attncheck.properties.verdict.measurement import HeatMap, Measurement
 from attncheck.properties.verdict.result import KINDS, STATUSES, Result
 from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError, unknown
+from attncheck.reference.family import stored_case
 from attncheck.reference.fields import require_version
 from attncheck.suites import files
 from attncheck.suites.runs.run_folder import RUN_VERSION
@@ -167,7 +168,7 @@ def namesake(kernel: str, among: Iterable[str]) -> str | None:
     return kernel if kernel in names else alike[0] if len(alike) == 1 else None
 
 
-def result_of(record: Record, case: Case, *, failing_only: bool = False) -> Result:
+def result_of(record: Record, case: BaseCase, *, failing_only: bool = False) -> Result:
     """A stored result, as it was before any entry was applied."""
     status = "fail" if record["status"] == "known" else record["status"]
     if status == "fail" and record["kind"] not in KINDS:
@@ -189,7 +190,7 @@ def result_of(record: Record, case: Case, *, failing_only: bool = False) -> Resu
         unchecked=record.get("unchecked", {}),
         trials=tuple(record.get("trials", ())),
         trial=record.get("trial"),
-        variant=Case.stored(record["variant"]) if "variant" in record else None,
+        variant=stored_case(record["variant"]) if "variant" in record else None,
         diagnosis=tuple(map(str, record.get("diagnosis", ()))),
         key_map=KeyMap(**record["key_map"]) if "key_map" in record else None,
         reference=record.get("reference"),

@@ -3,16 +3,16 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection, selection_of
 from attncheck.properties.triage.causes import Cause, Causes, likely_arithmetics, symptom
-from attncheck.properties.triage.shrink import changed
 from attncheck.properties.verdict.result import FATAL, UNREPEATED, Result
 from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.case import Case
 from attncheck.suites.search import probes
 from attncheck.suites.search.confirming import Confirming
@@ -46,7 +46,7 @@ class Checker:
     mark_known: Callable[[Result], Result]
     on_progress: Callable[[], None] = lambda: None
     _known_fits: tuple[Arithmetic, ...] = ()
-    _canary: Case | None = None  # the smallest case that has passed
+    _canary: BaseCase | None = None  # the smallest case that has passed
     _blind_replacements: int = 0
     _triage: threading.Lock = field(default_factory=threading.Lock)
 
@@ -72,22 +72,18 @@ class Checker:
         # It failed before, in any of the trials.
         return dataclasses.replace(selection, most=None) if unit.number is None else selection
 
-    def _again(self, runner: Runner, case: Case, like: Result) -> Result:
+    def _again(self, runner: Runner, case: BaseCase, like: Result) -> Result:
         """Another case, checked as far as it takes to show that failure."""
-        return self._check(runner, case, like.fits, selection_of(like.trial))
+        return self._check(runner, case, selection_of(like.trial, like.fits))
 
     def _check(
-        self,
-        runner: Runner,
-        case: Case,
-        likely: Sequence[Arithmetic] = (),
-        selection: TrialSelection = VALUES_ONLY,
+        self, runner: Runner, case: BaseCase, selection: TrialSelection = VALUES_ONLY
     ) -> Result:
-        likely = likely or likely_arithmetics(self.tally.causes) or self._known_fits
+        likely = selection.likely or likely_arithmetics(self.tally.causes) or self._known_fits
         if isinstance(runner, Worker) and runner.may_be_spoiled:
             self._replace_if_spoiled(runner)
-        result = runner.check(case, likely, selection)
-        if result.status == "pass" and (not self._canary or case.scores < self._canary.scores):
+        result = runner.check(case, dataclasses.replace(selection, likely=likely))
+        if result.status == "pass" and (not self._canary or case.size < self._canary.size):
             self._canary = case
         if result.kind == "crash" and isinstance(runner, InProcess):
             raise Poisoned(result)
@@ -161,18 +157,19 @@ class Checker:
         """A trial may only have met another case that fails, which is then the simpler story."""
         if failure.variant is None or failure.broken == "mask":
             return None
-        variant: Case | None = failure.variant
+        variant: BaseCase | None = failure.variant
         if isinstance(runner, Worker):
             runner.retire()
-        elif failure.broken == "stale":  # this process may hold what went stale for those shapes
-            longer = {"seq_q": failure.variant.max_q + 67, "seq_k": failure.variant.max_k + 67}
-            variant = changed(self.tally.kernel, failure.variant, longer)
+        elif failure.broken == "stale" and isinstance(variant, Case):
+            # This process may hold what went stale for those shapes.
+            longer = {"seq_q": variant.max_q + 67, "seq_k": variant.max_k + 67}
+            variant = self.tally.kernel.changed(variant, longer)
         if variant is None:
             return None
-        alone = self._check(runner, variant, failure.fits)
+        alone = self._check(runner, variant, selection_of(None, failure.fits))
         return dataclasses.replace(alone, repeats=failure.repeats) if alone.failed else None
 
-    def _diagnosed(self, runner: Runner, example: Result, found_as: Case) -> Result:
+    def _diagnosed(self, runner: Runner, example: Result, found_as: BaseCase) -> Result:
         if not self.suite.shrink_time:
             return example
         deadline = time.monotonic() + self.suite.shrink_time

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from attncheck.properties.selection import selection_of
 from attncheck.properties.verdict.result import Result
-from attncheck.reference.case import Case
+from attncheck.reference.family import stored_case
 from attncheck.suites.workers.runners import Worker
 
 _SHOWN_BEFORE = 8  # calls that are listed where it is not known which matter
@@ -29,7 +29,7 @@ class Confirming:
         for _ in range(times):
             self._worker.retire()
             for text in after:
-                self._check(Case.stored(text))
+                self._check(stored_case(text))
             selection = selection_of(self._failure.trial)
             if not self._check(self._failure.case, selection=selection).failed:
                 return False

@@ -9,7 +9,8 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.selection import property_of, unmet
 from attncheck.properties.triage.causes import Cause
 from attncheck.properties.verdict.result import STATUSES, TESTED, Result
-from attncheck.reference.case import Case
+from attncheck.properties.verdict.tested import is_accurate, why_untested
+from attncheck.reference.base_case import BaseCase
 from attncheck.suites.combinations import Combinations, labels_of
 
 _MOST_REASONS = 200
@@ -30,7 +31,9 @@ class Tally:
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
     properties: Counter[str] = field(default_factory=Counter)  # cases that each was tried on
     asked: Sequence[str] = ()  # properties that were chosen by name
-    known: dict[str, tuple[int, Case]] = field(default_factory=dict)  # how many, and the smallest
+    known: dict[str, tuple[int, BaseCase]] = field(
+        default_factory=dict
+    )  # how many, and the smallest
     sound: int = 0  # cases that passed, or were within a known gap
     probes: int = 0  # cases that were tried near a limit, and did not fail
     load: float = 0.0  # the largest share of a limit that a passing case used
@@ -46,9 +49,8 @@ class Tally:
 
     @property
     def counts_as_tested(self) -> bool:
-        """When memory ran out on most cases, those that are left are the trivial ones."""
-        is_shown = (self.sound and not self.untried) or self.counts["fail"]
-        return self.tested > self.counts["oom"] and bool(is_shown)
+        is_short = self.untried and not self.counts["fail"]
+        return not (is_short or why_untested(self.counts, self.sound))
 
     @property
     def untried(self) -> list[str]:
@@ -65,8 +67,8 @@ class Tally:
             _count(self.fallbacks, result.fallback)
         for name in result.known:
             cases, smallest = self.known.get(name, (0, result.case))
-            self.known[name] = cases + 1, min(smallest, result.case, key=lambda case: case.scores)
-        self.sound += result.status == "pass" or bool(result.known and result.kind == "imprecise")
+            self.known[name] = cases + 1, min(smallest, result.case, key=lambda case: case.size)
+        self.sound += not result.failed and is_accurate(result, under_defect=result.under_defect)
         if result.status in TESTED:
             self.features |= (labels := labels_of(result.case))
             self.combinations.add(labels)

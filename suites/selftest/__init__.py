@@ -11,14 +11,12 @@ import torch
 from attncheck.kernels import registry
 from attncheck.kernels.contract import Kernel
 from attncheck.kernels.faults import PLANTED
-from attncheck.properties.check import check_case
 from attncheck.properties.verdict.result import TESTED, Result
 from attncheck.suites import suite, units
 from attncheck.suites.search.scheduling import side_by_side
 from attncheck.suites.selftest.peers import PEERS
 from attncheck.suites.workers.runners import Worker
 from attncheck.suites.workers.timeouts import TimeoutPolicy
-from attncheck.suites.workers.worker import CheckCase
 
 OURS = "attncheck"
 RULES = (OURS, *PEERS)
@@ -81,7 +79,7 @@ class Selftest:
 
     def _search(self, kernel: Kernel, drawn: Iterable[units.Unit], outcome: Outcome) -> None:
         """In a process of its own, since some faults keep state."""
-        check: CheckCase = check_case
+        check = None
         if peer := PEERS.get(outcome.rule):
             check = peer.check_fault if outcome.kernel in PLANTED else peer.check_case
         worker = Worker(kernel, self.device, TimeoutPolicy(self._suite.timeout), 1, check)

@@ -4,7 +4,7 @@ They get the shapes, features and layouts that we draw, which is more than their
 The figures are those of FlashAttention 2.8.4's and AOTriton 0.12b's tests.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,17 +14,18 @@ from torch import Tensor
 from attncheck.kernels import tiled
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import inputs
-from attncheck.properties.calling.call import GRADIENT_NAMES, Call
+from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import result_of_raising
+from attncheck.properties.check import Setup
 from attncheck.properties.readback import dropout
 from attncheck.properties.selection import TrialSelection
-from attncheck.properties.triage.shrink import changed
 from attncheck.properties.verdict.result import Result
-from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.case import Case
+from attncheck.reference.features.feature import ScoreFunction
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem, in_use
+from attncheck.reference.tensors import GRADIENT_NAMES, RESULTS
 
 _FLOOR = 1e-5
 _AOTRITON = {"out": 3, "dq": 148, "dk": 48, "dv": 36, "dbias": 17}
@@ -55,51 +56,38 @@ class Peer:
     #: Of a result, the reference, and plain attention in the input dtype.
     accepts: Callable[[str, Tensor, Tensor, Tensor], bool]
 
-    def check_case(
-        self,
-        kernel: Kernel,
-        case: Case,
-        device: torch.device,
-        likely: Sequence[Arithmetic],
-        selection: TrialSelection,
-    ) -> Result:
+    def check_case(self, setup: Setup, case: Case, selection: TrialSelection) -> Result:
+        kernel, device, _, observer = setup
         problem = inputs.build(self._with_its_inputs(kernel, case), device)
         result = partial(Result, kernel=kernel.name, case=problem.case)
         if not kernel.empty_rows and Visibility(problem).has_empty_rows():
             return result(status="declined")
         try:
-            got = Call(kernel, problem).run()
-            problem = dropout.with_keep(kernel, problem)
+            got = Call(kernel, problem, observer).run()
+            problem = dropout.with_keep(kernel, problem, observer)
         except Exception as error:
             return result_of_raising(kernel.name, problem.case, error)
         exact = plain = _attention(problem, torch.float64)
         if self.accepts is not _allclose:
             plain = _attention(problem, FORMATS[case.dtype].dtype)
         for name in (each for each in exact if each in got):
-            lengths = case.lengths_k if name in ("dk", "dv") else case.lengths_q
             given = got[name]
-            if name not in ("dbias", "dsink"):
+            if side := RESULTS[name].side:
+                lengths = case.lengths_k if side == "k" else case.lengths_q
                 given = torch.where(in_use(lengths, device), given, 0)
             if not self.accepts(name, given, exact[name], plain[name]):
                 return result(status="fail", kind="wrong", tensor=name)
         return result(status="pass")
 
-    def check_fault(
-        self,
-        kernel: Kernel,
-        case: Case,
-        device: torch.device,
-        likely: Sequence[Arithmetic],
-        selection: TrialSelection,
-    ) -> Result:
-        """A failure is no catch if the rule fails a sound kernel on that case too."""
-        result = self.check_case(kernel, case, device, likely, selection)
-        is_judged = result.kind == "wrong"
-        if (
-            is_judged
-            and self.check_case(tiled.attention, result.case, device, (), selection).failed
-        ):
-            return Result(kernel=kernel.name, case=result.case, status="uninformative")
+    def check_fault(self, setup: Setup, case: Case, selection: TrialSelection) -> Result:
+        """Check a planted fault. It is not caught if the rule fails a sound kernel there too."""
+        result, sound = (
+            self.check_case(setup, case, selection),
+            setup._replace(kernel=tiled.attention),
+        )
+        case = self._with_its_inputs(setup.kernel, case)
+        if result.kind == "wrong" and self.check_case(sound, case, selection).failed:
+            return Result(kernel=setup.kernel.name, case=case, status="uninformative")
         return result
 
     def _with_its_inputs(self, kernel: Kernel, case: Case) -> Case:
@@ -109,7 +97,7 @@ class Peer:
         if not _LEAST_SCALE <= case.softmax_scale <= _MOST_SCALE:
             changes.append({"scale": None})
         for each in changes:
-            case = changed(kernel, case, each) or case
+            case = kernel.changed(case, each) or case
         return case
 
 
@@ -121,15 +109,15 @@ PEERS = {
 
 
 def _attention(problem: Problem, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The output and gradients, with every step in that dtype."""
+    """Return the output and gradients, with every step in that dtype."""
     case, visibility = problem.case, Visibility(problem)
     given = {x: problem.real(x) for x in "qkv"[: 3 - case.shared_kv]}
     given |= {x: each for x in ("bias", "sink_logits") if (each := getattr(problem, x)) is not None}
     leaves = {name: each.detach().to(dtype).requires_grad_() for name, each in given.items()}
     k, v = leaves["k"], leaves.get("v", leaves["k"][..., : case.value_dim])
     scores = leaves["q"] * case.softmax_scale @ k.repeat_interleave(case.group, 1).mT
-    if case.softcap is not None:
-        scores = case.softcap * torch.tanh(scores / case.softcap)
+    for function in (x for x in visibility.features if isinstance(x, ScoreFunction)):
+        scores = function.apply(case, scores)
     scores = scores + leaves.get("bias", 0)
     if problem.alibi_slopes is not None:
         distances = visibility.offsets(slice(None)).abs()
@@ -141,7 +129,7 @@ def _attention(problem: Problem, dtype: torch.dtype) -> dict[str, Tensor]:
     columns = [scores.masked_fill(~visible, -torch.inf), sink.expand(*scores.shape[:3], 1)]
     weights = torch.cat(columns, 3).softmax(3)[..., :-1]
     if problem.keep is not None:
-        weights = weights * problem.keep / (1 - case.dropout_p)
+        weights = weights * problem.keep / case.keep_p
     out = weights @ v.repeat_interleave(case.group, 1)
     results = {"out": out.detach()}
     if problem.dout is not None:

@@ -7,8 +7,7 @@ import os
 import signal
 import tempfile
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
@@ -17,14 +16,14 @@ from typing import Any, NamedTuple
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties import check
 from attncheck.properties.calling import raised
+from attncheck.properties.check import CheckCase, Setup
 from attncheck.properties.expectations.source import AUTO, ReferenceOptions
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection
 from attncheck.properties.verdict.result import FATAL, Result
-from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import Unavailable
+from attncheck.reference.family import stored_case
 from attncheck.suites.workers import devices, exit_reports, kernel_transfer, processes, worker
 from attncheck.suites.workers.timeouts import TICK, Deadline, TimeoutPolicy
 
@@ -43,22 +42,18 @@ class InProcess:
         self, kernel: Kernel, device: torch.device, options: ReferenceOptions = AUTO
     ) -> None:
         self.kernel, self.device = kernel, device
-        self._check_case = partial(check.check_case, options=options)
+        self._setup = Setup(kernel, device, options)
         #: Called with each case before it is launched.
-        self.note: Callable[[Case], None] = lambda _: None
+        self.note: Callable[[BaseCase], None] = lambda _: None
 
     def start(self) -> None:
         if raised.device_fault(self.device):
             raise Unavailable("an earlier case left the GPU unusable in this process")
 
-    def check(
-        self, case: Case, likely: Sequence[Arithmetic] = (), selection: TrialSelection = VALUES_ONLY
-    ) -> Result:
+    def check(self, case: BaseCase, selection: TrialSelection = VALUES_ONLY) -> Result:
         self.note(case)
         with devices.current(self.device):
-            return worker.check_with_faults(
-                self.kernel, case, self.device, likely, selection, self._check_case
-            )
+            return worker.check_with_faults(self._setup, case, selection)
 
     def close(self) -> None:
         pass
@@ -78,17 +73,16 @@ class Worker:
         device: torch.device,
         timeouts: TimeoutPolicy,
         threads: int,
-        check_case: worker.CheckCase | None = None,
+        check_case: CheckCase | None = None,
         options: ReferenceOptions = AUTO,
     ) -> None:
-        """`options` is for the usual `check_case`."""
         import fcntl
 
         gpus = [x for x in dict.fromkeys((device, options.device)) if x and x.type == "cuda"]
         if options.device in gpus:
             options = dataclasses.replace(options, device=torch.device("cuda", len(gpus) - 1))
         self.kernel, self.device, self._timeouts = kernel, device, timeouts
-        self.note: Callable[[Case], None] = lambda _: None
+        self.note: Callable[[BaseCase], None] = lambda _: None
         #: The cases that the last process has been sent, the latest last.
         self.history: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self.hurried = False
@@ -100,9 +94,9 @@ class Worker:
             device="cuda:0" if device.type == "cuda" else "cpu",
             environment={**os.environ, **devices.pinning(gpus, os.environ)},
             threads=threads,
-            check_case=check_case or partial(check.check_case, options=options),
+            options=options,
+            check_case=check_case,
         )
-        self._options = options
         self._live: _Live | None = None
         self._clock: Any = RawValue(worker.Clock)
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -132,22 +126,19 @@ class Worker:
             raise Unavailable(f"its worker could not load it: {problem}")
         return live
 
-    def check(
-        self, case: Case, likely: Sequence[Arithmetic] = (), selection: TrialSelection = VALUES_ONLY
-    ) -> Result:
+    def check(self, case: BaseCase, selection: TrialSelection = VALUES_ONLY) -> Result:
         timeouts = self._timeouts
         self.start()
         limit = timeouts.limit(first_call=not self.history, hurried=self.hurried)
-        result = self._attempt(case, likely, selection, limit)
-        if self._clock.fused and result.kind in FATAL and not self._options.obstacle:
-            self._options = dataclasses.replace(
-                self._options, obstacle="the fused path crashed or hung"
+        result = self._attempt(case, selection, limit)
+        if self._clock.fused and result.kind in FATAL and not self._job.options.obstacle:
+            options = dataclasses.replace(
+                self._job.options, obstacle="the fused path crashed or hung"
             )
-            check_case = partial(check.check_case, options=self._options)
-            self._job = dataclasses.replace(self._job, check_case=check_case)
-            return self.check(case, likely, selection)
+            self._job = dataclasses.replace(self._job, options=options)
+            return self.check(case, selection)
         if (took := self._clock.longest) > timeouts.timeout and not result.failed:
-            result = self._attempt(case, likely, selection, timeouts.timeout)
+            result = self._attempt(case, selection, timeouts.timeout)
             timeouts.was_late_once |= result.kind not in FATAL
         self.may_be_spoiled = result.failed and self._live is not None
         if result.kind == "hang":
@@ -181,9 +172,7 @@ class Worker:
         data = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         return data.decode(errors="replace")
 
-    def _attempt(
-        self, case: Case, likely: Sequence[Arithmetic], selection: TrialSelection, limit: float
-    ) -> Result:
+    def _attempt(self, case: BaseCase, selection: TrialSelection, limit: float) -> Result:
         live, kills = self.start(), exit_reports.kills_for_memory()
         self.note(case)
         self.history.append(str(case))
@@ -192,7 +181,7 @@ class Worker:
         self._clock.fused = False
         try:
             with contextlib.suppress(ConnectionError):  # the wait will find it dead
-                live.connection.send((case, list(likely), selection))
+                live.connection.send((case, selection))
             result = self._receive(live, limit)
         except TimeoutError:
             assert live.process.pid is not None
@@ -229,7 +218,7 @@ class Worker:
             return dataclasses.replace(result, message=self._with_output(result.message))
         return result
 
-    def _unanswered(self, case: Case) -> Result:
+    def _unanswered(self, case: BaseCase) -> Result:
         trial, variant = self._clock.trial.decode(), self._clock.variant.decode()
         return Result(
             kernel=self.kernel.name,
@@ -237,7 +226,7 @@ class Worker:
             status="fail",
             trials=(trial,) if trial else (),
             trial=trial or None,
-            variant=Case.stored(variant) if variant else None,
+            variant=stored_case(variant) if variant else None,
         )
 
     def _receive(self, live: _Live, limit: float | None) -> object:

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -20,14 +20,14 @@ from typing import Any
 
 import torch
 
-from attncheck.kernels.contract import Kernel
-from attncheck.properties import check, checked_case
-from attncheck.properties.calling import call, raised
-from attncheck.properties.expectations import fused_path
+from attncheck.properties.calling import raised
+from attncheck.properties.check import CheckCase, Setup
+from attncheck.properties.expectations.source import ReferenceOptions
+from attncheck.properties.family import CHECKS
+from attncheck.properties.observer import Observer
 from attncheck.properties.selection import TrialSelection
 from attncheck.properties.verdict.result import Result
-from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.suites.workers import kernel_transfer
 
 # A kernel that is in one of these is compiling, or waiting for another process to.
@@ -39,9 +39,6 @@ _COMPILERS = (
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_CACHED_BYTES = 2**31  # more would starve the other workers of a shared GPU
-
-
-CheckCase = Callable[[Kernel, Case, torch.device, Sequence[Arithmetic], TrialSelection], Result]
 
 
 class Clock(ctypes.Structure):
@@ -64,7 +61,8 @@ class Job:
     device: str
     environment: Mapping[str, str]
     threads: int
-    check_case: CheckCase
+    options: ReferenceOptions
+    check_case: CheckCase | None  # None is that of the kernel's family
 
 
 def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> None:
@@ -91,20 +89,21 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
     except Exception as error:
         connection.send(f"{type(error).__name__}: {error}".removeprefix("InputError: "))
         return
-    call.WATCH.set(lambda: _timed(clock))
-    checked_case.ANNOUNCE.set(partial(_announce, clock))
-    fused_path.IN_USE.set(partial(setattr, clock, "fused"))
+    observer = Observer(
+        around_pass=partial(_timed, clock),
+        on_trial=partial(_announce, clock),
+        on_fused=partial(setattr, clock, "fused"),
+    )
+    setup = Setup(kernel, device, job.options, observer)
     threading.Thread(target=_watch_for_compilers, args=(clock,), daemon=True).start()
     connection.send(None)
     while True:
         try:
-            case, likely, selection = connection.recv()
+            case, selection = connection.recv()
         except EOFError:
             os._exit(0)
         try:
-            connection.send(
-                check_with_faults(kernel, case, device, likely, selection, job.check_case)
-            )
+            connection.send(check_with_faults(setup, case, selection, job.check_case))
         except Exception:
             connection.send(traceback.format_exc())
         if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
@@ -120,16 +119,12 @@ class _Log(io.FileIO):
 
 
 def check_with_faults(
-    kernel: Kernel,
-    case: Case,
-    device: torch.device,
-    likely: Sequence[Arithmetic],
-    selection: TrialSelection,
-    check_case: CheckCase = check.check_case,
+    setup: Setup, case: BaseCase, selection: TrialSelection, check_case: CheckCase | None = None
 ) -> Result:
-    """`check_case`, with a fault that leaves the device unusable reported as a crash."""
+    """Check a case, and report a fault that leaves the device unusable as a crash."""
+    kernel, device = setup.kernel, setup.device
     try:
-        result = check_case(kernel, case, device, likely, selection)
+        result = (check_case or CHECKS[kernel.op].check_case)(setup, case, selection)
         is_settled = result.measurements and not selection.diagnose
         if is_settled or not (fault := raised.device_fault(device)):
             return result
@@ -144,7 +139,7 @@ def check_with_faults(
     )
 
 
-def _announce(clock: Clock, trial: str | None, variant: Case | None) -> None:
+def _announce(clock: Clock, trial: str | None, variant: BaseCase | None) -> None:
     text = str(variant or "").encode()
     clock.trial, clock.variant = (trial or "").encode(), text * (len(text) < Clock.variant.size)
 

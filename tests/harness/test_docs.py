@@ -14,6 +14,7 @@ from attncheck.adiffs import entry, folders, predicate
 from attncheck.kernels import contract, keywords, libraries, registry
 from attncheck.properties import selection
 from attncheck.reference import fields
+from attncheck.reference.case import READERS, TRAITS
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -51,7 +52,7 @@ def test_the_example_files_are_the_ones_shown():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("cases.md", [*fields.READERS, *fields.TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
+        ("cases.md", [*READERS, *TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
         ("cases.md", [*fields.MODEL_VALUES, *strategies.__all__]),
         ("kernels.md", [*keywords.KEYWORDS, *contract._DEFAULTS]),
         ("kernels.md", registry.REGISTERED.keys() - libraries.ADAPTERS.keys()),

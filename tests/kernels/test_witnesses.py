@@ -29,11 +29,11 @@ def test_a_planted_fault_is_caught(name, monkeypatch):
     monkeypatch.setattr(timeouts, "_LEAST_GRACE", 1.0)
     timeout = 0.25 if witness["kind"] == "hang" else 60
     with contextlib.closing(Worker(kernel, CPU, timeouts.TimeoutPolicy(timeout), 1)) as worker:
-        result = [worker.check(case, (), selection) for _ in range(witness.get("calls", 1))][-1]
+        result = [worker.check(case, selection) for _ in range(witness.get("calls", 1))][-1]
     assert (result.status, result.kind) == ("fail", witness["kind"]), result.message
     assert result.trial == witness.get("trial")
 
     sound = dataclasses.replace(tiled.attention, deterministic=kernel.deterministic)
-    result = InProcess(sound, CPU).check(result.case, (), selection)
+    result = InProcess(sound, CPU).check(result.case, selection)
     assert result.status == "pass", result.message
     assert selection.names <= {*result.trials}

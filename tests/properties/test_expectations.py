@@ -14,7 +14,7 @@ import attncheck
 from attncheck import Arithmetic, Case, InputError, strategies
 from attncheck.kernels import tiled
 from attncheck.properties import inputs
-from attncheck.properties.check import check_case
+from attncheck.properties.check import Setup, check_case
 from attncheck.properties.expectations import source
 from attncheck.properties.expectations.cache import ExpectationCache
 from attncheck.properties.expectations.source import ExpectationSource, ReferenceOptions
@@ -60,15 +60,15 @@ def test_a_result_measured_in_pieces_measures_the_same(elements, damage, monkeyp
 
 def test_the_next_kernel_takes_the_expectation_from_the_cache(tmp_path, monkeypatch):
     shared = ReferenceOptions(cache=ExpectationCache(tmp_path, 2**20))
-    first = check_case(tiled.attention, CASE, CPU, options=shared)
+    first = check_case(Setup(tiled.attention, CPU, shared), CASE)
     assert first.reference is None
     with monkeypatch.context() as patch:
         patch.setattr(source, "expect", None)
-        again = check_case(tiled.attention, CASE, CPU, options=shared)
+        again = check_case(Setup(tiled.attention, CPU, shared), CASE)
     assert again == dataclasses.replace(first, reference="shared")
-    assert check_case(WRONG, CASE, CPU, options=shared) == check_case(WRONG, CASE, CPU)
+    assert check_case(Setup(WRONG, CPU, shared), CASE) == check_case(Setup(WRONG, CPU), CASE)
     other = dataclasses.replace(tiled.attention, arithmetic=Arithmetic(prescaled=True))
-    assert check_case(other, CASE, CPU, options=shared).reference is None
+    assert check_case(Setup(other, CPU, shared), CASE).reference is None
 
 
 @pytest.mark.parametrize(
@@ -81,14 +81,14 @@ def test_the_next_kernel_takes_the_expectation_from_the_cache(tmp_path, monkeypa
     ids=["failure", "dropout", "no room"],
 )
 def test_what_is_not_cached(kernel, case, room, tmp_path):
-    check_case(kernel, case, CPU, options=ReferenceOptions(cache=ExpectationCache(tmp_path, room)))
+    check_case(Setup(kernel, CPU, ReferenceOptions(cache=ExpectationCache(tmp_path, room))), case)
     assert not any(each.stat().st_size for each in tmp_path.iterdir())
 
 
 def test_all_processes_share_the_caches_room(tmp_path):
     for seed in range(5):
         anew = ReferenceOptions(cache=ExpectationCache(tmp_path, 70_000))
-        check_case(tiled.attention, CASE.replace(seed=seed), CPU, options=anew)
+        check_case(Setup(tiled.attention, CPU, anew), CASE.replace(seed=seed))
     assert 30_000 < sum(each.stat().st_size for each in tmp_path.iterdir()) <= 70_000
 
 
@@ -102,7 +102,7 @@ def test_a_damaged_cache_fails_no_sound_kernel(tmp_path):
     cache.store(problem, tiled.attention.arithmetic, damaged)
     (file,) = (each for each in tmp_path.iterdir() if each.name != "taken")
     for _ in range(2):
-        result = check_case(tiled.attention, CASE, CPU, options=ReferenceOptions(cache=cache))
+        result = check_case(Setup(tiled.attention, CPU, ReferenceOptions(cache=cache)), CASE)
         assert (result.status, result.reference) == ("pass", None)
         file.write_bytes(file.read_bytes()[:-9])
 
@@ -148,8 +148,8 @@ def test_bad_choices_are_named(given, words):
 @pytest.mark.parametrize("other", devices.available(), ids=str)
 def test_the_reference_may_run_on_any_device(device, other):
     case, there = CASE.replace(bias="normal"), ReferenceOptions(device=other)
-    assert check_case(tiled.attention, case, device, options=there).status == "pass"
-    assert check_case(WRONG, case, device, options=there).failed
+    assert check_case(Setup(tiled.attention, device, there), case).status == "pass"
+    assert check_case(Setup(WRONG, device, there), case).failed
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_worker_sees_the_references_gpu(kernel, reference, visible, within, mo
     worker = Worker(tiled.attention, torch.device(kernel), TimeoutPolicy(1), 1, options=there)
     worker.close()
     assert worker._job.environment["CUDA_VISIBLE_DEVICES"] == visible
-    assert str(worker._job.check_case.keywords["options"].device) == within
+    assert str(worker._job.options.device) == within
 
 
 @pytest.mark.parametrize(("seconds", "chosen"), [(0.5, "meta"), (5.0, "cpu"), (torch.inf, "cpu")])

@@ -11,6 +11,7 @@ from attncheck.kernels import tiled
 from attncheck.properties import inputs
 from attncheck.properties.calling import layouts
 from attncheck.properties.calling.call import Call
+from attncheck.properties.observer import UNOBSERVED
 from attncheck.reference import fields
 from attncheck.reference.noise import Noise
 
@@ -40,7 +41,7 @@ def digest(case, device):
 
     recorder = type(tiled.attention)(**vars(tiled.attention) | {"function": record})
     with pytest.raises(Recorded):
-        Call(recorder, problem).run()
+        Call(recorder, problem, UNOBSERVED).run()
     return hashed.hexdigest()[:16]
 
 

@@ -10,7 +10,7 @@ from judging import CPU, drawn, judge, tiled_with, tried
 import attncheck
 from attncheck.kernels import faults, tiled
 from attncheck.kernels.sound import SOUND
-from attncheck.properties.check import check_case
+from attncheck.properties.check import Setup, check_case
 from attncheck.properties.selection import PROPERTIES, TrialSelection, property_of
 from attncheck.properties.trials import TRIALS
 
@@ -152,7 +152,9 @@ def test_every_trial_can_be_made_and_accepts_tiled(device):
 def test_sound_kernels_hold_every_property(name):
     kernel, selection = SOUND[name], TrialSelection(most=4)
     small = (x for x in drawn(kernel, 3, "stress") if x.scores < 3000 and x.head_dim <= 64)
-    results = [check_case(kernel, case, CPU, (), selection) for case in itertools.islice(small, 8)]
+    results = [
+        check_case(Setup(kernel, CPU), case, selection) for case in itertools.islice(small, 8)
+    ]
     assert [each.message for each in results if each.failed] == []
     assert len({trial for each in results for trial in each.trials}) > 5
 

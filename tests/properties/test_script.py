@@ -9,6 +9,7 @@ from test_properties import BROKEN, DENSE, PAGED, RAGGED
 
 import attncheck
 from attncheck.kernels import faults, tiled
+from attncheck.properties.check import Setup
 from attncheck.properties.script import Writer
 from attncheck.properties.selection import VALUES_ONLY
 
@@ -38,7 +39,7 @@ def test_it():
 def shows(kernel, failure):
     """Whether the script for that failure fails with each of the kernels that it is then given."""
     kernel = dataclasses.replace(kernel, address="tiled")
-    answer = Writer(failure, ["a\rnote"]).check_case(kernel, failure.case, CPU, (), VALUES_ONLY)
+    answer = Writer(failure, ["a\rnote"]).check_case(Setup(kernel, CPU), failure.case, VALUES_ONLY)
     assert answer.status == "pass", answer.message
     code, names = answer.message, {"__name__": "script"}
     exec(code[code.index("def shows_the_failure") :], names)

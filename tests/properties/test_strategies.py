@@ -11,8 +11,8 @@ import attncheck
 from attncheck import Case, InputError, strategies
 from attncheck.kernels import tiled
 from attncheck.reference import fields
+from attncheck.reference.base_case import features_of
 from attncheck.reference.choices import Choices
-from attncheck.reference.features import features_of
 
 PLAIN = Case(batch=2, heads_q=2, seq_q=5, seq_k=9, head_dim=8)
 

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from judging import scaled_gradient, tiled_with
 
+from attncheck.properties.check import Setup
+
 pytest.importorskip("triton")
 
 from compiling import compiling
@@ -147,7 +149,7 @@ def test_a_sound_kernel_passes_and_the_result_says_how():
 def test_a_failure_is_the_plain_paths():
     kernel = tiled_with(lambda given: {"k": scaled_gradient(given["k"], 1.2)})
     fast, plain = (
-        check_case(kernel, SMALL, DEVICE, options=x) for x in (FUSED, ReferenceOptions("plain"))
+        check_case(Setup(kernel, DEVICE, x), SMALL) for x in (FUSED, ReferenceOptions("plain"))
     )
     assert fast.failed
     assert fast == plain
@@ -159,7 +161,7 @@ def test_a_budget_that_is_too_tight_fails_no_sound_kernel(trial, monkeypatch):
     real = budget._variance
     monkeypatch.setattr(budget, "_variance", lambda *given: real(*given) * 1e-6)
     selection = TrialSelection(names=frozenset([trial]))
-    result = check_case(tiled.attention, SMALL.replace(grad=False), DEVICE, (), selection, FUSED)
+    result = check_case(Setup(tiled.attention, DEVICE, FUSED), SMALL.replace(grad=False), selection)
     assert (result.status, result.reference, result.fallback) == ("pass", None, None)
     assert len(result.trials) == 1
 
@@ -190,11 +192,11 @@ def miscompiled(monkeypatch, result, factor, *, in_budget=False, where=...):
 def test_a_wrong_fused_path_is_given_up_during_a_run(result, factor, in_budget, words, monkeypatch):
     miscompiled(monkeypatch, result, factor, in_budget=in_budget)
     case = SMALL.replace(grad=result != "out")
-    found = check_case(tiled.attention, case, DEVICE, options=FUSED)
+    found = check_case(Setup(tiled.attention, DEVICE, FUSED), case)
     assert (found.status, found.reference) == ("pass", None)
     assert words in found.fallback
     monkeypatch.setattr(launch, "run", None)
-    assert check_case(tiled.attention, case, DEVICE, options=FUSED).fallback == found.fallback
+    assert check_case(Setup(tiled.attention, DEVICE, FUSED), case).fallback == found.fallback
 
 
 @pytest.mark.usefixtures("_probed")
@@ -202,7 +204,7 @@ def test_a_wrong_row_outside_the_sample_is_found_when_it_would_fail_a_kernel(mon
     case = SMALL.replace(grad=False)
     sampled = fused_path.sampled_rows(case.replace(sample_rows=fused_path.SPOT_ROWS))
     miscompiled(monkeypatch, "out", 2.0, where=(0, 0, min({*range(case.max_q)} - {*sampled})))
-    found = check_case(tiled.attention, case, DEVICE, options=FUSED)
+    found = check_case(Setup(tiled.attention, DEVICE, FUSED), case)
     assert found.status == "pass"
     assert "values of out" in found.fallback
 
@@ -211,7 +213,7 @@ def test_a_wrong_row_outside_the_sample_is_found_when_it_would_fail_a_kernel(mon
 def test_what_was_found_wrong_is_not_shared(monkeypatch, tmp_path):
     miscompiled(monkeypatch, "dbias", 2.0)
     shared = ReferenceOptions("fused", cache=ExpectationCache(tmp_path, 2**20))
-    found = check_case(tiled.attention, SMALL.replace(bias="normal"), DEVICE, options=shared)
+    found = check_case(Setup(tiled.attention, DEVICE, shared), SMALL.replace(bias="normal"))
     assert "values of dbias" in found.fallback
     assert not list(tmp_path.iterdir())
 
@@ -219,7 +221,7 @@ def test_what_was_found_wrong_is_not_shared(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("_probed")
 def test_a_budget_that_checks_nothing_is_given_up(monkeypatch):
     monkeypatch.setattr(budget.totals, "summed_variance", lambda *given: given[2] * math.nan)
-    found = check_case(tiled.attention, SMALL.replace(sink_logits=True), DEVICE, options=FUSED)
+    found = check_case(Setup(tiled.attention, DEVICE, FUSED), SMALL.replace(sink_logits=True))
     assert "not finite" in found.fallback
 
 
@@ -242,7 +244,7 @@ def test_a_crash_in_the_fused_path_is_not_the_kernels(fault, command):
 def test_what_no_sample_shows_is_found_before_use(monkeypatch):
     fused_path._probe.cache_clear()
     miscompiled(monkeypatch, "dv", 100.0, in_budget=True)
-    assert "budget of dv" in check_case(tiled.attention, SMALL, DEVICE, options=FUSED).fallback
+    assert "budget of dv" in check_case(Setup(tiled.attention, DEVICE, FUSED), SMALL).fallback
 
 
 @pytest.mark.usefixtures("_probed")

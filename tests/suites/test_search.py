@@ -11,7 +11,7 @@ from attncheck import CheckFailed, Unsupported
 from attncheck.kernels import faults, tiled
 from attncheck.properties.calling import raised
 from attncheck.properties.triage.shrink import shrink
-from attncheck.reference.features import features_of
+from attncheck.reference.base_case import features_of
 from attncheck.suites.search import scheduling
 
 

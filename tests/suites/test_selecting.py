@@ -10,6 +10,7 @@ from unruly import small_suite, stored
 import attncheck
 from attncheck import Case
 from attncheck.kernels import faults, sound
+from attncheck.properties.check import Setup
 from attncheck.properties.selection import VALUES_ONLY
 from attncheck.suites.selftest.peers import PEERS
 
@@ -110,7 +111,7 @@ def test_a_trial_stays_within_the_suite(tmp_path):
 @pytest.mark.parametrize("peer", PEERS)
 def test_a_peers_rule_accepts_a_sound_kernel_and_rejects_a_broken_one(peer):
     def status(kernel, case):
-        return PEERS[peer].check_case(kernel, Case.parse(case), CPU, (), VALUES_ONLY).status
+        return PEERS[peer].check_case(Setup(kernel, CPU), Case.parse(case), VALUES_ONLY).status
 
     everything = "sink_logits=true bias=neg_inf alibi=true softcap=5 dropout_p=0.1 varlen=padded"
     sizes = "dtype=fp32 heads_q=4 heads_kv=2 seq_q=9,3 seq_k=7,5 causal=true align=bottom_right"
@@ -121,7 +122,7 @@ def test_a_peers_rule_accepts_a_sound_kernel_and_rejects_a_broken_one(peer):
 
 def test_a_peers_false_alarm_is_not_counted_as_a_catch():
     peer, case = PEERS["allclose"], Case.parse("seq_q=300 seq_k=4 scale=1")
-    arguments = faults.writes_beside_query, case, CPU, (), VALUES_ONLY
+    arguments = Setup(faults.writes_beside_query, CPU), case, VALUES_ONLY
     assert (peer.check_case(*arguments).failed, peer.check_fault(*arguments).failed) == (
         True,
         False,

@@ -39,7 +39,7 @@ def read_run(version, folder):
 @pytest.mark.parametrize(
     ("constant", "read"),
     [
-        ("attncheck.reference.case.CASE_VERSION", read_case),
+        ("attncheck.reference.base_case.CASE_VERSION", read_case),
         ("attncheck.suites.suite.SUITE_VERSION", read_suite),
         ("attncheck.adiffs.folders.ADIFFS_VERSION", read_adiffs),
         ("attncheck.suites.runs.stored_run.RUN_VERSION", read_run),

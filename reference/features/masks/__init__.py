@@ -1,0 +1,1 @@
+"""Features that hide keys."""

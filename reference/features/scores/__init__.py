@@ -1,0 +1,1 @@
+"""Features that change the scores, or the weights that follow from them."""

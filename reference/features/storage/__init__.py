@@ -1,0 +1,1 @@
+"""Features that change how operands are stored or divided, and not what is computed."""
