@@ -116,8 +116,7 @@ def varlen(
 
 
 @attncheck.kernel(
-    gradients=[],
-    **_declarations(mha.flash_attn_varlen_func, page_size=range(128, 2**16 + 1, 128)),
+    gradients=[], **_declarations(mha.flash_attn_varlen_func, page_size=range(128, 2**16 + 1, 128))
 )
 def paged(
     q: Tensor,

@@ -95,9 +95,7 @@ def decode(
 
 
 @attncheck.kernel(
-    **_SHARED,
-    accepts={"batch": 1, "seq_k": range(2, 2**24 + 1), **_MASKS},
-    arithmetic=_PREFILL,
+    **_SHARED, accepts={"batch": 1, "seq_k": range(2, 2**24 + 1), **_MASKS}, arithmetic=_PREFILL
 )
 def merge_state(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None

@@ -8,15 +8,7 @@ from torch import Tensor
 from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    TILE,
-    Call,
-    Gradients,
-    Results,
-    Saved,
-    attend,
-    band,
-)
+from attncheck.kernels.faults.dense import TILE, Call, Gradients, Results, Saved, attend, band
 
 CLASS = "sink logits, dropout"
 

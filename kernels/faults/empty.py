@@ -7,15 +7,7 @@ from torch.nn.functional import pad
 from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    TILE,
-    Call,
-    Results,
-    Window,
-    attend,
-    band,
-    round_up,
-)
+from attncheck.kernels.faults.dense import TILE, Call, Results, Window, attend, band, round_up
 
 CLASS = "empty rows, sequences, splits"
 

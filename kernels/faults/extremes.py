@@ -6,14 +6,7 @@ from torch.nn.functional import pad
 
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    TILE,
-    Call,
-    Results,
-    Window,
-    attend,
-    band,
-)
+from attncheck.kernels.faults.dense import TILE, Call, Results, Window, attend, band
 
 CLASS = "extreme values"
 

@@ -8,12 +8,7 @@ from torch import Tensor
 from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    Call,
-    Results,
-    Window,
-    band,
-)
+from attncheck.kernels.faults.dense import Call, Results, Window, band
 
 CLASS = "mixed types, fp8"
 

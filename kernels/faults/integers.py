@@ -7,15 +7,7 @@ from torch import Tensor
 
 from attncheck.kernels.faults import dense, memory
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    SMALL_DIMS,
-    Call,
-    Gradients,
-    Results,
-    Saved,
-    attend,
-    band,
-)
+from attncheck.kernels.faults.dense import SMALL_DIMS, Call, Gradients, Results, Saved, attend, band
 
 CLASS = "integer width, launch limits"
 

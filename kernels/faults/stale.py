@@ -9,15 +9,7 @@ from torch import Tensor
 
 from attncheck.kernels.faults import dense, memory
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    Call,
-    Gradients,
-    Results,
-    Saved,
-    Window,
-    attend,
-    band,
-)
+from attncheck.kernels.faults.dense import Call, Gradients, Results, Saved, Window, attend, band
 
 CLASS = "stale plans, graphs"
 

@@ -18,13 +18,7 @@ from attncheck.kernels.triton.addressing import (
     stream,
 )
 from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes
-from attncheck.kernels.triton.masking import (
-    key_tiles,
-    look_ahead,
-    pair,
-    visit,
-    visit_count,
-)
+from attncheck.kernels.triton.masking import key_tiles, look_ahead, pair, visit, visit_count
 from attncheck.kernels.triton.numbers import dot, narrow
 from attncheck.kernels.triton.scores import exp_below, kept, row_maxima, score
 from attncheck.kernels.triton.softmax import Softmax, empty, finish, merge, raise_top
@@ -115,12 +109,7 @@ def _partial(partials: tl.tensor, program: tl.tensor, variant: Variant) -> Softm
 
 @triton.jit
 def _visit(
-    work: Work,
-    rows: Rows,
-    softmax: Softmax,
-    tile: tl.tensor,
-    on_edge: tl.tensor,
-    variant: Variant,
+    work: Work, rows: Rows, softmax: Softmax, tile: tl.tensor, on_edge: tl.tensor, variant: Variant
 ) -> Softmax:
     """Add one tile of keys to the softmax."""
     call = work.call

@@ -6,19 +6,11 @@ import torch
 from torch import Tensor
 
 from attncheck.kernels.triton import hardware, storage
-from attncheck.kernels.triton.arguments import (
-    Call,
-    Sizes,
-    operand,
-    vectorised,
-)
+from attncheck.kernels.triton.arguments import Call, Sizes, operand, vectorised
 from attncheck.kernels.triton.checks import Optionals, check_operands, require
 from attncheck.kernels.triton.launch import Attention, Plan
 from attncheck.kernels.triton.numbers import INTERPRETED
-from attncheck.kernels.triton.variants import (
-    MAX_LENGTH,
-    Needs,
-)
+from attncheck.kernels.triton.variants import MAX_LENGTH, Needs
 
 # A smaller scale, times the descales of FP8, could become 0, which only the general form takes.
 _LEAST_PLAIN_SCALE = 2.0**-20
