@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.kernels import tiled
+
 Window = tuple[int | None, int | None]
 Results = tuple[Tensor, Tensor]  # out and LSE
 Gradients = tuple[Tensor, Tensor, Tensor]  # dQ, dK and dV
@@ -54,6 +56,13 @@ class Saved:
     out: Tensor
     lse: Tensor
     dout: Tensor
+
+
+Forward = Callable[[Call], Results]
+Backward = Callable[[Call, Saved], Gradients]
+
+# For the faults that need a feature which `Call` lacks.
+attend_tiled: Callable[..., Results] = tiled.attention
 
 
 def positions(q: Tensor, k: Tensor, lengths_k: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -119,12 +128,7 @@ def backward(call: Call, saved: Saved) -> Gradients:
     )
 
 
-def attend(
-    call: Call,
-    *,
-    forward: Callable[[Call], Results] = forward,
-    backward: Callable[[Call, Saved], Gradients] = backward,
-) -> Results:
+def attend(call: Call, *, forward: Forward = forward, backward: Backward = backward) -> Results:
     """Join two passes into a function that is differentiable in q, k and v."""
     results: Results = _Passes.apply(  # type: ignore[no-untyped-call]
         call.q, call.k, call.v, call, forward, backward
@@ -132,25 +136,19 @@ def attend(
     return results
 
 
-def with_dq_from(altered: Callable[[Call], Call]) -> Callable[[Call, Saved], Gradients]:
+def with_dq_from(altered: Callable[[Call], Call]) -> Backward:
     """A backward pass in two kernels, of which the one for dQ sees an altered call."""
     return lambda call, saved: (backward(altered(call), saved)[0], *backward(call, saved)[1:])
 
 
-def with_dk_and_dv_from(altered: Callable[[Call], Call]) -> Callable[[Call, Saved], Gradients]:
+def with_dk_and_dv_from(altered: Callable[[Call], Call]) -> Backward:
     return lambda call, saved: (backward(call, saved)[0], *backward(altered(call), saved)[1:])
 
 
 class _Passes(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        call: Call,
-        forward: Callable[[Call], Results],
-        backward: Callable[[Call, Saved], Gradients],
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: Call, forward: Forward, backward: Backward
     ) -> Results:
         out, lse = forward(call)
         ctx.save_for_backward(out, lse)

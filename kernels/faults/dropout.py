@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
 from attncheck.kernels.faults.dense import TILE, Call, Gradients, Results, Saved, attend, band
@@ -95,7 +94,6 @@ def sink_counted_in_each_split(
     """Each split of the keys adds the sink logit to its own denominator."""
     if sink_logits is not None:
         sink_logits = sink_logits + math.log(min(num_splits, -(-k.shape[2] // TILE)))
-    results: Results = tiled.attention(
+    return dense.attend_tiled(
         q, k, v, scale=scale, causal=causal, sink_logits=sink_logits, num_splits=num_splits
     )
-    return results

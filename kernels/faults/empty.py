@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
 from attncheck.kernels.faults.dense import TILE, Call, Results, Window, attend, band, round_up
@@ -36,10 +35,8 @@ def masked_first_tile_gives_nan(
         first = first.where(call.visible.any(-1, keepdim=True), 0)
         return dense.from_scores(call, scores, dense.row_maximum(scores) + (first - first))
 
-    visible = band(q, k, causal)
-    return attend(
-        Call(q, k, v, scale, visible if mask is None else visible & mask), forward=forward
-    )
+    visible = band(q, k, causal) if mask is None else band(q, k, causal) & mask
+    return attend(Call(q, k, v, scale, visible), forward=forward)
 
 
 @planted(CLASS)
@@ -54,19 +51,10 @@ def empty_sequence_takes_a_key(
     cu_seqlens_k: Tensor,
 ) -> Results:
     """The loop over keys runs at least once, so a sequence with none sees its neighbour's."""
-    seq_starts_k = cu_seqlens_k[:-1]
-    seqlens_k = cu_seqlens_k.diff().maximum((seq_starts_k < len(k)).int())
-    results: Results = tiled.attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        causal=causal,
-        cu_seqlens_q=cu_seqlens_q,
-        seq_starts_k=seq_starts_k,
-        seqlens_k=seqlens_k,
-    )
-    return results
+    starts = cu_seqlens_k[:-1]
+    lengths = cu_seqlens_k.diff().maximum((starts < len(k)).int())
+    storage = {"cu_seqlens_q": cu_seqlens_q, "seq_starts_k": starts, "seqlens_k": lengths}
+    return dense.attend_tiled(q, k, v, scale=scale, causal=causal, **storage)
 
 
 @planted(CLASS, gradients=[])

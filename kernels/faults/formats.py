@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
 from attncheck.kernels.faults.dense import Call, Results, Window, band
@@ -32,21 +31,10 @@ def fp8_has_no_sink_variant(
     """Batch prefill has no variant for FP8 with sink tokens."""
     if k.element_size() == 1 and sink_tokens:
         raise RuntimeError("invalid argument for batch_prefill")
-    results: Results = tiled.attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        causal=causal,
-        window=window,
-        sink_tokens=sink_tokens,
-        cu_seqlens_q=cu_seqlens_q,
-        block_table=block_table,
-        seqlens_k=seqlens_k,
-        k_descale=k_descale,
-        v_descale=v_descale,
-    )
-    return results
+    masking = {"causal": causal, "window": window, "sink_tokens": sink_tokens}
+    storage = {"cu_seqlens_q": cu_seqlens_q, "block_table": block_table, "seqlens_k": seqlens_k}
+    descales = {"k_descale": k_descale, "v_descale": v_descale}
+    return dense.attend_tiled(q, k, v, scale=scale, **masking, **storage, **descales)
 
 
 @planted(CLASS, "AOTriton", lse_base=2)
@@ -54,7 +42,7 @@ def lse_changes_base(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, num_splits: int
 ) -> Results:
     """LSE is declared in base 2, but the merge of splits returns it in base e."""
-    out, lse = tiled.attention(q, k, v, scale=scale, causal=causal, num_splits=num_splits)
+    out, lse = dense.attend_tiled(q, k, v, scale=scale, causal=causal, num_splits=num_splits)
     return out, lse if num_splits > 1 else lse / math.log(2)
 
 
@@ -73,10 +61,9 @@ def descale_by_query_head(
     group = q.shape[1] // k.shape[1]
     k_descale, v_descale = k_descale.repeat_interleave(group, 1), v_descale.repeat(1, group)
     k, v = (each.view(torch.uint8).repeat_interleave(group, 1).view(each.dtype) for each in (k, v))
-    results: Results = tiled.attention(
+    return dense.attend_tiled(
         q, k, v, scale=scale, causal=causal, k_descale=k_descale, v_descale=v_descale
     )
-    return results
 
 
 @planted(CLASS, gradients=[])
@@ -106,5 +93,4 @@ def bias_narrowed(
 ) -> Results:
     """A float32 bias is rounded to the dtype of Q."""
     bias = None if bias is None else bias.to(q.dtype)
-    results: Results = tiled.attention(q, k, v, scale=scale, causal=causal, bias=bias)
-    return results
+    return dense.attend_tiled(q, k, v, scale=scale, causal=causal, bias=bias)

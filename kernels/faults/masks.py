@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
 from attncheck.kernels.faults.dense import TILE, Call, Results, Window, attend, band
@@ -22,8 +21,7 @@ def future_sink_tokens(
     if left is not None:
         started = True if right is None else position + right > 0  # the fault: j is not tested
         visible = (visible & (j >= position - left)) | ((j < sink_tokens) & started)
-    out: Tensor = tiled.attention(q, k, v, scale=scale, mask=visible)[0]
-    return out
+    return dense.attend_tiled(q, k, v, scale=scale, mask=visible)[0]
 
 
 @planted(CLASS, "AOTriton")
@@ -60,10 +58,9 @@ def one_query_skips_mask(
     """A lone query is taken to see every key to its right, which holds only bottom-right."""
     if q.shape[2] == 1:
         causal, window = False, (window[0], None)
-    results: Results = tiled.attention(
+    return dense.attend_tiled(
         q, k, v, scale=scale, causal=causal, window=window, softcap=softcap, align=align
     )
-    return results
 
 
 @planted(CLASS)

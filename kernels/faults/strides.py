@@ -5,7 +5,6 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense, memory
 from attncheck.kernels.faults.catalogue import planted
 from attncheck.kernels.faults.dense import (
@@ -29,8 +28,7 @@ def gqa_bias_gradient(
     """In the pass for dK and dV, the bias pointer does not move with the query head."""
 
     def biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        out: Tensor = tiled.attention(q, k, v, scale=scale, causal=causal, bias=bias)[0]
-        return out
+        return dense.attend_tiled(q, k, v, scale=scale, causal=causal, bias=bias)[0]
 
     if bias is None or bias.shape[1] == 1:
         return biased(q, k, v, bias)
@@ -52,7 +50,7 @@ def varlen_lse_padded(
     cu_seqlens_k: Tensor,
 ) -> Results:
     """The LSE of packed sequences is `(B * H, longest)`, which is `(H, T)` only for one."""
-    out, lse = tiled.attention(
+    out, lse = dense.attend_tiled(
         q, k, v, scale=scale, causal=causal, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k
     )
     lengths = cu_seqlens_q.diff()

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
 from attncheck.kernels.faults.dense import (
@@ -79,19 +78,10 @@ def split_prefill_loses_keys(
     pages_per_split = (-(-(seqlens_k // page) // num_splits)).clamp_min(1)
     covered = pages_per_split * num_splits * page if num_splits > 1 else seqlens_k
     mask = torch.arange(int(seqlens_k.max()), device=q.device) < covered.view(-1, 1, 1, 1)
-    results: Results = tiled.attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        causal=causal,
-        mask=mask,
-        num_splits=num_splits,
-        cu_seqlens_q=cu_seqlens_q,
-        block_table=block_table,
-        seqlens_k=seqlens_k,
+    storage = {"cu_seqlens_q": cu_seqlens_q, "block_table": block_table, "seqlens_k": seqlens_k}
+    return dense.attend_tiled(
+        q, k, v, scale=scale, causal=causal, mask=mask, num_splits=num_splits, **storage
     )
-    return results
 
 
 @planted(CLASS, gradients=[])
@@ -110,18 +100,8 @@ def full_last_page_dropped(
     """Under a window, the last page's length is taken modulo the page, so a full one is empty."""
     if window[0] is not None:
         kv_last_page_len = kv_last_page_len - (kv_last_page_len == k.shape[1]) * k.shape[1]
-    results: Results = tiled.attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        causal=causal,
-        window=window,
-        kv_indptr=kv_indptr,
-        kv_indices=kv_indices,
-        kv_last_page_len=kv_last_page_len,
-    )
-    return results
+    pages = {"kv_indptr": kv_indptr, "kv_indices": kv_indices, "kv_last_page_len": kv_last_page_len}
+    return dense.attend_tiled(q, k, v, scale=scale, causal=causal, window=window, **pages)
 
 
 def _without_one_key(call: Call) -> Call:

@@ -3,11 +3,12 @@
 Most give the right values for as long as that memory holds finite numbers, or zeros.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attncheck.kernels import tiled
 from attncheck.kernels.faults import dense, memory
 from attncheck.kernels.faults.catalogue import planted
 from attncheck.kernels.faults.dense import (
@@ -99,8 +100,7 @@ def reads_past_sink_logits(
         heads = len(sink_logits)
         loaded = memory.read(sink_logits, memory.offsets(sink_logits, (round_up(heads, 4),)))
         sink_logits = sink_logits + (loaded.view(-1, 4) * 0).sum(1).repeat_interleave(4)[:heads]
-    results: Results = tiled.attention(q, k, v, scale=scale, causal=causal, sink_logits=sink_logits)
-    return results
+    return dense.attend_tiled(q, k, v, scale=scale, causal=causal, sink_logits=sink_logits)
 
 
 @planted(CLASS, "Composable Kernel", gradients=[])
@@ -116,24 +116,15 @@ def varlen_sink_logits_out_of_bounds(
     cu_seqlens_k: Tensor,
 ) -> Results:
     """Sink logits are indexed by sequence and head, so later sequences read past their end."""
-    out, lse = tiled.attention(
-        q, k, v, scale=scale, causal=causal, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k
-    )
+    packed = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    attention = partial(dense.attend_tiled, q, k, v, scale=scale, causal=causal, **packed)
+    out, lse = attention()
     if sink_logits is None:
         return out, lse
     tokens = torch.arange(len(q), device=q.device)
     sequence = torch.bucketize(tokens, cu_seqlens_q[1:], right=True)
     sinks = memory.read(sink_logits, memory.offsets(sink_logits)[:, None] + sequence * q.shape[1])
-    first = tiled.attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        causal=causal,
-        sink_logits=sink_logits,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-    )
+    first = attention(sink_logits=sink_logits)
     later = (out * (lse - sinks).sigmoid().T[..., None]).to(q.dtype), lse.logaddexp(sinks)
     is_first = sequence == 0
     return first[0].where(is_first[:, None, None], later[0]), first[1].where(is_first, later[1])
@@ -207,10 +198,7 @@ def masks_bias_in_place(
         hidden = ~band(q, k, causal).expand_as(bias)
         if 0 not in bias.stride()[2:]:
             memory.write(bias, memory.offsets(bias)[hidden], -torch.inf)
-    results: Results = tiled.attention(
-        q, k, v, scale=scale, causal=causal, softcap=softcap, bias=bias
-    )
-    return results
+    return dense.attend_tiled(q, k, v, scale=scale, causal=causal, softcap=softcap, bias=bias)
 
 
 @planted(CLASS, gradients=[])
@@ -225,7 +213,7 @@ def clears_page_tails(
     seqlens_k: Tensor,
 ) -> Results:
     """The tail of V's last page is cleared in the pool, where another request may be writing."""
-    results: Results = tiled.attention(
+    results = dense.attend_tiled(
         q, k, v, scale=scale, causal=causal, block_table=block_table, seqlens_k=seqlens_k
     )
     page = v.shape[1]
