@@ -7,16 +7,7 @@ from torch import Tensor
 
 from attncheck.kernels.faults import dense, memory
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    TILE,
-    Call,
-    Gradients,
-    Results,
-    Saved,
-    Window,
-    attend,
-    band,
-)
+from attncheck.kernels.faults.dense import Call, Gradients, Results, Saved, Window, attend, band
 
 CLASS = "strides and views"
 
@@ -98,6 +89,6 @@ def broadcast_heads_see_future(
 
     That path was written for one query, and is also taken for a few.
     """
-    if k.shape[1] > 1 and k.stride(1) == 0 and not q.requires_grad and q.shape[2] <= TILE:
+    if k.shape[1] > 1 and k.stride(1) == 0 and not q.requires_grad and q.shape[2] <= dense.TILE:
         causal = False
     return attend(Call(q, k, v, scale, band(q, k, causal)))

@@ -6,18 +6,7 @@ from torch.nn.functional import pad
 
 from attncheck.kernels.faults import dense
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    EVERY_EIGHTH_DIM,
-    SMALL_DIMS,
-    TILE,
-    Call,
-    Gradients,
-    Results,
-    Saved,
-    Window,
-    attend,
-    band,
-)
+from attncheck.kernels.faults.dense import TILE, Call, Results, Window, attend, band
 
 CLASS = "partial tiles, pages, padded head dims"
 
@@ -35,7 +24,7 @@ def keys_past_the_end(
     return attend(Call(q, k, v, scale, band(q, k, causal, window)))
 
 
-@planted(CLASS, "AOTriton on gfx1100", head_dims=EVERY_EIGHTH_DIM)
+@planted(CLASS, "AOTriton on gfx1100", head_dims=dense.EVERY_EIGHTH_DIM)
 def nan_at_dims_8_mod_16(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool) -> Results:
     """At head dims of 8 modulo 16, the pass for dQ multiplies lanes that it never loaded."""
 
@@ -43,7 +32,7 @@ def nan_at_dims_8_mod_16(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causa
         lanes = (0, -q.shape[3] % 16)
         return call.replace(q=pad(call.q, lanes), k=pad(call.k, lanes, value=torch.nan))
 
-    def backward(call: Call, saved: Saved) -> Gradients:
+    def backward(call: Call, saved: dense.Saved) -> dense.Gradients:
         dq, dk, dv = dense.with_dq_from(half_loaded)(call, saved)
         return dq[..., : q.shape[3]], dk, dv
 
@@ -110,14 +99,14 @@ def _without_one_key(call: Call) -> Call:
     return call.replace(visible=call.visible & (j != LONG_SPAN))
 
 
-@planted(CLASS, head_dims=SMALL_DIMS)
+@planted(CLASS, head_dims=dense.SMALL_DIMS)
 def one_key_of_thousands(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool) -> Tensor:
     """The forward pass loses key 4,096, where it divides a long sequence."""
     call = Call(q, k, v, scale, band(q, k, causal))
     return attend(call, forward=lambda call: dense.forward(_without_one_key(call)))[0]
 
 
-@planted(CLASS, head_dims=SMALL_DIMS)
+@planted(CLASS, head_dims=dense.SMALL_DIMS)
 def one_key_of_thousands_in_dq(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool
 ) -> Results:

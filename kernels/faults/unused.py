@@ -11,18 +11,7 @@ from torch.nn.functional import pad
 
 from attncheck.kernels.faults import dense, memory
 from attncheck.kernels.faults.catalogue import planted
-from attncheck.kernels.faults.dense import (
-    EVERY_EIGHTH_DIM,
-    TILE,
-    Call,
-    Gradients,
-    Results,
-    Saved,
-    Window,
-    attend,
-    band,
-    round_up,
-)
+from attncheck.kernels.faults.dense import TILE, Call, Results, Window, attend, band, round_up
 
 CLASS = "unused memory read, output not written"
 
@@ -79,7 +68,7 @@ def padding_leaks_into_dq(
     return attend(call, backward=dense.with_dq_from(lambda call: call.replace(k=whole_tiles)))
 
 
-@planted(CLASS, head_dims=EVERY_EIGHTH_DIM)
+@planted(CLASS, head_dims=dense.EVERY_EIGHTH_DIM)
 def reads_past_row_end(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool) -> Results:
     """The head dim is padded to a multiple of 32 with zeros in Q, but with what follows in K."""
 
@@ -162,7 +151,7 @@ def unseen_keys_unwritten(
 ) -> Results:
     """A tile of keys that no query sees returns before it stores its zeros in dK and dV."""
 
-    def backward(call: Call, saved: Saved) -> Gradients:
+    def backward(call: Call, saved: dense.Saved) -> dense.Gradients:
         dq, dk, dv = dense.backward(call, saved)
         seen = _by_tile(call.visible.any(0))
         return dq, _stored(dk, seen, k.dtype), _stored(dv, seen, v.dtype)
