@@ -203,20 +203,15 @@ def _pinned(backend: SDPBackend) -> Iterator[list[Any]]:
         raise Unsupported(f"torch did not run {_OPERATORS[backend]}")
 
 
-@contextlib.contextmanager
-def _seeded(device: torch.device, seed: int | None) -> Iterator[None]:
-    """Seed the device's own generator, and put it back afterwards."""
-    if seed is None:
-        yield
-        return
-    cuda = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(state)
+def _seeded(device: torch.device, seed: int | None) -> contextlib.ExitStack:
+    """Seed the device's own generator, and return a context that puts it back on exit."""
+    restore = contextlib.ExitStack()
+    if seed is not None:
+        cuda = device.type == "cuda"
+        generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+        restore.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+    return restore
 
 
 def _efficient_takes_gqa(device: torch.device) -> bool:

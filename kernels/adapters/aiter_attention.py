@@ -9,7 +9,7 @@ This adapter has not been run on an AMD GPU. Its declarations come from reading 
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -179,17 +179,12 @@ def _cumulative(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
-@contextlib.contextmanager
-def _seeded(device: torch.device, seed: int | None) -> Iterator[None]:
-    """Seed the device's own generator, and put it back afterwards."""
-    if seed is None:
-        yield
-        return
-    cuda = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(state)
+def _seeded(device: torch.device, seed: int | None) -> contextlib.ExitStack:
+    """Seed the device's own generator, and return a context that puts it back on exit."""
+    restore = contextlib.ExitStack()
+    if seed is not None:
+        cuda = device.type == "cuda"
+        generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+        restore.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+    return restore
