@@ -7,6 +7,7 @@ backend's operator ran. That operator's second result is the LSE.
 import contextlib
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,20 +87,10 @@ def math(device: torch.device) -> Kernel:
 
 
 def flash(device: torch.device) -> Kernel:
+    adapter = partial(_adapter, SDPBackend.FLASH_ATTENTION, gradients=("q", "k", "v"))
     if device.type == "cpu":
-        return _adapter(
-            SDPBackend.FLASH_ATTENTION,
-            dtypes=DTYPES,
-            head_dims=_ANY_DIM,
-            gradients=("q", "k", "v"),
-            accepts={"dropout_p": 0},
-        )
-    return _adapter(
-        SDPBackend.FLASH_ATTENTION,
-        head_dims=range(1, 257),
-        gradients=("q", "k", "v"),
-        accepts={"mask": "none", "bias": "none"},
-    )
+        return adapter(dtypes=DTYPES, head_dims=_ANY_DIM, accepts={"dropout_p": 0})
+    return adapter(head_dims=range(1, 257), accepts={"mask": "none", "bias": "none"})
 
 
 def efficient(device: torch.device) -> Kernel:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 import attncheck
 
+Window = tuple[int | None, int | None]
+
 _WORKSPACE_BYTES = 128 * 2**20  # as the library recommends
 # The library's checks for what it does not take. Any other error is a failure.
 _REFUSALS = {
@@ -45,7 +47,7 @@ def ragged(
     *,
     scale: float,
     causal: bool,
-    window: tuple[int | None, int | None],
+    window: Window,
     softcap: float | None,
     mask: Tensor | None,
     cu_seqlens_q: Tensor,
@@ -67,7 +69,7 @@ def ragged_fp8(
     *,
     scale: float,
     causal: bool,
-    window: tuple[int | None, int | None],
+    window: Window,
     softcap: float | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
@@ -88,7 +90,7 @@ def paged(
     *,
     scale: float,
     causal: bool,
-    window: tuple[int | None, int | None],
+    window: Window,
     softcap: float | None,
     mask: Tensor | None,
     cu_seqlens_q: Tensor,
@@ -116,7 +118,7 @@ def paged_fp8(
     *,
     scale: float,
     causal: bool,
-    window: tuple[int | None, int | None],
+    window: Window,
     softcap: float | None,
     cu_seqlens_q: Tensor,
     kv_indptr: Tensor,
@@ -146,7 +148,7 @@ def sinks(
     *,
     scale: float,
     causal: bool,
-    window: tuple[int | None, int | None],
+    window: Window,
     sink_logits: Tensor,
     cu_seqlens_q: Tensor,
     kv_indptr: Tensor,
@@ -182,12 +184,7 @@ def _sizes(q: Tensor, pool: Tensor, page_layout: str) -> tuple[int, int, int, in
 
 
 def _options(
-    q: Tensor,
-    k: Tensor,
-    scale: float,
-    causal: bool,
-    window: tuple[int | None, int | None],
-    softcap: float | None,
+    q: Tensor, k: Tensor, scale: float, causal: bool, window: Window, softcap: float | None
 ) -> dict[str, Any]:
     return {
         "causal": causal,

@@ -8,6 +8,8 @@ from torch import Tensor
 
 import attncheck
 
+Window = tuple[int | None, int | None]
+
 _SHARED: dict[str, Any] = {
     "layout": "bshd",
     "head_dims": [64, 128, 256],
@@ -39,28 +41,20 @@ def prefill(
     *,
     scale: float,
     causal: bool,
-    window: tuple[int | None, int | None],
+    window: Window,
     softcap: float | None,
     mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    custom_mask = None if mask is None else _custom_mask(q, k, mask, causal)
+    options = _options(scale, window, softcap)
     try:
         out, lse = flashinfer.single_prefill_with_kv_cache(
-            q[0],
-            k[0],
-            v[0],
-            custom_mask=None if mask is None else _custom_mask(q, k, mask, causal),
-            causal=causal,
-            sm_scale=scale,
-            window_left=-1 if window[0] is None else window[0],
-            logits_soft_cap=softcap,
-            backend="fa2",
-            return_lse=True,
+            q[0], k[0], v[0], custom_mask=custom_mask, causal=causal, backend="fa2", **options
         )
     except RuntimeError as error:
         if "kv_len must be greater than or equal to qo_len" in str(error):
-            raise attncheck.Unsupported(
-                "a causal call may not have more queries than keys"
-            ) from None
+            why = "a causal call may not have more queries than keys"
+            raise attncheck.Unsupported(why) from None
         raise
     return out[None], lse.T[None]
 
@@ -73,23 +67,10 @@ def prefill(
     compiles_with=["window_left", "softcap"],
 )
 def decode(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    scale: float,
-    window: tuple[int | None, int | None],
-    softcap: float | None,
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, window: Window, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
     out, lse = flashinfer.single_decode_with_kv_cache(
-        q[0, 0],
-        k[0],
-        v[0],
-        use_tensor_cores=False,
-        window_left=-1 if window[0] is None else window[0],
-        logits_soft_cap=softcap,
-        sm_scale=scale,
-        return_lse=True,
+        q[0, 0], k[0], v[0], use_tensor_cores=False, **_options(scale, window, softcap)
     )
     return out[None, None], lse[None, :, None]
 
@@ -117,6 +98,11 @@ def merge_state(
         )
     out, lse = flashinfer.merge_state(*states)
     return out[None], lse.T[None]
+
+
+def _options(scale: float, window: Window, softcap: float | None) -> dict[str, Any]:
+    left = -1 if window[0] is None else window[0]
+    return {"sm_scale": scale, "window_left": left, "logits_soft_cap": softcap, "return_lse": True}
 
 
 def _custom_mask(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:

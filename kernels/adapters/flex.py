@@ -16,6 +16,8 @@ import torch._dynamo.config
 from torch.fx.experimental import _config as shapes_config
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+Window = tuple[int | None, int | None]
+
 _UNBOUNDED = 2**30  # a window's side. A position plus this still fits int32
 _DECLARED: dict[str, Any] = {
     "dtypes": ["bf16", "fp16", "fp32"],
@@ -52,7 +54,7 @@ def dynamic(
     *,
     scale: float,
     causal: bool,
-    window: tuple[int | None, int | None],
+    window: Window,
     align: str,
     sink_tokens: int,
     softcap: float | None,
@@ -78,7 +80,7 @@ def static(
     *,
     scale: float,
     causal: bool,
-    window: tuple[int | None, int | None],
+    window: Window,
     align: str,
     sink_tokens: int,
     softcap: float | None,
@@ -184,11 +186,7 @@ def _score_mod(
 
 
 def _mask_mod(
-    rows: _Rows,
-    causal: bool,
-    window: tuple[int | None, int | None],
-    sink_tokens: int,
-    mask: Tensor | None,
+    rows: _Rows, causal: bool, window: Window, sink_tokens: int, mask: Tensor | None
 ) -> Callable[..., Tensor]:
     """A query sees the keys from `start` up to `end`, and the sinks among those before `end`."""
     left, right = (_UNBOUNDED if side is None else min(side, _UNBOUNDED) for side in window)

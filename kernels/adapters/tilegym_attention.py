@@ -95,17 +95,10 @@ def sink(
     window: Window,
     sink_logits: Tensor,
 ) -> Tensor:
-    out = _call(
-        ops.attention_sink,
-        q.unflatten(2, (k.shape[2], -1)),
-        k,
-        v,
-        sink_logits,
-        sm_scale=scale,
-        sliding_window=window[0],
-        start_q=k.shape[1] - q.shape[1] if align == "bottom_right" else 0,
-    )
-    return out.view(q.shape)
+    grouped = q.unflatten(2, (k.shape[2], -1))
+    start = k.shape[1] - q.shape[1] if align == "bottom_right" else 0
+    options = {"sm_scale": scale, "sliding_window": window[0], "start_q": start}
+    return _call(ops.attention_sink, grouped, k, v, sink_logits, **options).view(q.shape)
 
 
 @attncheck.kernel(
@@ -125,16 +118,12 @@ def sink_decode(
     sink_logits: Tensor | None,
     num_splits: int,
 ) -> Tensor:
+    grouped = q.unflatten(2, (k.shape[2], -1))
+    start = torch.full((1,), k.shape[1] - 1, dtype=torch.int32, device=q.device)
+    options = {"sm_scale": scale, "sliding_window": window[0], "start_q": start}
+    length = _split_length(k.shape[1], num_splits, least=128)  # as it documents
     out = _call(
-        ops.attention_sink_decode,
-        q.unflatten(2, (k.shape[2], -1)),
-        k,
-        v,
-        sink_logits,
-        sm_scale=scale,
-        sliding_window=window[0],
-        start_q=torch.full((1,), k.shape[1] - 1, dtype=torch.int32, device=q.device),
-        kv_len_per_split=_split_length(k.shape[1], num_splits, least=128),  # as it documents
+        ops.attention_sink_decode, grouped, k, v, sink_logits, **options, kv_len_per_split=length
     )
     return out.view(q.shape)
 
@@ -166,16 +155,8 @@ def gemma(
     if causal and q.shape[2] == 1 < k.shape[2]:
         raise attncheck.Unsupported("TileGym takes a lone query for a decode step, with no mask")
     width = left if causal else _both_ways(window, (q.shape[2] - 1, k.shape[2] - 1))
-    return _call(
-        ops.gemma_attention,
-        q,
-        k,
-        v,
-        scaling=scale,
-        window_size=_window_size(width),
-        soft_cap=softcap,
-        is_causal=causal,
-    )
+    options = {"scaling": scale, "window_size": _window_size(width), "soft_cap": softcap}
+    return _call(ops.gemma_attention, q, k, v, **options, is_causal=causal)
 
 
 @attncheck.kernel(**_DECODE, head_dims=_PADDED_DIMS, accepts={"seq_q": 1, "window_right": None})
@@ -189,16 +170,9 @@ def gemma_decode(
     softcap: float | None,
     num_splits: int,
 ) -> Tensor:
-    return _call(
-        ops.gemma_attention_decode,
-        q,
-        k,
-        v,
-        scaling=scale,
-        window_size=_window_size(window[0]),
-        soft_cap=softcap,
-        kv_len_per_split=_split_length(k.shape[2], num_splits),
-    )
+    options = {"scaling": scale, "window_size": _window_size(window[0]), "soft_cap": softcap}
+    length = _split_length(k.shape[2], num_splits)
+    return _call(ops.gemma_attention_decode, q, k, v, **options, kv_len_per_split=length)
 
 
 def _both_ways(window: Window, farthest: tuple[int, int]) -> int | None:

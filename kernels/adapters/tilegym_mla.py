@@ -85,12 +85,8 @@ def decode(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> tuple[Tensor, Te
 @attncheck.kernel(**_DECODE, arithmetic=attncheck.Arithmetic(partials="input"), cases_per_shape=6)
 def decode_split(q: Tensor, k: Tensor, v: Tensor, *, scale: float, num_splits: int) -> Tensor:
     length = max(128, 1 << ((k.shape[2] - 1) // num_splits).bit_length())  # as it checks
-    out: Tensor = _call(
-        ops.mla_decoding_split_kv,
-        *_absorbed(q, k, v),
-        sm_scale=scale,
-        kv_len_per_split=None if num_splits == 1 else length,
-    )
+    options = {"sm_scale": scale, "kv_len_per_split": None if num_splits == 1 else length}
+    out: Tensor = _call(ops.mla_decoding_split_kv, *_absorbed(q, k, v), **options)
     return out[:, :, None]
 
 
