@@ -57,9 +57,8 @@ def locate(
         lengths = torch.full(stored.shape[:1], stored.shape[2], device=stored.device)
     if starts is None:
         return Tokens(lengths.long())
-    return Tokens(
-        lengths.long(), (starts[:, None] + _positions(lengths)).clamp_max(len(stored) - 1)
-    )
+    rows = (starts[:, None] + _positions(lengths)).clamp_max(len(stored) - 1)
+    return Tokens(lengths.long(), rows)
 
 
 def locate_pages(block_table: Tensor, lengths: Tensor, page_size: int) -> Tokens:

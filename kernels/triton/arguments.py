@@ -113,9 +113,8 @@ class Call(NamedTuple):
         fields = self._asdict()
         for name, tensor in tensors.items():
             old = fields[name]
-            fields[name] = (
-                type(old)(tensor, *old[1:]) if isinstance(old, Operand | Matrix) else tensor
-            )
+            has_strides = isinstance(old, Operand | Matrix)
+            fields[name] = type(old)(tensor, *old[1:]) if has_strides else tensor
         return Call(**fields)
 
 

@@ -54,9 +54,8 @@ class Optionals:
         self._require_here(name, tensor)
         tensor = tensor[(None,) * (len(shape) - tensor.dim())]
         sizes = zip(tensor.shape, shape, strict=False)
-        fits = tensor.dim() == len(shape) and all(
-            full is None or n in (1, full) for n, full in sizes
-        )
+        broadcasts = all(full is None or n in (1, full) for n, full in sizes)
+        fits = tensor.dim() == len(shape) and broadcasts
         require(fits, f"{name} of shape {tuple(tensor.shape)} does not broadcast to {shape}")
         return tensor
 

@@ -111,9 +111,8 @@ def attention(
     fp8, by_page = k.element_size() == 1, k_page_descale is not None or v_page_descale is not None
     require(bool(page_size) or not by_page, "page descales need paging")
     require(q_descale is None or q.element_size() == 1, "q_descale is for an FP8 q")
-    descales = optional.descales(
-        fp8, (batch, heads_kv), q=q_descale, k=k_descale, v=v_descale
-    ) | optional.descales(
+    descales = optional.descales(fp8, (batch, heads_kv), q=q_descale, k=k_descale, v=v_descale)
+    descales |= optional.descales(
         fp8 and by_page, (len(k), heads_kv), k_page=k_page_descale, v_page=v_page_descale
     )
 

@@ -126,10 +126,9 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
     variant = choose(needs, "forward")
     if sizes.topk:
         sizes = sizes._replace(rows_per_token=sizes.group + -sizes.group % variant.rows)
-    require(
-        max(sizes.max_q * sizes.rows_per_token, sizes.max_k) < MAX_LENGTH, "a sequence is too long"
-    )
-    programs = plan.batch * sizes.heads_kv * -(-sizes.max_q * sizes.rows_per_token // variant.rows)
+    rows = sizes.max_q * sizes.rows_per_token
+    require(max(rows, sizes.max_k) < MAX_LENGTH, "a sequence is too long")
+    programs = plan.batch * sizes.heads_kv * -(-rows // variant.rows)
     keys = sizes.topk or sizes.max_k
     wanted = _PROGRAMS_PER_PROCESSOR * plan.processors // max(programs, 1)
     splits = sizes.splits or min(wanted, keys // _LEAST_KEYS_IN_A_SPLIT)

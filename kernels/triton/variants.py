@@ -88,12 +88,9 @@ def choose(needs: Needs, step: str) -> Variant:
     else:
         form = "prefill fp8" if needs.fp8 else "prefill"
     tuned = HOPPER.get(form, {}) if needs.architecture == "sm90" else {}
-    rows, keys, warps, stages = tuned.get(needs.width) or PORTABLE[form][needs.width]
+    shape = tuned.get(needs.width) or PORTABLE[form][needs.width]
     return Variant(
-        rows=rows,
-        keys=keys,
-        warps=warps,
-        stages=stages,
+        *shape,
         dim=needs.width,
         tail=MAX_HEAD_DIM - MAX_VALUE_DIM if wide else 0,
         copy_engine=needs.width in tuned and form != "decode" and not needs.paged,
