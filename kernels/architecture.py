@@ -4,7 +4,7 @@ import torch
 
 
 def architecture(device: torch.device) -> str:
-    """Such as `sm90`, `gfx942` or `cpu-avx2`."""
+    """Return the device's architecture as a name such as `sm90`, `gfx942` or `cpu-avx2`."""
     if device.type == "cpu":
         return f"cpu-{torch.backends.cpu.get_cpu_capability().lower().replace(' ', '-')}"
     properties = torch.cuda.get_device_properties(device)

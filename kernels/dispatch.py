@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Watcher(TorchDispatchMode):
-    """Unlike its base, it does not import torch's compiler, which takes each worker seconds."""
+    """A dispatch mode that skips importing torch's compiler, which takes each worker seconds."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -50,7 +50,7 @@ class Adapter:
 
 
 def _is_installed(module: str) -> bool:
-    """`find_spec` would import a module's parents."""
+    """Return whether the module exists, without importing its parents as `find_spec` would."""
     if sys.modules.get(module):
         return True
     top, *rest = module.split(".")

@@ -48,7 +48,7 @@ LOADING = ContextVar("loading", default=False)
 
 
 def registered() -> dict[str, tuple[str, Callable[[torch.device], Kernel]]]:
-    """Ours, and those that other packages add under names that are free."""
+    """Return our kernels by name, with those that other packages add under free names."""
     found = dict(REGISTERED)
     for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
         package = point.dist.name if point.dist else point.module
@@ -69,7 +69,7 @@ def _spelled(name: str) -> str:
 
 
 def resolve(given: str | Function, device: torch.device) -> Kernel:
-    """A registered name, `file.py:function`, `module:function`, or a function itself."""
+    """Return the kernel for a function, registered name, `file.py:name` or `module:name`."""
     if not isinstance(given, str):
         found = kernel(given)
         return dataclasses.replace(found, address=found.address or _address_of(found))
@@ -99,7 +99,7 @@ def resolve(given: str | Function, device: torch.device) -> Kernel:
 
 
 def defaults(device: torch.device) -> list[str]:
-    """Our own kernels and `sdpa-math`. Triton's interpreter is too slow to be among them."""
+    """Return `tiled`, `sdpa-math`, and `triton` only on a GPU, as its interpreter is too slow."""
     names = ["tiled", "sdpa-math"]
     if device.type == "cuda":
         with contextlib.suppress(Unavailable):
@@ -150,7 +150,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _address_of(found: Kernel) -> str | None:
-    """Where a fresh process finds this very kernel, declarations included, if it can."""
+    """Return where a fresh process finds this very kernel, declarations included, or None."""
     module = inspect.getmodule(found.function)
     file = getattr(module, "__file__", None)
     if module is None or file is None or not Path(file).is_file():

@@ -73,7 +73,7 @@ _JOINED = """\
 
 
 def math(device: torch.device) -> Kernel:
-    """The unfused backend. It computes 16-bit inputs in float32, and has no LSE."""
+    """Return the unfused backend, which computes 16-bit inputs in float32 and has no LSE."""
     return _adapter(
         SDPBackend.MATH,
         dtypes=DTYPES,
@@ -158,7 +158,7 @@ def _adapter(backend: SDPBackend, **declarations: Any) -> Kernel:
 
 
 class _Watch(Watcher):
-    """Keeps the results of one fused operator."""
+    """A dispatch mode that keeps the results of one fused operator."""
 
     def __init__(self, operator: str, results: list[Any]) -> None:
         super().__init__()
@@ -173,7 +173,7 @@ class _Watch(Watcher):
 
 @contextlib.contextmanager
 def _pinned(backend: SDPBackend) -> Iterator[list[Any]]:
-    """Allow one backend. The list is filled with its operator's results, if it is fused."""
+    """Allow only one backend. Yield a list that gets its operator's results, if it is fused."""
     results: list[Any] = []
     fused = backend in _OPERATORS
     watch = _Watch(_OPERATORS[backend], results) if fused else contextlib.nullcontext()

@@ -136,7 +136,7 @@ def paged(
     max_seqlen_k: int,
     block_table: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
-    """With a block table the varlen function runs split-KV kernels, which have no backward pass."""
+    """Pass the varlen function a block table, so it runs split-KV kernels, with no backward."""
     options = _options(scale, causal, window, sink_tokens, sink_logits, alibi_slopes)
     options["logits_soft_cap"] = _cap(softcap, alibi_slopes)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
@@ -170,7 +170,7 @@ def _cap(softcap: float | None, alibi_slopes: Tensor | None) -> float:
 
 
 def _is_shifted(alibi_slopes: Tensor | None, causal: bool, window: Window, keys: int) -> bool:
-    """Under a plain causal mask ALiBi adds slope * j, which shifts each row's LSE."""
+    """Return whether each row's LSE is shifted: under a plain causal mask, ALiBi adds slope * j."""
     left, right = window
     return alibi_slopes is not None and (causal or right == 0) and (left is None or left >= keys)
 

@@ -135,14 +135,14 @@ def prefill(
 
 
 def _single(descale: Tensor) -> Tensor:
-    """AITER takes one descale for a tensor, where the contract has one for each head."""
+    """Return the one descale that AITER takes, where the contract has one for each head."""
     if bool((descale != descale[0, 0]).any()):
         raise attncheck.Unsupported("AITER has no descales by sequence or by head")
     return descale[0, :1]
 
 
 def _by_page(factors: Tensor, indptr: Tensor, indices: Tensor, pages: int) -> Tensor:
-    """From (sequences, heads) to (pages, heads), with 1 for a page that no sequence uses."""
+    """Turn (sequences, heads) into (pages, heads), with 1 for a page that no sequence uses."""
     wanted = factors.repeat_interleave(indptr.diff(), 0)
     used = indices[: len(wanted)].long()
     found = factors.new_ones(pages, factors.shape[1]).index_put((used,), wanted)
@@ -153,7 +153,7 @@ def _by_page(factors: Tensor, indptr: Tensor, indices: Tensor, pages: int) -> Te
 
 @contextlib.contextmanager
 def _declining(page_size: int) -> Iterator[None]:
-    """Which larger pages have kernels depends on the revision of Composable Kernel."""
+    """Decline a larger page that has no kernel in this revision of Composable Kernel."""
     try:
         yield
     except RuntimeError as error:

@@ -104,7 +104,7 @@ def prefill(
 
 @contextlib.contextmanager
 def _declining(page_size: int) -> Iterator[None]:
-    """Which larger pages have kernels depends on the revision of Composable Kernel."""
+    """Decline a larger page that has no kernel in this revision of Composable Kernel."""
     try:
         yield
     except RuntimeError as error:

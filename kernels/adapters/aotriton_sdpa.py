@@ -32,7 +32,7 @@ _REFUSALS = (
 
 
 def _release() -> tuple[int, int]:
-    """Torch does not report it, so it is read from the library's file name or its header."""
+    """Return AOTriton's release, from its file name or header, since torch does not report it."""
     if given := os.environ.get("ATTNCHECK_AOTRITON_VERSION"):
         if not (found := re.fullmatch(r"(\d+)\.(\d+)(\.\d+)?b?", given.strip().lower())):
             raise ImportError(f"ATTNCHECK_AOTRITON_VERSION must be like 0.11b, got {given!r}")
@@ -84,7 +84,7 @@ def attention(
     dropout_p: float,
     seed: int,
 ) -> tuple[Tensor, Tensor | None]:
-    """Torch picks the backend: only the efficient one takes float32 or a bias."""
+    """Call SDPA and let torch pick the backend. Only the efficient one takes float32 or a bias."""
     if causal and bias is not None:
         raise attncheck.Unsupported("torch documents is_causal with attn_mask as an error")
     _prefer_aotriton()
@@ -115,7 +115,7 @@ def varlen(
     max_seqlen_q: int,
     max_seqlen_k: int,
 ) -> tuple[Tensor, Tensor]:
-    """The operator under `varlen_attn`, which itself has no dropout."""
+    """Call the operator under `varlen_attn`, since that function has no dropout."""
     _prefer_aotriton()
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     with _seeded(q.device, seed if dropout_p else None):
@@ -129,12 +129,12 @@ def varlen(
 
 
 def _prefer_aotriton() -> None:
-    """It is not put back, since the backward pass reads it again."""
+    """Make torch use AOTriton. The setting stays, since the backward pass reads it again."""
     torch.backends.cuda.preferred_rocm_fa_library("aotriton")
 
 
 class _Watch(TorchDispatchMode):
-    """Keeps the fused operator's results, of which the public function returns only the first."""
+    """A mode that keeps the fused operator's results, of which SDPA returns only the first."""
 
     results: tuple[Any, ...] = ()
 
@@ -151,7 +151,7 @@ class _Watch(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _declining() -> Iterator[None]:
-    """Torch gives its reasons as warnings."""
+    """Turn torch's refusals into `Unsupported`, with the reasons that it gives as warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

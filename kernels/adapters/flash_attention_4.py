@@ -33,7 +33,7 @@ _DIMS = (*range(8, 129, 8), 192, 256) if _IS_SM100 else range(8, 257, 8)
 
 
 def _version() -> str:
-    """`cute.__version__` is looked up under a name that the wheel does not have."""
+    """Return the installed version. `cute.__version__` looks up a name that the wheel lacks."""
     try:
         return importlib.metadata.version("flash-attn-4")
     except importlib.metadata.PackageNotFoundError:
@@ -130,7 +130,7 @@ def _declining() -> Iterator[None]:
 
 
 class _Declining(torch.autograd.Function):
-    """Runs the library's own two passes, so that a refusal in either can be caught."""
+    """The library's own two passes, wrapped so that a refusal in either can be caught."""
 
     @staticmethod
     def forward(ctx: Any, call: Callable[..., Any], *inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -113,7 +113,7 @@ def _decode(
     use_tensor_cores: bool = False,
     descales: dict[str, float] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """With a wrapper of its own, so that a result depends on no earlier case."""
+    """Plan and run one decode in a new wrapper, so that its result depends on no earlier case."""
     kind = flashinfer.BatchDecodeWithPagedKVCacheWrapper
     # Releases with only one backend for decoding have no such parameter.
     backend = {"backend": "fa2"} if "backend" in inspect.signature(kind).parameters else {}

@@ -178,7 +178,7 @@ def _workspace(q: Tensor) -> Tensor:
 
 
 def _sizes(q: Tensor, pool: Tensor, page_layout: str) -> tuple[int, int, int, int]:
-    """The query heads, the KV heads, the head dim and the page size."""
+    """Return the numbers of query heads and KV heads, the head dim and the page size."""
     heads, tokens = (2, 1) if page_layout == "nhd" else (1, 2)
     return q.shape[1], pool.shape[heads], q.shape[2], pool.shape[tokens]
 
@@ -203,7 +203,7 @@ def _descales(k_descale: Tensor, v_descale: Tensor) -> dict[str, float]:
 
 
 def _flat_mask(mask: Tensor, causal: bool, lengths_q: Tensor, lengths_k: Tensor) -> Tensor:
-    """Each sequence's rows, end to end. They serve every head, and take the place of `causal`."""
+    """Return each sequence's mask rows, end to end. They serve every head and replace `causal`."""
     rows = torch.arange(int(lengths_q.max()), device=mask.device)[:, None]
     keys = torch.arange(int(lengths_k.max()), device=mask.device)
     lengths_q, lengths_k = lengths_q.view(-1, 1, 1, 1), lengths_k.view(-1, 1, 1, 1)

@@ -106,7 +106,7 @@ def _options(scale: float, window: Window, softcap: float | None) -> dict[str, A
 
 
 def _custom_mask(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    """One mask serves every head, and takes the place of `causal`."""
+    """Return the one mask that serves every head and takes the place of `causal`."""
     rows, keys = q.shape[1], k.shape[1]
     visible = torch.ones(rows, keys, dtype=torch.bool, device=q.device)
     if causal:

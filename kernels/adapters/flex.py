@@ -92,7 +92,7 @@ def static(
     seqlens_q: Tensor | None,
     seqlens_k: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Only known sizes reach the kernels for whole tiles, and the one that decodes a batch."""
+    """Compile for each shape. Only known sizes reach the whole-tile and batch decode kernels."""
     rows = _Rows(q, k, align, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k)
     score_mod = _score_mod(rows, softcap, bias, alibi_slopes)
     mask_mod = _mask_mod(rows, causal, window, sink_tokens, mask)
@@ -131,7 +131,7 @@ class _Rows:
         self.diagonal = _per_row(first + index + (keys - queries) * (align == "bottom_right"))
 
     def reader(self, tensor: Tensor) -> Callable[..., Tensor]:
-        """Of a mask or a bias, which counts positions within each sequence."""
+        """Return a reader of a mask or a bias that counts positions within each sequence."""
         read = _reader(tensor)
         if not self.is_packed:
             return read
@@ -146,7 +146,7 @@ class _Rows:
         return within
 
     def block_axes(self, mask: Tensor | None) -> tuple[int, int]:
-        """For how many sequences and heads the blocks differ."""
+        """Return the numbers of sequences and heads for which the blocks differ."""
         batch, heads = (1, 1) if mask is None else mask.shape[:2]
         return 1 if self.is_packed else max(batch, len(self.end)), heads
 
@@ -156,7 +156,7 @@ def _per_row(values: Tensor) -> Tensor:
 
 
 def _reader(tensor: Tensor) -> Callable[..., Tensor]:
-    """Indexes only the axes that are not broadcast, so that the kernel itself sums a gradient."""
+    """Return a reader that skips broadcast axes, so that the kernel itself sums a gradient."""
     varies = tuple(size > 1 for size in tensor.shape)
     tensor = torch.atleast_1d(tensor.squeeze())
 
@@ -170,7 +170,7 @@ def _reader(tensor: Tensor) -> Callable[..., Tensor]:
 def _score_mod(
     rows: _Rows, softcap: float | None, bias: Tensor | None, slopes: Tensor | None
 ) -> Callable[..., Tensor]:
-    """The cap and the slopes are tensors even when off, so that neither causes a compilation."""
+    """Return the score_mod. Cap and slopes are tensors even when off, so neither recompiles it."""
     cap = torch.full((rows.heads,), softcap or 1.0, dtype=torch.float32, device=rows.device)
     is_capped = torch.full_like(cap, softcap is not None, dtype=torch.bool)
     slope = torch.zeros_like(cap) if slopes is None else slopes
@@ -188,7 +188,7 @@ def _score_mod(
 def _mask_mod(
     rows: _Rows, causal: bool, window: Window, sink_tokens: int, mask: Tensor | None
 ) -> Callable[..., Tensor]:
-    """A query sees the keys from `start` up to `end`, and the sinks among those before `end`."""
+    """Return a mask_mod that shows the keys from `start` up to `end`, and sinks before `end`."""
     left, right = (_UNBOUNDED if side is None else min(side, _UNBOUNDED) for side in window)
     first, sinks_end = _reader(rows.first), _reader(rows.first + min(sink_tokens, _UNBOUNDED))
     start = _reader(rows.diagonal - left)

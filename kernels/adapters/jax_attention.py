@@ -108,7 +108,7 @@ def cudnn(
 def _both_sides(
     window: tuple[int | None, int | None], causal: bool, q: Tensor, k: Tensor
 ) -> tuple[int, int] | None:
-    """JAX has no word for one unbounded side, so that side is as long as the sequence."""
+    """Return JAX's window. It cannot leave one side unbounded, so that side spans the sequence."""
     left, right = window
     if left is None and (causal or right is None):
         return None
@@ -166,7 +166,7 @@ _PULL = jax.jit(lambda pullback, dout: pullback(dout))
 
 
 def _run(function: Callable[..., Any], first: Any, *rest: Tensor | None) -> Any:
-    """JAX has streams of its own, so torch's work ends before its work starts, and the reverse."""
+    """Call a JAX function on tensors. JAX has streams of its own, so wait before and after."""
     tensors = [None if each is None else _as_a_buffer(each) for each in (first, *rest)]
     if first.is_cuda:
         torch.cuda.synchronize(first.device)
@@ -178,13 +178,13 @@ def _run(function: Callable[..., Any], first: Any, *rest: Tensor | None) -> Any:
 
 
 def _as_a_buffer(tensor: Tensor) -> Tensor:
-    """Dense and aligned, with the usual strides even along an axis of size 1."""
+    """Return the tensor dense and aligned, with the usual strides even on an axis of size 1."""
     flat = tensor.detach().contiguous().view(-1)
     return (flat.clone() if flat.data_ptr() % _ALIGNMENT else flat).view(tensor.shape)
 
 
 def _to_torch(array: Any) -> Tensor:
-    """A copy, since JAX's arrays must not change."""
+    """Return the array as a tensor. It is a copy, since JAX's arrays must not change."""
     return torch.utils.dlpack.from_dlpack(array).clone()
 
 

@@ -62,7 +62,7 @@ def fmha(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool) -> Tens
 def fmha_backward(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    """The differentiable function keeps its LSE to itself, so its forward pass is run again."""
+    """Call the differentiable function, then its forward pass again for the LSE that it hides."""
     out = tile_fmha_with_backward(q, k, v, scaling=scale, is_causal=causal)
     _, lse = fmha_forward_with_lse(q.detach(), k.detach(), v.detach(), scale, causal)
     return out, lse
@@ -176,7 +176,7 @@ def gemma_decode(
 
 
 def _both_ways(window: Window, farthest: tuple[int, int]) -> int | None:
-    """One width that hides the same keys. No key is beyond `farthest` from a query."""
+    """Return one width that hides the same keys. No key is beyond `farthest` from a query."""
 
     def reach(sides: Window) -> list[int]:
         return [far if x is None else min(x, far) for x, far in zip(sides, farthest, strict=True)]
@@ -194,7 +194,7 @@ def _window_size(width: int | None) -> int:
 
 
 def _split_length(keys: int, splits: int, least: int = 1) -> int | None:
-    """The power of two that gives at most so many splits. For 1, the library chooses."""
+    """Return the power of two that gives at most so many splits. For 1, let the library choose."""
     return None if splits == 1 else max(least, 1 << ((keys - 1) // splits).bit_length())
 
 

@@ -91,13 +91,13 @@ def decode_split(q: Tensor, k: Tensor, v: Tensor, *, scale: float, num_splits: i
 
 
 def _absorbed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-    """q, qpe, kv and kpe, for one query and one KV head."""
+    """Return q, qpe, kv and kpe, for one query and one KV head."""
     width = v.shape[-1]
     return q[:, :, 0, :width], q[:, :, 0, width:], v[:, 0], k[:, 0, :, width:]
 
 
 def _parts(q: Tensor, k: Tensor, v: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """(q, k, v) and (qpe, kpe). Where V is as wide as K, the positional part is zeros."""
+    """Return (q, k, v) and (qpe, kpe). Where V is as wide as K, the positional part is zeros."""
     width = v.shape[-1]
     if k.shape[-1] == width:
         return (q, k, v), (q.new_zeros(*q.shape[:3], 64), k.new_zeros(len(k), 1, k.shape[2], 64))
@@ -107,7 +107,7 @@ def _parts(q: Tensor, k: Tensor, v: Tensor) -> tuple[tuple[Tensor, ...], tuple[T
 
 
 def _must_fold(k: Tensor, v: Tensor) -> bool:
-    """All the heads of a sequence share one kpe, so KV heads with their own become sequences."""
+    """Return whether KV heads must become sequences, since a sequence's heads share one kpe."""
     return k.shape[1] > 1 and k.shape[-1] > v.shape[-1]
 
 

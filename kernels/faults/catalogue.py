@@ -23,7 +23,7 @@ PLANTED: dict[str, Planted] = {}
 def planted(
     fault_class: str, library: str | None = None, **declarations: Any
 ) -> Callable[[Function], Kernel]:
-    """`@kernel`, which also lists the result in `PLANTED`."""
+    """Return a decorator like `@kernel`, which also lists the kernel in `PLANTED`."""
 
     def declare(function: Function) -> Kernel:
         address = f"{__package__}:{function.__name__}"

@@ -66,7 +66,7 @@ attend_tiled: Callable[..., Results] = tiled.attention
 
 
 def positions(q: Tensor, k: Tensor, lengths_k: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Where the queries stand among the keys, aligned bottom-right, and the keys' own indices."""
+    """Return the queries' positions among the keys, aligned bottom-right, and the keys' indices."""
     ends = k.shape[2] if lengths_k is None else lengths_k.view(-1, 1, 1, 1)
     rows = torch.arange(q.shape[2], device=q.device)[:, None]
     return rows + ends - q.shape[2], torch.arange(k.shape[2], device=q.device)
@@ -79,7 +79,7 @@ def band(
     window: Window = (None, None),
     lengths_k: Tensor | None = None,
 ) -> Tensor:
-    """The keys that each query sees: `(Sq, Sk)`, or `(B, 1, Sq, Sk)` with lengths."""
+    """Return which keys each query sees, as `(Sq, Sk)`, or as `(B, 1, Sq, Sk)` with lengths."""
     position, j = positions(q, k, lengths_k)
     left, right = window[0], 0 if causal else window[1]
     visible = j <= position[..., -1:, :].expand_as(position)
@@ -95,13 +95,13 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def row_maximum(scores: Tensor) -> Tensor:
-    """With 0 for a row that sees no key."""
+    """Return each row's largest score, or 0 for a row that sees no key."""
     top = scores.amax(3, keepdim=True)
     return top.masked_fill(top == -torch.inf, 0)
 
 
 def from_scores(call: Call, scores: Tensor, top: Tensor | None = None) -> Results:
-    """The forward pass from the softmax on. It subtracts `top`, by default the row's maximum."""
+    """Run the forward pass from the softmax on. Subtract `top`, by default each row's maximum."""
     top = row_maximum(scores) if top is None else top
     weights = (scores - top).exp()
     total = weights.sum(3, keepdim=True)
@@ -115,7 +115,7 @@ def forward(call: Call) -> Results:
 
 
 def backward(call: Call, saved: Saved) -> Gradients:
-    """In float32."""
+    """Return dQ, dK and dV in float32."""
     dout = saved.dout.float()
     weights = (call.scores() - saved.lse.nan_to_num(neginf=0)[..., None]).exp()
     dweights = (dout @ call.per_query_head(call.v).mT) * call.keep
@@ -137,7 +137,7 @@ def attend(call: Call, *, forward: Forward = forward, backward: Backward = backw
 
 
 def with_dq_from(altered: Callable[[Call], Call]) -> Backward:
-    """A backward pass in two kernels, of which the one for dQ sees an altered call."""
+    """Return a backward pass in two kernels, of which the one for dQ sees an altered call."""
     return lambda call, saved: (backward(altered(call), saved)[0], *backward(call, saved)[1:])
 
 

@@ -13,7 +13,7 @@ CLASS = "sink logits, dropout"
 
 
 def _keep(q: Tensor, k: Tensor, dropout_p: float, seed: int) -> Tensor:
-    """A sound mask, over 1 - p."""
+    """Return a sound dropout mask, divided by 1 - p."""
     if not dropout_p:
         return torch.ones(1, 1, 1, 1, device=q.device).expand(*q.shape[:3], k.shape[2])
     draws = torch.rand(*q.shape[:3], k.shape[2], generator=torch.Generator().manual_seed(seed))

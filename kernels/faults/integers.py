@@ -23,7 +23,7 @@ def _uint32(offsets: Tensor) -> Tensor:
 
 
 def _wrapped(tensor: Tensor, axis: int, narrow: Callable[[Tensor], Tensor]) -> Tensor:
-    """The tensor as it is read when index times stride is narrowed along one axis."""
+    """Return the tensor as it is read when index times stride is narrowed along one axis."""
     steps = torch.arange(tensor.shape[axis], device=tensor.device) * tensor.stride(axis)
     error = narrow(steps) - steps
     if not error.any():

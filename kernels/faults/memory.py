@@ -13,7 +13,7 @@ from torch import Tensor
 def offsets(
     like: Tensor, shape: Sequence[int] | None = None, strides: Sequence[int] | None = None
 ) -> Tensor:
-    """The offset of each element of a tensor, or of one with another shape or other strides."""
+    """Return the offset of each element of a tensor, or of one with another shape or strides."""
     result = torch.zeros((), dtype=torch.int64, device=like.device)
     for size, stride in zip(shape or like.shape, strides or like.stride(), strict=True):
         result = result[..., None] + torch.arange(size, device=like.device) * stride
@@ -26,31 +26,31 @@ def read(tensor: Tensor, at: Tensor) -> Tensor:
 
 
 def write(tensor: Tensor, at: Tensor, value: float) -> None:
-    """Like a store from a compiled kernel, it goes unnoticed by autograd."""
+    """Store the value at these offsets. As with a compiled kernel, autograd does not notice."""
     storage, index, inside = _locate(tensor, at)
     storage[index[inside]] = value
 
 
 def misread(tensor: Tensor, at: Tensor) -> Tensor:
-    """What lies at these offsets, in the tensor's place: its gradient goes to the tensor."""
+    """Return what lies at these offsets, as a stand-in whose gradient goes to the tensor."""
     loaded = tensor.clone(memory_format=torch.contiguous_format)
     loaded.data.copy_(read(tensor, at))
     return loaded
 
 
 def pages_in_use(pool: Tensor, block_table: Tensor, lengths: Tensor) -> Tensor:
-    """`(B, most pages)`: the table's entries that mean something."""
+    """Return `(B, most pages)` flags, True for the table's entries that hold a sequence's keys."""
     firsts = torch.arange(block_table.shape[1], device=pool.device) * pool.shape[1]
     return firsts < lengths[:, None]
 
 
 def from_pages(pages: Tensor) -> Tensor:
-    """`(B, most pages, page, H, D)` as `(B, H, S, D)`."""
+    """Rearrange `(B, most pages, page, H, D)` as `(B, H, S, D)`."""
     return pages.flatten(1, 2).transpose(1, 2)
 
 
 def up_to(keyed: Tensor, lengths: Tensor) -> Tensor:
-    """`(B, H, S, D)` with zeros past each length, as a masked load gives."""
+    """Return the `(B, H, S, D)` tensor with zeros past each length, as a masked load gives."""
     past = torch.arange(keyed.shape[2], device=keyed.device) >= lengths[:, None]
     return keyed.masked_fill(past[:, None, :, None], 0)
 

@@ -54,7 +54,7 @@ def lost_update_in_dq(
 
 
 def _rotated(call: Call, tiles: int) -> Call:
-    """The same problem, with its sums over keys starting at another tile."""
+    """Return the same problem, with its sums over keys starting at another tile."""
     shift = tiles % -(-call.k.shape[2] // TILE) * TILE
     keys, values = call.k.roll(shift, 2), call.v.roll(shift, 2)
     return call.replace(k=keys, v=values, visible=call.visible.roll(shift, -1))

@@ -94,7 +94,7 @@ def full_last_page_dropped(
 
 
 def _without_one_key(call: Call) -> Call:
-    """The second span starts one key late."""
+    """Return the call with the first key of the second span hidden, as if that span began late."""
     j = torch.arange(call.k.shape[2], device=call.k.device)
     return call.replace(visible=call.visible & (j != LONG_SPAN))
 

@@ -120,14 +120,14 @@ def varlen_sink_logits_out_of_bounds(
 
 
 def _stored(values: Tensor, written: Tensor, dtype: torch.dtype) -> Tensor:
-    """New memory, of which only the rows that are `written` get their values."""
+    """Return new memory in which only the rows that are `written` get their values."""
     result = torch.empty(values.shape, dtype=dtype, device=values.device)
     result[:, :, written] = values[:, :, written].to(dtype)
     return result
 
 
 def _by_tile(flags: Tensor) -> Tensor:
-    """True throughout each tile in which any flag is."""
+    """Return flags that are True throughout each tile in which any given flag is."""
     tiles = pad(flags, (0, -len(flags) % TILE)).view(-1, TILE)
     return tiles.any(1).repeat_interleave(TILE)[: len(flags)]
 

@@ -13,7 +13,7 @@ SOUND: dict[str, Kernel] = {}
 
 
 def sound(**declarations: Any) -> Callable[[Function], Kernel]:
-    """`@kernel`, which also lists the result in `SOUND`."""
+    """Return a decorator like `@kernel`, which also lists the kernel in `SOUND`."""
 
     def declare(function: Function) -> Kernel:
         declared = kernel(function, head_dims=DIMS, **declarations)

@@ -45,7 +45,7 @@ class _Problem:
         return self.rounded(operand).repeat_interleave(heads // operand.shape[1], 1).contiguous()
 
     def scores(self, q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | float]:
-        """With their derivative by `q·k`."""
+        """Return the scores, -inf where hidden, and their derivative by `q·k`."""
         scores = self.recipe.over_dim(q, k.mT) * self.scale
         slope: Tensor | float = self.scale
         if self.softcap is not None:
@@ -72,21 +72,24 @@ def attention(
     dropout: Tensor | None = None,
     num_splits: int = 1,
 ) -> Results:
-    """`dropout` is the mask over 1 - p. The results of splits wait in the input dtype."""
+    """Return the output and LSE, with the roundings of the recipe.
+
+    `dropout` is the mask divided by 1 - p. The results of splits wait in the input dtype.
+    """
     problem = _Problem(recipe or Recipe(), q.dtype, scale, visible, softcap, dropout, num_splits)
     results: Results = _Passes.apply(q, k, v, bias, problem)  # type: ignore[no-untyped-call]
     return results
 
 
 def _finite(top: Tensor) -> Tensor:
-    """What to subtract from scores, so that a row with no key gets weights of 0."""
+    """Return `top` with 0 for -inf, so that subtracting it gives an empty row weights of 0."""
     return top.where(top > -torch.inf, 0)
 
 
 def _one_split(
     problem: _Problem, scores: Tensor, v: Tensor, keys: range
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The normalised output, the maximum, and the sum of weights relative to that maximum."""
+    """Return the normalised output, the maximum, and the sum of weights relative to it."""
     recipe = problem.recipe
     top = torch.full_like(scores[..., :1], -torch.inf)
     total, out = torch.zeros_like(top), v.new_zeros((*scores.shape[:3], v.shape[3]))

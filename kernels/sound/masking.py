@@ -7,7 +7,7 @@ Window = tuple[int | None, int | None]
 
 
 def diagonals(q: Tensor, k: Tensor, causal: bool, window: Window) -> Tensor:
-    """`(Sq, Sk)`, True where visible."""
+    """Return an `(Sq, Sk)` mask that is True where the query sees the key."""
     shift = k.shape[2] - q.shape[2]
     visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
     right = 0 if causal else window[1]
@@ -19,7 +19,7 @@ def diagonals(q: Tensor, k: Tensor, causal: bool, window: Window) -> Tensor:
 
 
 def ragged(used_q: Tensor, used_k: Tensor, causal: bool, window: Window) -> Tensor:
-    """`(B, 1, Sq, Sk)`, from the `(B, S)` flags of the tokens that are not padding."""
+    """Return the `(B, 1, Sq, Sk)` mask, from `(B, S)` flags of the tokens that are not padding."""
     # Counted from the end of its sequence, a query has the number of the key on its diagonal.
     after_q, after_k = (used.sum(1, keepdim=True) - used.cumsum(1) for used in (used_q, used_k))
     ahead = after_q[:, :, None] - after_k[:, None, :]

@@ -42,7 +42,7 @@ def fp32_softmax(
     softcap: float | None,
     bias: Tensor | None,
 ) -> Results:
-    """float32 scores and softmax, then a product in the input dtype."""
+    """Scores and softmax are in float32, and the product with V is in the input dtype."""
     scores = _scores(q.float(), k.float(), scale, causal, window, softcap, bias)
     return scores.softmax(-1).to(q.dtype) @ _values(q, v), scores.logsumexp(-1)
 
@@ -59,7 +59,7 @@ def eager(
     softcap: float | None,
     bias: Tensor | None,
 ) -> Tensor:
-    """Every step in the input dtype."""
+    """Every step is in the input dtype."""
     return _scores(q, k, scale, causal, window, softcap, bias).softmax(-1) @ _values(q, v)
 
 
@@ -92,7 +92,7 @@ def online(
     softcap: float | None,
     bias: Tensor | None,
 ) -> Results:
-    """The textbook loop over tiles of keys, differentiated through its running maximum."""
+    """The textbook loop over tiles of keys is differentiated through its running maximum."""
     scores = _scores(q.float(), k.float(), scale, causal, window, softcap, bias)
     values = _values(q, v.float())
     top = torch.full_like(scores[..., :1], torch.finfo(torch.float32).min)

@@ -26,7 +26,10 @@ def _flushed(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _inexact_product(a: Tensor, b: Tensor) -> Tensor:
-    """Off by up to a float32 ulp of the terms' magnitude. The same terms give the same error."""
+    """Return `a @ b`, off by up to a float32 ulp of the terms' magnitude.
+
+    The same terms give the same error.
+    """
     product, magnitude = a @ b, a.abs() @ b.abs()
     bits = product.view(torch.int32).long() ^ (magnitude.view(torch.int32).long() >> 1)
     share = (bits * 40503 % 65521) / 32760 - 1  # in [-1, 1]; a prime modulus uses every bit

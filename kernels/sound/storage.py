@@ -11,13 +11,13 @@ from attncheck.reference.arithmetic import Arithmetic
 
 
 def _used(lengths: Tensor, width: int | None = None) -> Tensor:
-    """`(B, S)`: which slots hold a token."""
+    """Return `(B, S)` flags, True for the slots that hold a token."""
     width = width or max(int(lengths.max()), 1)
     return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
 def _spread(tokens: Tensor, used: Tensor) -> Tensor:
-    """`(T, H, D)` as `(B, H, S, D)`, with zeros in the other slots."""
+    """Spread `(T, H, D)` into `(B, H, S, D)`, with zeros in the unused slots."""
     slots = tokens.new_zeros((*used.shape, *tokens.shape[1:]))
     return slots.index_put((used,), tokens).transpose(1, 2)
 

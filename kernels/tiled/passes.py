@@ -114,7 +114,7 @@ class Partial:
 
 
 def _round(weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """Matrix units take their operands in the input format."""
+    """Round the weights to `dtype`, since matrix units take their operands in the input format."""
     if dtype.itemsize == 1:
         return (weights * FP8_WEIGHT_SCALE).to(dtype).float() / FP8_WEIGHT_SCALE
     return weights.to(dtype).float()

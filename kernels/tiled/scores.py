@@ -37,25 +37,25 @@ class Tile:
 
 
 def spans(start: int, stop: int, length: int) -> Iterator[slice]:
-    """Tiles of an axis. They grow with its length, up to a limit, to keep the loops short."""
+    """Yield the tiles of an axis. They grow with its length, up to a limit, to keep loops short."""
     size = min(max(64, length // 256 * 64), 1024)
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def cut(matrix: Tensor, rows: slice, keys: slice) -> Tensor:
-    """A view of one tile of a mask or bias, which may be broadcast along either axis."""
+    """Return a view of one tile of a mask or bias, which may be broadcast along either axis."""
     matrix, everything = torch.atleast_2d(matrix), slice(None)
     along_rows, along_keys = (size > 1 for size in matrix.shape[-2:])
     return matrix[..., rows if along_rows else everything, keys if along_keys else everything]
 
 
 def by_group(rowed: Tensor, heads_kv: int) -> Tensor:
-    """(batch, heads_q, rows, n) with the rows of each KV head's query heads stacked."""
+    """Reshape (batch, heads_q, rows, n) so that the rows of a KV head's query heads are stacked."""
     return rowed.reshape(len(rowed), heads_kv, -1, rowed.shape[3])
 
 
 def times(rowed: Tensor, keyed: Tensor) -> Tensor:
-    """`rowed @ keyed`, each query head with its KV head."""
+    """Return `rowed @ keyed`, pairing each query head with its KV head."""
     return (by_group(rowed, keyed.shape[1]) @ keyed).view(*rowed.shape[:3], -1)
 
 
@@ -69,7 +69,7 @@ class Scores:
         self._least_shift, self._most_shift = int(self._shift.min()), int(self._shift.max())
 
     def key_tiles(self, rows: slice, start: int, stop: int) -> Iterator[slice]:
-        """The tiles of keys `start` to `stop` that these rows' windows can reach."""
+        """Yield the tiles of keys `start` to `stop` that these rows' windows can reach."""
         options = self._options
         for keys in spans(start, stop, self._k.shape[2]):
             first, last = rows.start + self._least_shift, rows.stop - 1 + self._most_shift
@@ -114,7 +114,7 @@ class Scores:
         return chosen.repeat_interleave(self._q.shape[1] // chosen.shape[1], 1)
 
     def _dropout(self, i: Tensor, j: Tensor) -> Tensor | float:
-        """A hash of the seed and the position, so that backward draws the same mask again."""
+        """Return keep / (1 - p). It hashes the seed and position, so backward draws the same."""
         if not (p := self._options.dropout_p):
             return 1.0
         batch, heads = self._q.shape[:2]
@@ -126,7 +126,7 @@ class Scores:
 
 
 def _scramble(state: Tensor) -> Tensor:
-    """A bijection of 32-bit words, held in int64."""
+    """Apply a bijection of 32-bit words, which are held in int64."""
     for multiplier in (0x21F0AAAD, 0x735A2D97):  # from Chris Wellons's hash prospector
         state = ((state ^ (state >> 15)) * multiplier + 1) & 0xFFFFFFFF
     return state ^ (state >> 15)

@@ -20,7 +20,7 @@ class Tokens:
     def load(
         self, stored: Tensor, descale: Tensor | None, page_descale: Tensor | None = None
     ) -> Tensor:
-        """The real values, with zeros past the end of each sequence."""
+        """Return the real values as dense float32, with zeros past the end of each sequence."""
         # FP8 has no indexing on every device, so it is moved as bytes.
         dense = stored.view(torch.uint8) if stored.element_size() == 1 else stored
         if self.pages is not None:
@@ -50,7 +50,7 @@ class Tokens:
 def locate(
     stored: Tensor, cumulative: Tensor | None, starts: Tensor | None, lengths: Tensor | None
 ) -> Tokens:
-    """Dense, padded, packed or strided storage."""
+    """Return where the tokens lie in dense, padded, packed or strided storage."""
     if cumulative is not None:
         starts, lengths = cumulative[:-1], cumulative.diff()
     if lengths is None:
@@ -71,7 +71,7 @@ def locate_pages(block_table: Tensor, lengths: Tensor, page_size: int) -> Tokens
 def from_csr(
     indptr: Tensor, indices: Tensor, last_page_len: Tensor, pool: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The block table and the lengths that a CSR page list stands for."""
+    """Return the block table and the lengths that a CSR page list stands for."""
     counts = indptr.diff()
     table = indices[(indptr[:-1, None] + _positions(counts)).clamp_max(len(indices) - 1)]
     return table, ((counts - 1) * pool.shape[1] + last_page_len).clamp_min(0)

@@ -42,7 +42,7 @@ def open_sizes(sealed: Sizes) -> Sizes:
 
 @triton.jit
 def locate(call: Call, sizes: Sizes, number: tl.tensor) -> Work:
-    """The work for KV head `number`, counted through the batch."""
+    """Return the work for KV head `number`, counted through the batch."""
     batch = number // sizes.heads_kv
     start_q = tl.load(call.starts_q + batch, sizes.has_starts_q != 0, 0)
     start_k = tl.load(call.starts_k + batch, sizes.has_starts_k != 0, 0)
@@ -60,7 +60,7 @@ def locate(call: Call, sizes: Sizes, number: tl.tensor) -> Work:
 def locate_rows(
     call: Call, sizes: Sizes, number: tl.tensor, variant: Variant
 ) -> tuple[Work, tl.tensor, tl.tensor, tl.tensor]:
-    """The work for tile of rows `number`, its place there, and its first and last query."""
+    """Return the work for row tile `number`, its index there, and its first and last query."""
     count = tl.cdiv(sizes.max_q * sizes.rows_per_token, variant.rows)
     tile = count - 1 - number % count  # under a causal mask the last rows take longest, so go first
     first = tile * variant.rows // sizes.rows_per_token
@@ -70,7 +70,7 @@ def locate_rows(
 
 @triton.jit
 def queries_from(work: Work, first: tl.tensor, member: tl.tensor, variant: Variant) -> Tokens:
-    """A tile of queries from one head of the KV head's group."""
+    """Return a tile of queries from one head of the KV head's group."""
     index = tl.arange(0, variant.rows) + first
     head = work.head_kv * work.sizes.group + member
     return Tokens(index, head, work.batch, work.start_q + index, index < work.length_q, first)
@@ -78,7 +78,7 @@ def queries_from(work: Work, first: tl.tensor, member: tl.tensor, variant: Varia
 
 @triton.jit
 def packed_queries(work: Work, tile: tl.tensor, variant: Variant) -> Tokens:
-    """A tile whose rows run through each token's group of heads, so that they share K and V."""
+    """Return a tile whose rows run through each token's group of heads, so as to share K and V."""
     rows, sizes = tl.arange(0, variant.rows) + tile * variant.rows, work.sizes
     index, member = rows // sizes.rows_per_token, rows % sizes.rows_per_token
     valid = (index < work.length_q) & (member < sizes.group)
@@ -88,7 +88,7 @@ def packed_queries(work: Work, tile: tl.tensor, variant: Variant) -> Tokens:
 
 @triton.jit
 def keys_from(work: Work, first: tl.tensor, query: tl.tensor, variant: Variant) -> Tokens:
-    """A tile of keys. With top-k, it is a tile of those that `query` chose."""
+    """Return a tile of keys. With top-k, it is a tile of those that `query` chose."""
     index = tl.arange(0, variant.keys) + first
     if variant.general and work.sizes.topk != 0:
         chosen = element(work.call.topk_indices, work.batch, work.head_kv, query, index)
@@ -115,14 +115,14 @@ def _in_pages(work: Work, index: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor
 def element(
     matrix: Matrix, outer: tl.tensor, head: tl.tensor, row: tl.tensor = 0, key: tl.tensor = 0
 ) -> tl.tensor:
-    """Pointers into a matrix. The indices broadcast."""
+    """Return pointers into a matrix. The indices broadcast."""
     offset = outer * unseal(matrix.outer) + head * unseal(matrix.head)
     return matrix.pointer + (offset + row * unseal(matrix.row) + key * unseal(matrix.key))
 
 
 @triton.jit
 def per_query(matrix: Matrix, queries: Tokens) -> tl.tensor:
-    """Pointers to one number for each query, as in LSE. These are contiguous along a head."""
+    """Return pointers to one number for each query, as in LSE, contiguous along a head."""
     return element(matrix, queries.outer, queries.head) + queries.slot
 
 
@@ -130,7 +130,7 @@ def per_query(matrix: Matrix, queries: Tokens) -> tl.tensor:
 def _rows(
     operand: Operand, tokens: Tokens, first: tl.constexpr, width: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to `width` columns from `first`, and which of those columns exist."""
+    """Return pointers to `width` columns from `first`, and which of those columns exist."""
     vector: tl.constexpr = 128 // operand.pointer.dtype.element_ty.primitive_bitwidth
     vectors = tokens.outer * unseal(operand.outer) + tokens.head * unseal(operand.head)
     vectors += tokens.slot * unseal(operand.token)
@@ -143,7 +143,7 @@ def _rows(
 def load(
     operand: Operand, tokens: Tokens, width: tl.constexpr, first: tl.constexpr = 0
 ) -> tl.tensor:
-    """(tokens, width), with zeros for tokens and columns that do not exist."""
+    """Load a (tokens, width) tile, with zeros for tokens and columns that do not exist."""
     pointers, exist = _rows(operand, tokens, first, width)
     return tl.load(pointers, exist & tokens.valid[:, None], 0.0)
 
@@ -163,7 +163,7 @@ def stream(
     size: tl.constexpr,
     variant: Variant,
 ) -> Any:
-    """A source for `fetch` of one sequence's tiles, each of `size` tokens."""
+    """Return a source from which `fetch` loads one sequence's tiles, each of `size` tokens."""
     source = operand
     if variant.copy_engine:
         vector: tl.constexpr = 128 // operand.pointer.dtype.element_ty.primitive_bitwidth
@@ -180,7 +180,7 @@ def stream(
 
 @triton.jit
 def fetch(source: tl.tensor_descriptor, tokens: Tokens, variant: Variant) -> tl.tensor:
-    """`load`, for the tiles of a loop."""
+    """Load one tile of a loop from a `stream`, through the copy engine if the variant uses it."""
     if variant.copy_engine:
         tile = source.load([tokens.head, tokens.first, 0])
         tile = tile.reshape(tokens.position.shape[0], variant.dim)

@@ -25,7 +25,7 @@ def seal(number: int) -> int:
 
 @triton.jit
 def unseal(sealed: tl.tensor) -> tl.tensor:
-    """The number, as int64."""
+    """Return the number that was sealed, as int64."""
     return (sealed - _SEAL) >> 4
 
 
@@ -103,13 +103,13 @@ class Call(NamedTuple):
     dropout_scale: Any  # 1 / (1 - p)
 
     def tensors(self) -> dict[str, Tensor]:
-        """By field, on the host."""
+        """Return the call's tensors by field name. This runs on the host."""
         fields = self._asdict().items()
         held = {name: each[0] if isinstance(each, tuple) else each for name, each in fields}
         return {name: each for name, each in held.items() if isinstance(each, Tensor)}
 
     def with_tensors(self, tensors: Mapping[str, Any]) -> "Call":
-        """The same strides and numbers, with other tensors in these fields."""
+        """Return a call with the same strides and numbers, but other tensors in these fields."""
         fields = self._asdict()
         for name, tensor in tensors.items():
             old = fields[name]
@@ -123,7 +123,7 @@ def vector_length(tensor: Tensor) -> int:
 
 
 def vectorised(tensor: Tensor) -> Tensor:
-    """The tensor itself if its rows are whole aligned vectors, or else a zero-padded copy."""
+    """Return the tensor if its rows are whole aligned vectors, or else a zero-padded copy."""
     length, dim = vector_length(tensor), tensor.shape[-1]
     *steps, last_step = tensor.stride()
     if last_step == 1 and math.gcd(length, dim, *steps) == length and _is_aligned(tensor):
@@ -134,7 +134,7 @@ def vectorised(tensor: Tensor) -> Tensor:
 
 
 def operand(tensor: Tensor) -> Operand:
-    """Of a vectorised tensor. A packed one, (token, head, dim), is one batch that all share."""
+    """Describe a vectorised tensor. A packed one, (token, head, dim), is one batch for all."""
     steps = tensor.stride()
     outer, head, token = steps[:3] if len(steps) == 4 else (0, steps[1], steps[0])
     length = vector_length(tensor)
@@ -142,14 +142,14 @@ def operand(tensor: Tensor) -> Operand:
 
 
 def matrix(tensor: Tensor) -> Matrix:
-    """Of a tensor with the leading axes of a `Matrix`. Axes of size 1 are broadcast."""
+    """Describe a tensor that has the leading axes of a `Matrix`. Axes of size 1 are broadcast."""
     tensor = aligned(tensor)
     steps = [step * (size > 1) for step, size in zip(tensor.stride(), tensor.shape, strict=True)]
     return Matrix(tensor, *map(seal, steps + [0] * (4 - len(steps))))
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """Triton would compile another variant for a pointer that is not."""
+    """Return the tensor, copied if it is unaligned, for which Triton would compile again."""
     return tensor if _is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 

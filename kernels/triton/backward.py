@@ -80,7 +80,7 @@ class Columns(NamedTuple):
 
 @triton.jit
 def along_keys(call: Call, sealed: Sizes, gradients: Gradients, variant: Variant) -> None:
-    """dQ, dBias and delta. One program for each tile of rows, KV head and sequence."""
+    """Compute dQ, dBias and delta, in one program for each tile of rows, KV head and sequence."""
     sizes = open_sizes(sealed)
     work, tile, first, last = locate_rows(call, sizes, tl.program_id(0), variant)
     if first >= work.length_q:
@@ -140,7 +140,7 @@ def _visit_keys(
 
 @triton.jit
 def along_queries(call: Call, sealed: Sizes, gradients: Gradients, variant: Variant) -> None:
-    """dK and dV. One program for each tile of keys, KV head and sequence."""
+    """Compute dK and dV, in one program for each tile of keys, KV head and sequence."""
     sizes = open_sizes(sealed)
     count = tl.cdiv(sizes.max_k, variant.keys)
     work = locate(call, sizes, tl.program_id(0) // count)
@@ -177,7 +177,7 @@ def _visit_queries(
     on_edge: tl.tensor,
     variant: Variant,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile is (keys, queries) here, so that no product needs a transposed result."""
+    """Add one tile to dK and dV. It is (keys, queries), so that no result needs transposing."""
     pairs = pair(queries, columns.keys, 0)
     visible, anything = look_ahead(work, pairs, variant)
     if anything:
@@ -196,7 +196,7 @@ def _visit_queries(
 
 @triton.jit
 def _statistics(work: Work, gradients: Gradients, queries: Tokens) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to the queries' LSE and delta."""
+    """Return pointers to the queries' LSE and delta."""
     sizes = work.sizes
     length = tl.cdiv(sizes.max_q, STATISTICS_TILE) * STATISTICS_TILE
     head = work.batch.to(tl.int64) * (sizes.heads_kv * sizes.group) + queries.head
@@ -216,7 +216,7 @@ def _recompute(
     on_edge: tl.tensor,
     variant: Variant,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weights that dropout kept, the gradient of the scores, and the soft cap's slope."""
+    """Return the weights that dropout kept, the scores' gradient, and the soft cap's slope."""
     call = work.call
     scores, slope = score(work, products, call.scale, pairs, visible, on_edge, variant)
     weights, keep = exp_below(scores, lse, call.scale, variant), kept(work, pairs, variant)

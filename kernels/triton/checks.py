@@ -50,7 +50,10 @@ class Optionals:
         require(here, f"{name} must be a tensor on {self._device}")
 
     def fitted(self, name: str, tensor: Tensor, shape: tuple[int | None, ...]) -> Tensor:
-        """With as many axes as `shape`, to which it must broadcast. None is any size."""
+        """Return the tensor with as many axes as `shape`. Raise unless it broadcasts to that.
+
+        None in `shape` stands for any size.
+        """
         self._require_here(name, tensor)
         tensor = tensor[(None,) * (len(shape) - tensor.dim())]
         sizes = zip(tensor.shape, shape, strict=False)
@@ -62,7 +65,7 @@ class Optionals:
     def descales(
         self, wanted: bool, shape: tuple[int, int], **given: Tensor | None
     ) -> dict[str, Tensor]:
-        """Each as float32, and 1 if it is missing. There are none unless they are `wanted`."""
+        """Return each descale as float32, or 1 if it is missing. Allow none unless `wanted`."""
         if not wanted:
             require(all(each is None for each in given.values()), "descales are for FP8 operands")
             return {}

@@ -45,7 +45,7 @@ class Rows(NamedTuple):
 def attend(
     call: Call, sealed: Sizes, out: Operand, lse: Matrix, partials: tl.tensor, variant: Variant
 ) -> None:
-    """One program for each tile of rows, split, KV head and sequence."""
+    """Run the forward pass, in one program for each tile of rows, split, KV head and sequence."""
     sizes = open_sizes(sealed)
     part, split = tl.program_id(0) // sizes.splits, tl.program_id(0) % sizes.splits
     work, tile, first, last = locate_rows(call, sizes, part, variant)
@@ -83,7 +83,7 @@ def attend(
 def merge_splits(
     call: Call, sealed: Sizes, out: Operand, lse: Matrix, partials: tl.tensor, variant: Variant
 ) -> None:
-    """One program for each tile of rows, KV head and sequence."""
+    """Merge the splits' results, in one program for each tile of rows, KV head and sequence."""
     sizes = open_sizes(sealed)
     part = tl.program_id(0)
     work, tile, _, _ = locate_rows(call, sizes, part, variant)
@@ -100,7 +100,7 @@ def merge_splits(
 
 @triton.jit
 def _partial(partials: tl.tensor, program: tl.tensor, variant: Variant) -> Softmax:
-    """Pointers to one program's result in float32, with its LSE as a maximum and a sum."""
+    """Return pointers to one program's float32 result, with its LSE as a maximum and a sum."""
     rows = tl.arange(0, variant.rows)
     start = partials + program.to(tl.int64) * (variant.rows * (variant.dim + 2))
     values = start + 2 * variant.rows + rows[:, None] * variant.dim + tl.arange(0, variant.dim)
@@ -145,7 +145,7 @@ def _visit(
 def _times_fp8(
     work: Work, rows: Rows, keys: Tokens, weights: tl.tensor, v: tl.tensor, variant: Variant
 ) -> tl.tensor:
-    """`weights @ v` in real values. Each tile starts a new sum, since FP8 sums keep few bits."""
+    """Return `weights @ v` in real values. Each tile starts a new sum: FP8 sums keep few bits."""
     dtype: tl.constexpr = work.call.q.pointer.dtype.element_ty
     if variant.general:
         # The weights carry each page's descale, relative to the largest. That takes more range

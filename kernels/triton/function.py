@@ -187,5 +187,5 @@ def attention(
 
 
 def _starts_with(k: Tensor, v: Tensor) -> bool:
-    """Whether V is a view of K's first columns."""
+    """Return whether V is a view of K's first columns."""
     return (v.data_ptr(), v.stride()) == (k.data_ptr(), k.stride()) and v.shape[-1] <= k.shape[-1]

@@ -147,7 +147,7 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def run(kernel: Any, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
-    """The grid has one axis, because the other two end at 65,535."""
+    """Launch the programs on a grid of one axis, because the other two axes end at 65,535."""
     if programs:  # a context of its own leaves the caller's allocator as it was
         contextvars.copy_context().run(_launch, kernel, (programs, 1, 1), arguments, variant)
 
@@ -182,7 +182,7 @@ def _sealed(sizes: Sizes) -> Sizes:
 
 
 def _per_query(tensor: Tensor) -> Matrix:
-    """Of LSE, whose rows are contiguous. The packed form has no batch axis."""
+    """Describe LSE, whose rows are contiguous, as a `Matrix`. The packed form has no batch axis."""
     return matrix(tensor if tensor.dim() == 3 else tensor[None])
 
 

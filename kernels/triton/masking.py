@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
 
 @triton.jit
 def pair(queries: Tokens, keys: Tokens, key_axis: tl.constexpr) -> Pairs:
-    """Keys lie along `key_axis`, and queries along the other."""
+    """Return the pairs of a tile, with keys along `key_axis` and queries along the other axis."""
     return Pairs(
         tl.expand_dims(queries.position, key_axis),
         tl.expand_dims(queries.head + tl.zeros_like(queries.position), key_axis),
@@ -57,7 +57,7 @@ def visibility(work: Work, pairs: Pairs, variant: Variant) -> tl.tensor:
 
 @triton.jit
 def look_ahead(work: Work, pairs: Pairs, variant: Variant) -> tuple[tl.tensor, tl.tensor]:
-    """What is visible in a tile, and whether anything is.
+    """Return what is visible in a tile, and whether anything is.
 
     A boolean mask can hide a whole tile anywhere, so the general form looks at each before it
     loads it. The other forms visit no hidden tile, and mask only those on an edge.
@@ -73,7 +73,7 @@ def look_ahead(work: Work, pairs: Pairs, variant: Variant) -> tuple[tl.tensor, t
 def key_tiles(
     work: Work, first: tl.tensor, last: tl.tensor, split: tl.tensor, variant: Variant
 ) -> Tiles:
-    """For queries `first` to `last`, in one split. With top-k, they are tiles of indices."""
+    """Return one split's tiles for queries `first` to `last`. With top-k, they hold indices."""
     sizes = work.sizes
     first, last = first + work.shift, tl.minimum(last, work.length_q - 1) + work.shift
     band = _band(first, last, sizes.left, sizes.right, work.length_k, variant.keys)
@@ -91,7 +91,7 @@ def key_tiles(
 
 @triton.jit
 def query_tiles(work: Work, first: tl.tensor, last: tl.tensor, variant: Variant) -> Tiles:
-    """For keys `first` to `last`. Seen from a key, the window's sides change places."""
+    """Return the tiles that see keys `first` to `last`. From a key, the window's sides swap."""
     sizes = work.sizes
     band = _band(
         first - work.shift, last - work.shift, sizes.right, sizes.left, work.length_q, variant.rows
@@ -109,7 +109,7 @@ def _band(
     length: tl.tensor,
     size: tl.constexpr,
 ) -> Tiles:
-    """The tiles that some position from `first` to `last` reaches, and those that all cover."""
+    """Return the tiles that any of positions `first` to `last` reaches, and those all cover."""
     start = _clamp(first - before, 0, length) // size
     stop = tl.cdiv(_clamp(last + after + 1, 0, length), size)
     core_start = tl.cdiv(_clamp(last - before, 0, length), size)
@@ -129,6 +129,6 @@ def visit_count(tiles: Tiles) -> tl.tensor:
 
 @triton.jit
 def visit(tiles: Tiles, number: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The tile that comes `number`th, and whether it is on an edge and so needs a mask."""
+    """Return the tile that comes `number`th, and whether it is on an edge and so needs a mask."""
     tile = tl.where(number < tiles.sinks, number, tiles.start + number - tiles.sinks)
     return tile, (tile < tiles.core_start) | (tile >= tiles.core_stop)

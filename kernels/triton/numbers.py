@@ -13,7 +13,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`x` rounded to `dtype`, as an operand for `dot`."""
+    """Return `x` rounded to `dtype`, as an operand for `dot`."""
     if INTERPRETED:
         x = x.to(tl.float32)
         if dtype != tl.float32:
@@ -37,7 +37,7 @@ def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor = None) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Good to a few float32 roundings, from operations that every GPU has."""
+    """Return tanh(x) to within a few float32 roundings, from operations that every GPU has."""
     decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
     far = (1 - decay) / (1 + decay)
     square = tl.minimum(x * x, 1.0)  # near 0, where 1 - decay cancels, the Taylor series serves

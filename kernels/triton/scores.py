@@ -23,7 +23,7 @@ def score(
     on_edge: tl.tensor,
     variant: Variant,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores as this form holds them, -inf where hidden, and the soft cap's slope."""
+    """Return the scores as this form holds them, -inf where hidden, and the soft cap's slope."""
     call, scores, slope = work.call, products, 1.0
     if variant.general:
         scores, slope = products * scale, tl.full(products.shape, 1.0, tl.float32)
@@ -50,7 +50,7 @@ def row_maxima(scores: tl.tensor, scale: tl.tensor, variant: Variant) -> tl.tens
 
 @triton.jit
 def exp_below(scores: tl.tensor, top: tl.tensor, scale: tl.tensor, variant: Variant) -> tl.tensor:
-    """exp(score - top)."""
+    """Return exp(score - top), for scores as this form holds them."""
     if variant.general:
         exponent = (scores - top) * LOG2_E
     else:
@@ -60,7 +60,7 @@ def exp_below(scores: tl.tensor, top: tl.tensor, scale: tl.tensor, variant: Vari
 
 @triton.jit
 def kept(work: Work, pairs: Pairs, variant: Variant) -> tl.tensor:
-    """1 for the weights that dropout keeps, else 0. Philox is counted by the pair's position."""
+    """Return 1 for the weights that dropout keeps, else 0. Philox counts by the pair's position."""
     sizes, keep = work.sizes, 1.0
     if variant.general:
         zero = tl.zeros_like(pairs.query + pairs.key)

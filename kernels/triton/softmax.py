@@ -27,7 +27,7 @@ def empty(variant: Variant) -> Softmax:
 
 @triton.jit
 def raise_top(softmax: Softmax, candidate: tl.tensor) -> tuple[Softmax, tl.tensor]:
-    """Rescale the sums to a new maximum. It is also returned, with 0 for rows that have none."""
+    """Return the sums rescaled to a new maximum, and that maximum, or 0 in rows that have none."""
     top = tl.maximum(softmax.top, candidate)
     finite = tl.where(top == float("-inf"), 0.0, top)
     decay = tl.exp2((softmax.top - finite) * LOG2_E)

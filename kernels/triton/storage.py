@@ -26,7 +26,10 @@ def stored(
     lengths: Tensor | None,
     longest: int | None,
 ) -> Sequences:
-    """Dense, padded, packed or strided. Without `longest`, the last two wait for the device."""
+    """Return the sequences of dense, padded, packed or strided storage.
+
+    Without `longest`, the last two wait for the device.
+    """
     if cumulative is not None:
         starts, lengths = cumulative[:-1], cumulative.diff() if lengths is None else lengths
     axes = 4 if starts is None else 3
@@ -70,7 +73,7 @@ def csr(
 
 
 def exactly_bounded(paged: Sequences, longest: int | None) -> Sequences:
-    """Pages bound the lengths only loosely. Without `longest`, this waits for the device."""
+    """Tighten the loose bound that pages give. Without `longest`, this waits for the device."""
     assert paged.lengths is not None
     return dataclasses.replace(paged, longest=min(paged.longest, _longest(paged.lengths, longest)))
 

@@ -74,7 +74,7 @@ class Needs(NamedTuple):
 
 @functools.lru_cache(1024)
 def choose(needs: Needs, step: str) -> Variant:
-    """The variant for `forward`, `dq` or `dkdv`."""
+    """Return the variant for a step, which is `forward`, `dq` or `dkdv`."""
     wide = needs.width == MAX_VALUE_DIM
     general = needs.general or needs.fp32 or (wide and not needs.paged)
     if needs.fp32:
