@@ -33,7 +33,7 @@ class Remark:
 
 
 def audit(adiffs: Adiffs, all_results: Sequence[ResultTable]) -> Iterator[Remark]:
-    """A user cannot mend a shipped entry, so it is named only if it is fixed."""
+    """Yield remarks on the entries. A user cannot mend a shipped one, so it gets only `fixed`."""
     for architecture in dict.fromkeys(each.architecture for each in all_results):
         here = [each for each in all_results if each.architecture == architecture]
         for entry in adiffs.of(architecture).entries:
@@ -45,7 +45,7 @@ def audit(adiffs: Adiffs, all_results: Sequence[ResultTable]) -> Iterator[Remark
 
 
 def exercised(entry: Entry, results: ResultTable) -> Rows:
-    """The cases that could have shown the entry's problem."""
+    """Return the cases that could have shown the entry's problem."""
     rows = results.under(entry)
     if not entry.properties and (tensors := [x for x in entry.tensors if x != "dropout"]):
         rows &= np.any([np.isfinite(results.number(name, "rms")) for name in tensors], 0)
@@ -53,7 +53,7 @@ def exercised(entry: Entry, results: ResultTable) -> Rows:
 
 
 def is_fixed(entry: Entry, results: ResultTable) -> bool:
-    """Some of its cases pass, and none fails in a way that it may be the cause of."""
+    """Return whether some of the entry's cases pass, and none fails in a way that it may cause."""
     rows = exercised(entry, results) & (results.status == "pass")
     under = results.under(entry)
     suspect = any(under[each.row] and each.ruling.left for each in counted(results.failures))
@@ -61,7 +61,7 @@ def is_fixed(entry: Entry, results: ResultTable) -> bool:
 
 
 def example_passed(entry: Entry, results: ResultTable) -> bool:
-    """Other cases may pass by luck, since few of an entry's cases need show its problem."""
+    """Return whether an example passed. Other cases may pass by luck: few need show a problem."""
     passing = itertools.compress(results.cases, results.under(entry) & (results.status == "pass"))
     return not {*entry.examples}.isdisjoint(passing)
 
@@ -102,7 +102,7 @@ def _remarks(entry: Entry, here: Sequence[ResultTable]) -> Iterator[tuple[str, s
 
 
 def _overlaps(results: ResultTable) -> Iterator[tuple[Entry, str]]:
-    """Entries of one kind that cover the same tensor of the same case."""
+    """Yield each entry that covers a tensor of a case that another of its kind covers too."""
     under = {entry.name: results.under(entry) for entry in results.entries}
     for first, second in itertools.combinations(results.entries, 2):
         if first.kind != second.kind or (first.shipped and second.shipped):

@@ -75,7 +75,7 @@ class Entry:
         )
 
     def effect(self) -> str:
-        """What a user of the kernel would see."""
+        """Describe what a user of the kernel would see."""
         under = f", under {' or '.join(self.properties)}" if self.properties else ""
         return self._symptoms() + under
 
@@ -91,7 +91,7 @@ class Entry:
         return "; or ".join(parts)
 
     def written(self) -> dict[str, Any]:
-        """As it stands in a file."""
+        """Return the entry's table as it stands in a file."""
         table = {
             "name": self.name,
             "kind": self.kind,
@@ -141,7 +141,7 @@ def read_entry(given: object, default_name: str, *, shipped: bool) -> Entry:
 
 
 def rounded_up(figure: float) -> float:
-    """To three digits."""
+    """Return the figure rounded up to three significant digits."""
     if not figure:
         return 0.0
     nearest = float(f"{figure:.3g}")

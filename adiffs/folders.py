@@ -32,7 +32,7 @@ class Known:
         return early or self.tier == "experimental"
 
     def overview(self) -> tuple[str, str, str, str]:
-        """The tier, the numbers of gaps and defects, and the toolchains that they are about."""
+        """Return the tier, the numbers of gaps and defects, and the toolchains they are about."""
         tier = self.tier or "inherited"
         if self.experimental_with:
             tier += f" (experimental with {' or '.join(map(str, self.experimental_with))})"
@@ -41,7 +41,7 @@ class Known:
         return tier, str(gaps), str(len(self.entries) - gaps), "; ".join(toolchains)
 
     def over(self, shipped: "Known") -> "Known":
-        """An entry replaces a shipped one of its name, and a tier replaces the shipped tier."""
+        """Return this layered over `shipped`. Its tier wins, as does its entry of the same name."""
         if not self.use_shipped:
             return self
         names = {entry.name for entry in self.entries}
@@ -54,7 +54,7 @@ class Known:
 
 
 class Adiffs:
-    """Making one reads and checks every file. Without a folder, it uses `./adiffs` if it exists."""
+    """The shipped files and the user's (by default `./adiffs`, if any), all read and checked."""
 
     def __init__(self, folder: Path | None = None, *, may_be_new: bool = False) -> None:
         if folder is None and (DEFAULT_FOLDER / "__init__.py").exists():
@@ -76,13 +76,13 @@ class Adiffs:
         return self.own.get(architecture, Known()).over(self.shipped.get(architecture, Known()))
 
     def path_of(self, architecture: str) -> Path:
-        """The user's file, which may not exist yet."""
+        """Return the path of the user's file, which may not exist yet."""
         assert self.folder is not None
         return Path(str(self.paths.get(architecture, self.folder / f"{architecture}.toml")))
 
 
 def architecture_name(given: str) -> str:
-    """`gfx90a` for `GFX90A:sramecc+`, and `sm90` for `sm_90a`."""
+    """Return the plain name, such as `gfx90a` for `GFX90A:sramecc+` and `sm90` for `sm_90a`."""
     name = given.strip().lower().partition(":")[0]
     if match := re.fullmatch(r"sm_?(\d+)[af]?", name):
         return f"sm{match[1]}"

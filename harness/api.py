@@ -117,7 +117,7 @@ def as_tests(
     seed: int | None = None,
     properties: str | Sequence[str] | None = None,
 ) -> Callable[..., None]:
-    """A pytest test with an item for each of the suite's cases. Name it `test_something`."""
+    """Return a pytest test with an item for each of the suite's cases. Name it `test_something`."""
 
     def test(self: object = None, /, *, attncheck_unit: Any) -> None:
         __tracebackhide__ = True

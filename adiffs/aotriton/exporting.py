@@ -25,7 +25,7 @@ from attncheck.suites.suite import load
 
 
 def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
-    """The list, and a sentence on what it leaves out. A source is a run or an adiffs file."""
+    """Return the list, and a note on what it leaves out. A source is a run or an adiffs file."""
     lines: list[Line | None] = []
     subjects = set()
     for path in (each for each in sources if each.suffix.lower() == ".toml"):
@@ -68,7 +68,7 @@ def _of_results(results: ResultTable) -> Iterator[Line]:
 
 
 def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Line | None]:
-    """An entry stands for its examples, and for its cases in the suite that `import` wrote."""
+    """Yield a line for each example and each case that `import` wrote; None if no entry has it."""
     text = files.read_text(path, "adiffs file")
     with about(str(path)):
         entries: Sequence[Entry] = parse(text, architecture).entries
@@ -96,7 +96,7 @@ def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Lin
 
 
 def _numeric(case: Case, errors: Mapping[str, float]) -> Line:
-    """A line sets all five limits, so the other tensors get what a sound kernel needs."""
+    """Return a line. It sets all five limits, so other tensors get what a sound kernel needs."""
     names = TENSORS if case.bias != "none" else TENSORS[:-1]
     return Line(case, {x: errors.get(x) or severity.sound_error(case, x) for x in names})
 

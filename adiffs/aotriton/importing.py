@@ -75,7 +75,7 @@ class Import:
     experimental: bool = False
 
     def run(self, paths: Sequence[Path]) -> list[str]:
-        """Nothing is written unless every line of every file reads."""
+        """Import the lists, and return what to print. Write nothing unless every line reads."""
         adiffs, said = Adiffs(self.folder, may_be_new=True), []
         drafts: dict[str, Draft] = {}
         cases: dict[str, list[Case]] = {}
@@ -134,7 +134,7 @@ def suite_path(folder: Path, architecture: str) -> Path:
 
 
 def _add(draft: Draft, entries: list[Entry], prefix: str) -> None:
-    """Importing a list again changes nothing, so what a user has added to its entries stays."""
+    """Add the entries, unless the list was imported before: what a user added to them stays."""
     earlier = {x.name: x for x in draft.known.entries if x.name.startswith(prefix)}
     if earlier and [x.when for x in earlier.values()] != [x.when for x in entries]:
         raise InputError(f"{draft.path} has other entries named {prefix}N; delete them first")

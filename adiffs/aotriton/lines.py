@@ -63,7 +63,7 @@ class Line:
 
 
 def identifier(case: Case) -> str | None:
-    """The id of the test with this configuration, if the format can say it. Values do not count."""
+    """Return the case's test id, or None if the format cannot say it. Values do not count."""
     heads, lengths = (case.heads_q, case.heads_kv), (case.max_q, case.max_k)
     regular = all(length.bit_count() == 1 for length in lengths)
     if case.gqa:

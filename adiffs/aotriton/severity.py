@@ -15,7 +15,7 @@ _WRONG_SHARE = {"bf16": 2.0**-4, "fp16": 2.0**-6, "fp32": 2.0**-6}
 
 
 def size(case: Case, tensor: str) -> float:
-    """About the largest sum of the magnitudes of an element's terms."""
+    """Estimate the largest sum of the magnitudes of an element's terms."""
     queries, keys = case.max_q, case.max_k
     # The weight that the first key gets from all queries.
     weight = case.group * queries / keys
@@ -38,7 +38,7 @@ def sound_error(case: Case, tensor: str) -> float:
 
 
 def affected(case: Case, errors: dict[str, float]) -> list[str]:
-    """A line gives all five errors if any failed, so the others may be healthy."""
+    """Return the tensors at fault. A line gives all five errors, so others may be healthy."""
     excess = {name: error / sound_error(case, name) for name, error in errors.items()}
     return [name for name in excess if excess[name] > 1] or [max(excess, key=excess.__getitem__)]
 

@@ -48,7 +48,7 @@ class Comparison:
         return found
 
     def losses(self) -> Iterator[str]:
-        """What the baseline tested and the candidate did not."""
+        """Yield a phrase for each thing that the baseline tested and the candidate did not."""
         old, new = self.baseline, self.candidate
         was, now = old.tested[self.before], new.tested[self.after]
         if (lost := self.after[was & ~now]).size:
@@ -86,7 +86,7 @@ class Comparison:
             yield f"no case has {', '.join(names)} any more"
 
     def changes(self) -> list[str]:
-        """How the toolchain, the device and the declared arithmetic differ."""
+        """Return how the toolchain, the device and the declared arithmetic differ."""
         old, new = (_setting(each) for each in (self.baseline, self.candidate))
         return [
             f"{name} {old.get(name, 'absent')} to {new.get(name, 'absent')}"
@@ -96,7 +96,7 @@ class Comparison:
 
 
 def successors(baseline: ResultTable, candidates: Sequence[ResultTable]) -> list[ResultTable]:
-    """The same kernel on the same architecture, and any that was run `--like` it."""
+    """Return the candidates on the baseline's architecture: its kernel, and any run `--like` it."""
     here = {x.kernel: x for x in candidates if x.architecture == baseline.architecture}
     same = namesake(baseline.kernel, here)
     return [
@@ -107,7 +107,7 @@ def successors(baseline: ResultTable, candidates: Sequence[ResultTable]) -> list
 
 
 def touched(entry: Entry) -> Sequence[str]:
-    """The tensors whose errors an entry's problem may raise. Gradients follow the forward pass."""
+    """Return the tensors whose errors the problem may raise. Gradients follow the forward pass."""
     if not entry.is_gap and "wrong" not in entry.symptoms:
         return ()
     return TENSORS if {"out", "lse"} & {*entry.tensors} else entry.tensors
@@ -119,7 +119,7 @@ def _keys(results: ResultTable) -> list[tuple[str, str]]:
 
 
 def _by_case(results: ResultTable) -> dict[object, int]:
-    """By case, and by device and case. Of a case that ran more than once, a run that tested it."""
+    """Return the rows by case, and by device and case. Of a case's repeats, a tested one wins."""
     keys, order = _keys(results), np.argsort(results.tested, kind="stable").tolist()
     return {key: row for row in order for key in (keys[row], keys[row][1])}
 

@@ -70,7 +70,7 @@ class Pairs:
 
     @cached_property
     def groups(self) -> dict[str, Rows]:
-        """All cases and each dtype's, whole and by feature and size."""
+        """The groups to test by name: all cases and each dtype's, whole and by feature and size."""
         new = self.comparison.candidate
         parts = {f" with {name}": rows[self.rows] for name, rows in new.features.items()}
         parts |= {f" without {name}": ~new.features[name][self.rows] for name in ("causal", "gqa")}
@@ -99,7 +99,7 @@ def pairs_of(comparison: Comparison) -> list[Pairs]:
 
 
 def drifts(all_pairs: Sequence[Pairs]) -> Iterator[tuple[Pairs, Drift]]:
-    """The clearest group of each tensor, and then the clearest of the cases that it leaves."""
+    """Yield the clearest drift of each tensor, then the clearest in the cases that it leaves."""
     tests = sum(len(pairs.groups) for pairs in all_pairs)
     for pairs in all_pairs:
         left = np.ones(len(pairs.rows), bool)
@@ -115,7 +115,7 @@ def drifts(all_pairs: Sequence[Pairs]) -> Iterator[tuple[Pairs, Drift]]:
 
 
 def _z(excess: Numbers) -> float:
-    """Wilcoxon's signed-rank statistic. Its normal form understates the evidence of few pairs."""
+    """Return Wilcoxon's signed-rank statistic, whose normal form understates a small sample."""
     if len(excess) < LEAST_PAIRS or 4 * np.count_nonzero(excess > 0) < len(excess):
         return 0.0  # the statistic is below 0
     from scipy import stats

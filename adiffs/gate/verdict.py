@@ -41,9 +41,10 @@ class Finding:
 
 
 class Gate:
-    """`required` names the architectures that must have a run, beside those of the baseline.
+    """The findings on some runs and their baselines, and whether any blocks the release.
 
-    By default they are those with a file in the user's folder.
+    `required` names the architectures that must have a run, beside those of the baseline. By
+    default they are those with a file in the user's folder.
     """
 
     def __init__(
@@ -108,7 +109,7 @@ class Gate:
         return f"{'PASSED' if self.passed else 'BLOCKED'}: {' '.join(filter(None, parts))}"
 
     def caveats(self) -> list[str]:
-        """What the verdict does not rest on."""
+        """Return a sentence for each thing that the verdict could not take into account."""
         if not self.baseline_runs:
             return ["There is no baseline, so drift and lost coverage were not looked for."]
         notes = []
@@ -243,7 +244,7 @@ class Gate:
 
 
 def grouped(failures: Iterable[Failure]) -> dict[tuple[str, str], list[Failure]]:
-    """By outcome and subject, as the gate and the reports list them."""
+    """Group the failures by outcome and subject, as the gate and the reports list them."""
     groups: dict[tuple[str, str], list[Failure]] = {}
     for failure in failures:
         groups.setdefault((failure.ruling.outcome, _subject(failure)), []).append(failure)
@@ -251,7 +252,7 @@ def grouped(failures: Iterable[Failure]) -> dict[tuple[str, str], list[Failure]]
 
 
 def _subject(failure: Failure) -> str:
-    """What a failure is listed under: its entries, or else its symptom."""
+    """Return what a failure is listed under: its entry's name, or else its symptom."""
     result, ruling = failure.result, failure.ruling
     if ruling.outcome != "new":
         entries = ruling.outgrown or [x for x in ruling.entries if x.blocks] or ruling.entries

@@ -49,7 +49,7 @@ class _Cluster:
 
 
 def condense(failing: list[Facts], passing: list[Facts]) -> list[tuple[Predicate, list[int]]]:
-    """Each predicate, with the failures that it is for. The largest comes first."""
+    """Return each predicate with the indices of its failures. The largest comes first."""
     sample = _Sample(failing, passing[:: len(passing) // _MOST_PASSING + 1])
     clusters = sample.needed([*map(sample.tightened, sample.merged(sample.split()))])
     return [(_predicate(each.tests), each.failing.tolist()) for each in clusters]
@@ -99,7 +99,7 @@ class _Sample:
         return min([self._described(self._failing)], clusters, key=_bits)
 
     def _joined(self, clusters: list[_Cluster], first: int, second: int) -> list[_Cluster]:
-        """One in place of two. It need not cover the failures that the others do."""
+        """Return the clusters with two joined. The new one omits failures that others cover."""
         rows, joined = np.union1d(clusters[first].failing, clusters[second].failing), []
         for other in (x for n, x in enumerate(clusters) if n not in (first, second)):
             shared = self._through(other.tests, rows)
@@ -119,7 +119,7 @@ class _Sample:
         return self._pruned(cluster, lambda looser, now: len(looser.passing) == len(now.passing))
 
     def needed(self, clusters: list[_Cluster]) -> list[_Cluster]:
-        """Without any whose failures the others cover."""
+        """Return the clusters, largest first, without any whose failures the others cover."""
         for number, cluster in enumerate(clusters):
             others = clusters[:number] + clusters[number + 1 :]
             shares = [self._through(each.tests, cluster.failing) for each in others]
@@ -167,7 +167,7 @@ class _Sample:
                 yield _residue(fact, modulo, remainder)
 
     def _described(self, failing: Indices) -> _Cluster:
-        """The shortest description that keeps all of these failures."""
+        """Return the cluster with the shortest description that keeps all of these failures."""
         if known := self._descriptions.get(failing.tobytes()):
             return known
         cluster = self._cluster(failing, (), self._passing)
@@ -189,7 +189,7 @@ class _Sample:
         return cluster
 
     def _narrower(self, cluster: _Cluster) -> Iterator[_Cluster]:
-        """With each further test that keeps every failure, and shuts out some passing case."""
+        """Yield the cluster with each further test that keeps all failures and drops some pass."""
         for fact, values in self._values.items() if cluster.passing.size else ():
             bad, good = self._counts(fact, cluster.failing), self._counts(fact, cluster.passing)
             inside = [values[place] for place in np.flatnonzero(bad)]
@@ -209,7 +209,7 @@ class _Sample:
         return np.bincount(self._codes[fact][rows], minlength=len(self._values[fact]))
 
     def _mask(self, test: _Test) -> NDArray[np.bool_]:
-        """By the fact's distinct values."""
+        """Return whether the test holds for each of its fact's distinct values."""
         if test not in self._holds:
             self._holds[test] = np.array([*map(test.condition.holds, self._values[test.fact])])
         return self._holds[test]
@@ -221,7 +221,7 @@ class _Sample:
 
 
 def _separating(fact: str, inside: list[Any], outside: list[Any]) -> Iterator[_Test]:
-    """Tests that hold for all of `inside`. Both lists are sorted."""
+    """Yield tests that hold for all of `inside`. Both lists are sorted."""
     if len(inside) <= (8 if fact not in NUMERIC or fact.endswith("_dim") else 1):
         yield _one_of(fact, tuple(inside))
     if DEFAULTS.get(fact, ()) in outside and not isinstance(inside[0], bool):
@@ -245,7 +245,7 @@ def _separating(fact: str, inside: list[Any], outside: list[Any]) -> Iterator[_T
 
 
 def _roundest(passes: float, fails: float) -> float:
-    """A bound between two values, or at the one that fails."""
+    """Return a round bound between the two values, or else the one that fails."""
     if isinstance(fails, int):
         for bit in range(24, 2, -1):
             bound = fails >> bit << bit if passes < fails else -(-fails >> bit) << bit

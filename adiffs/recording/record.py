@@ -58,7 +58,7 @@ class Recording:
 
 
 class _Recorder:
-    """Of one kernel on one architecture."""
+    """Records the failures of one kernel on one architecture."""
 
     def __init__(self, options: Recording, results: ResultTable, draft: Draft) -> None:
         self._options, self._results, self._draft = options, results, draft
@@ -94,7 +94,7 @@ class _Recorder:
                 self._accept(entry, failures)
 
     def _uncovered(self, among: Sequence[Failure] = ()) -> list[Failure]:
-        """The failures, as they stand with the entries made so far."""
+        """Return the failures that the entries made so far leave, each with its new ruling."""
         left = []
         for failure in (
             each for each in among or self._results.failures if not each.ruling.covered
@@ -248,7 +248,7 @@ def _trials(failures: Iterable[Failure]) -> tuple[str, ...]:
 
 
 def _largest(failures: Iterable[Failure], keys: Sequence[str]) -> Errors:
-    """The largest finite errors of the tensors that no entry covers."""
+    """Return the largest finite errors of the tensors that no entry covers."""
     found: dict[str, dict[str, float]] = {}
     for failure in failures:
         for name, measured in failure.result.measurements.items():
@@ -261,7 +261,7 @@ def _largest(failures: Iterable[Failure], keys: Sequence[str]) -> Errors:
 
 
 def _common_start(messages: Iterable[str]) -> str:
-    """Up to the first number, if that leaves enough, since numbers vary with the case."""
+    """Return the messages' common start. Numbers vary, so cut at the first if enough is left."""
     lines = [each.partition("\n")[0][:100] for each in messages]
     alike = itertools.takewhile(lambda letters: len({*letters}) == 1, zip(*lines, strict=False))
     start = "".join(letters[0] for letters in alike)

@@ -18,7 +18,7 @@ _MOST_FAILURES_ON_A_PAGE = 1500
 
 
 def page(gate: Gate) -> str:
-    """One HTML file, with no script and nothing to fetch."""
+    """Return the report as one HTML file, with no script and nothing to fetch."""
     folder = resources.files("attncheck.adiffs.reports")
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined

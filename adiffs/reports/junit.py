@@ -9,7 +9,7 @@ from attncheck.reference.wording import printable
 
 
 def report(gate: Gate) -> str:
-    """It has a failure if, and only if, the gate blocks."""
+    """Return the report as XML, which has a failure if, and only if, the gate blocks."""
     root = Element("testsuites", name="attncheck")
     suite = SubElement(root, "testsuite", name="gate")
     for finding in gate.findings:

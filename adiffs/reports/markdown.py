@@ -44,7 +44,7 @@ def report(summary: Data) -> str:
 
 
 def release_notes(known: Sequence[Data], architectures: Sequence[Data], passed: bool) -> str:
-    """An entry that the runs show to be fixed is left out."""
+    """Return the "Known problems" section, without the entries that the runs show to be fixed."""
     blocks = ["## Known problems"]
     if not passed:
         blocks.append("**The gate blocks this release, so this list may be incomplete.**")
@@ -63,7 +63,7 @@ def _known(entries: Sequence[Data], level: str) -> Iterator[str]:
     for name in dict.fromkeys(each["architecture"] for each in entries):
         yield f"{level} {_text(name)}"
         for entry in (each for each in entries if each["architecture"] == name):
-            selection = f"{entry['kernel']}, {entry['versions']}".removesuffix(", ")
+            subject = f"{entry['kernel']}, {entry['versions']}".removesuffix(", ")
             link = f" <{quote(entry['link'], safe=':/?#@!$&+,;=%~')}>" if entry["link"] else ""
             size = f", off by up to {entry['largest_error']:.3g}" if entry["largest_error"] else ""
             seen = {
@@ -74,7 +74,7 @@ def _known(entries: Sequence[Data], level: str) -> Iterator[str]:
                 "grew": "It has grown since.",
             }[entry["state"]]
             lines = (
-                f"- **{_text(selection)}**: {_text(entry['reason'])}{link}",
+                f"- **{_text(subject)}**: {_text(entry['reason'])}{link}",
                 f"  - {_text(entry['kind'].capitalize())}: {_text(entry['effect'])}.",
                 f"  - When {_text(entry['when'])}. {seen}",
                 f"  - {_text(entry['source'])}",
@@ -109,7 +109,7 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _text(text: str) -> str:
-    """On one line, with nothing left that is markup, a mention, or a link to an issue."""
+    """Return the text on one line, with no markup, mention or link to an issue left active."""
     text = printable(" ".join(text.split()))
     text = re.sub(
         r"[\\`*\[\]|~$]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|^[-+](?=[ -])", r"\\\g<0>", text

@@ -28,7 +28,7 @@ def key_map_image(cells: str) -> str:
 
 
 def _image(rows: Sequence[bytes], colours: Sequence[str]) -> str:
-    """A data URI of a PNG with a pixel for each cell."""
+    """Return a data URI of a PNG with a pixel for each cell."""
 
     def chunk(kind: bytes, data: bytes) -> bytes:
         return (
@@ -47,7 +47,7 @@ def _image(rows: Sequence[bytes], colours: Sequence[str]) -> str:
 
 
 def chart(series: Mapping[str, Sequence[Data]], figure: str) -> Data | None:
-    """Lines of one figure against size. Sizes are on a log scale, and the figure starts at 0."""
+    """Lay out lines of a figure against size. Sizes are on a log scale; the figure starts at 0."""
     points = [point for each in series.values() for point in each]
     if not points:
         return None

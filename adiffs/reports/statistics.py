@@ -17,7 +17,7 @@ _LEAST_IN_A_POINT = 3
 
 
 def cell(results: ResultTable, rows: Rows) -> Data:
-    """How some of the cases went. `load` is the largest share of a limit that a pass used."""
+    """Count the rows' outcomes. `load` is the largest share of a limit that a pass used."""
     loads = results.load[rows & (results.status == "pass")]
     return {
         "tested": int((rows & results.tested).sum()),
@@ -34,7 +34,7 @@ def features(results: ResultTable) -> Data:
 
 
 def errors(results: ResultTable) -> list[Data]:
-    """By dtype and tensor, over the cases whose errors are roundings."""
+    """Return the errors by dtype and tensor, over the cases whose errors are roundings."""
     found = []
     for tensor in results.tensors:
         usable = results.accurate & results.checked(tensor)
@@ -57,7 +57,7 @@ def errors(results: ResultTable) -> list[Data]:
 
 
 def trend(results: ResultTable, fact: str) -> dict[str, list[Data]]:
-    """Each tensor's error against a size, which is rounded up to a power of 2."""
+    """Return each tensor's error against a size, which is rounded up to a power of 2."""
     codes, values = results.column(fact)
     powers = np.array([1 << (value - 1).bit_length() for value in values], int)[codes]
     found = {}
@@ -132,7 +132,7 @@ def coverage(results: ResultTable) -> Data:
 
 
 def _combinations(results: ResultTable) -> Data:
-    """Among the features that the suites could draw and the kernel claims."""
+    """Summarise the tested combinations of features that suites can draw and the kernel claims."""
     claimed = {x for run in results.runs for x in run.about(results.kernel).get("features", ())}
     found = {name: rows[results.tested] for name, rows in results.features.items()}
     combinations = Combinations(claimed | {name for name, rows in found.items() if rows.any()})

@@ -19,7 +19,7 @@ _OUTCOMES = ("new", "grown", "unaccepted", "known")
 
 
 def summarise(gate: Gate, most_failures: int | None = None) -> Data:
-    """With `most_failures`, the groups of failures share that many examples."""
+    """Return the report's data. The groups of failures share `most_failures` examples, if given."""
     groups = [group for results in gate.results for group in _failure_groups(results)]
     shares = _shares([len(failures) for _, failures in groups], most_failures)
     return {
@@ -51,7 +51,7 @@ def architectures(gate: Gate) -> list[Data]:
 
 
 def known_problems(gate: Gate) -> list[Data]:
-    """The entries for the runs' kernels and toolchains, with what the runs showed of each."""
+    """Return the entries for the runs' kernels and toolchains, with what they showed of each."""
     found = [_entry(gate, results, entry) for results in gate.results for entry in results.entries]
     return sorted(found, key=lambda each: (each["architecture"], _STATES.index(each["state"])))
 
@@ -118,7 +118,7 @@ def _failure_groups(results: ResultTable) -> list[tuple[Data, list[Failure]]]:
 
 
 def _shares(sizes: list[int], total: int | None) -> list[int]:
-    """As even as they can be."""
+    """Divide `total` as evenly as possible, giving no group more than its size."""
     if total is None:
         return sizes
     shares = [0] * len(sizes)

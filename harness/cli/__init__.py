@@ -205,7 +205,7 @@ app.add_typer(release.adiffs_app, name="adiffs")
 
 
 def _with_default_script(words: list[str]) -> Iterator[str]:
-    """typer has no option whose value may be left out."""
+    """Yield the words, giving a bare `--script` its default, as typer has no optional values."""
     for word, following in itertools.zip_longest(words, words[1:], fillvalue="-"):
         yield word
         if word == "--script" and (following.startswith("-") or "=" in following):

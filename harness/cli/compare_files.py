@@ -41,7 +41,7 @@ def compare_files(
     arithmetic: Sequence[str],
     device: str | None,
 ) -> Report:
-    """`options` holds the settings that were given, which override those in the files."""
+    """Judge the tensors in the files. The settings in `options` override those in the files."""
     with about("--name"):
         renamed = _pairs(names, _NAMES)
     with about("--arithmetic"):
@@ -94,7 +94,7 @@ def _pairs(given: Sequence[str], known: Sequence[str]) -> dict[str, str]:
 
 
 def _formats(given: Sequence[str]) -> dict[str, str]:
-    """By tensor. Formats without a name are under `fp8` and `plain`."""
+    """Return each tensor's format. One given without a tensor is under `fp8` or `plain`."""
     parts = [part for each in given for part in each.split(",")]
     named = _pairs([each for each in parts if "=" in each], _NARROW)
     formats = {name: format_name(each) for name, each in named.items()}
@@ -105,7 +105,10 @@ def _formats(given: Sequence[str]) -> dict[str, str]:
 
 
 def _named(name: str, items: Sequence[Item], *, needed: bool) -> list[Item]:
-    """In any letter case, except that an option which has the exact name means only that."""
+    """Return the items of this name, in any letter case.
+
+    If it is `needed`, as when an option names it, an exact match wins and no match is an error.
+    """
     exact = [item for item in items if item.name == name and needed]
     found = exact or [item for item in items if word(item.name) == word(name)]
     if needed and not found:
@@ -149,7 +152,7 @@ def _differing(name: str, first: Item, second: Item) -> InputError:
 
 
 def _tensor(name: str, found: Mapping[str, Sequence[Item]], formats: Mapping[str, str]) -> Tensor:
-    """Files may repeat a tensor, if they agree on it."""
+    """Return the tensor of this name. Several files may hold it, if they agree on it."""
     first, *others = found[name]
     scaled = f"{name}_descale" in found
     tensor = _decoded(name, first, formats, scaled=scaled)
@@ -162,7 +165,7 @@ def _tensor(name: str, found: Mapping[str, Sequence[Item]], formats: Mapping[str
 
 
 def _decoded(name: str, item: Item, formats: Mapping[str, str], *, scaled: bool) -> Tensor:
-    """The tensor in the format that it stands for, where the file could not say which that is."""
+    """Return the tensor in the format that it stands for, which a file cannot always say."""
     stored = item.read()
     if isinstance(stored, np.ndarray) and stored.dtype in (np.dtype("V1"), np.dtype("V2")):
         stored = stored.view(f"u{stored.itemsize}")  # how numpy saves the types of ml_dtypes
@@ -223,7 +226,7 @@ def _scalar(name: str, item: Item, stored: Stored) -> Any:
 
 
 def _window(text: str) -> list[str] | None:
-    """From `64,none`, or from what Python's `str` and JSON make of a pair."""
+    """Return the bounds in `64,none`, or in what Python's `str` or JSON makes of a pair."""
     bounds = [word(each).replace("null", "none") for each in text.strip(" ()[]").split(",")]
     if bounds == ["none"]:
         return None

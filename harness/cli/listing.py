@@ -35,7 +35,7 @@ def listing(given_device: str | None) -> str:
 
 
 def _availability(name: str, device: torch.device) -> str:
-    """A library is only looked for, since importing them all would take a minute."""
+    """Say if the kernel can run. A library is only looked for, as importing all takes a minute."""
     adapter = ADAPTERS.get(name)
     try:
         if adapter:

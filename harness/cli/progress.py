@@ -40,7 +40,7 @@ def search_aloud(job: Run, show: Callable[[str | None], None]) -> None:
 
 @contextlib.contextmanager
 def _stopping_like_ctrl_c() -> Iterator[None]:
-    """Slurm and CI systems stop a job with SIGTERM."""
+    """Treat SIGTERM as Ctrl-C, since Slurm and CI systems stop a job with it."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

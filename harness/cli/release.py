@@ -180,7 +180,10 @@ def export(
 
 
 def _require_one_word_each(runs: list[Path]) -> None:
-    """In `new/* --baseline old/*`, all but the first of the old runs would pass for new ones."""
+    """Raise `InputError` if `--baseline` is followed by more than one path.
+
+    In `new/* --baseline old/*`, all but the first of the old runs would pass for new ones.
+    """
     for option, _, after in zip(sys.argv, sys.argv[1:], sys.argv[2:], strict=False):
         if option == "--baseline" and Path(after) in runs[1:]:
             raise InputError(

@@ -42,7 +42,7 @@ class Item:
 
 
 def items_of(path: Path) -> list[Item]:
-    """The format is told from the contents, whatever the suffix."""
+    """Return the items in a file. Its format is told from the contents, whatever the suffix."""
     if not path.is_file():
         what = "is not a file; name the files that hold the tensors"
         raise InputError(f"{path} {what}" if path.exists() else f"there is no file {path}")
@@ -62,7 +62,7 @@ def items_of(path: Path) -> list[Item]:
 
 @contextmanager
 def _reading(subject: str) -> Iterator[None]:
-    """Between them, the readers raise almost any type of error on a damaged file."""
+    """Turn any error into `InputError`, as the readers raise almost any type on a damaged file."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

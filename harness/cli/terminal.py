@@ -30,7 +30,7 @@ def say(message: str, *, error: bool = False) -> None:
 
 @contextmanager
 def status(first: str) -> Iterator[Callable[[str | None], None]]:
-    """A line on a terminal's stderr. Call what this yields with new text, or None to clear it."""
+    """Show a line on a terminal's stderr. Yield a function that sets it, or clears it for None."""
     if not (sys.stderr.isatty() and sys.stdout.isatty()):
         yield lambda _: None
         return
