@@ -7,28 +7,18 @@ does not import torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from attncheck import strategies
-    from attncheck.api import CheckFailed, as_tests, check, check_case
-    from attncheck.compare import assert_attention_close
-    from attncheck.kernels.contract import kernel
-    from attncheck.reference.arithmetic import Arithmetic
-    from attncheck.reference.case import Case
-    from attncheck.reference.errors import InputError, Unsupported
-
-__all__ = [
-    "Arithmetic",
-    "Case",
-    "CheckFailed",
-    "InputError",
-    "Unsupported",
-    "as_tests",
-    "assert_attention_close",
-    "check",
-    "check_case",
-    "kernel",
-    "strategies",
-]
+if TYPE_CHECKING:  # `as` tells a type checker that a name is exported
+    from attncheck import strategies as strategies
+    from attncheck.api import CheckFailed as CheckFailed
+    from attncheck.api import as_tests as as_tests
+    from attncheck.api import check as check
+    from attncheck.api import check_case as check_case
+    from attncheck.compare import assert_attention_close as assert_attention_close
+    from attncheck.kernels.contract import kernel as kernel
+    from attncheck.reference.arithmetic import Arithmetic as Arithmetic
+    from attncheck.reference.case import Case as Case
+    from attncheck.reference.errors import InputError as InputError
+    from attncheck.reference.errors import Unsupported as Unsupported
 
 _HOMES = {
     "Arithmetic": "reference.arithmetic",
@@ -44,6 +34,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = [*_HOMES, "strategies"]
 
     def __getattr__(name: str) -> Any:
         if name == "strategies":
