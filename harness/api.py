@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,20 +53,7 @@ def check(
         return _SKIPPED
     if workers is None and timeout is None and not isinstance(kernel, str):
         workers = int(device == "all" or "," in str(device))
-    request = Request(
-        kernels=[kernel],
-        suite=suite,
-        device=device,
-        time=time,
-        cases=cases,
-        seed=seed,
-        properties=properties,
-        workers=workers,
-        timeout=timeout,
-        adiffs=adiffs,
-        reference=reference,
-        reference_device=reference_device,
-    )
+    request = request_from(locals(), kernels=[kernel])
     try:
         run = Run(request)
     except Unavailable as error:
@@ -131,6 +118,12 @@ def as_tests(
         "properties": properties,
     }
     return test
+
+
+def request_from(arguments: Mapping[str, Any], **changes: Any) -> Request:
+    """Return the request that takes each field from `changes`, or the argument of its name."""
+    names = arguments.keys() & {field.name for field in dataclasses.fields(Request)}
+    return Request(**{name: arguments[name] for name in names} | changes)
 
 
 def _without_results(message: str) -> Report:

@@ -103,26 +103,11 @@ def run(
     with status("Loading torch") as show:
         if workers != 0:
             processes.warm_up()
+        from attncheck.api import request_from
         from attncheck.cli.progress import search_aloud
-        from attncheck.running.plan import Request
         from attncheck.running.run import Run
 
-        request = Request(
-            kernels=kernel or [],
-            suite=suite,
-            device=device,
-            time=time,
-            cases=cases,
-            seed=seed,
-            properties=properties or None,
-            workers=workers,
-            timeout=timeout,
-            shard=shard,
-            like=like,
-            adiffs=adiffs,
-            reference=reference,
-            reference_device=reference_device,
-        )
+        request = request_from(locals(), kernels=kernel or [], properties=properties or None)
         if resume:
             job = Run.resumed(request, out)
         else:

@@ -65,23 +65,14 @@ def compare(
     Tensors are named like the arguments of attncheck.assert_attention_close. The options from
     --scale to --lse-base may also be in the files, as arrays or as safetensors metadata.
     """
-    settings = {
-        "scale": scale,
-        "causal": causal,
-        "window": window,
-        "align": align,
-        "sink_tokens": sink_tokens,
-        "softcap": softcap,
-        "dropout_p": dropout_p,
-        "layout": layout,
-        "lse_base": lse_base,
-    }
+    given = {key: value for key, value in locals().items() if value is not None}
     with status("Checking the tensors"):
         from attncheck.cli.compare_files import compare_files
+        from attncheck.properties.captured.capture import SETTINGS
 
         report = compare_files(
             files,
-            {key: value for key, value in settings.items() if value is not None},
+            {key: given[key] for key in SETTINGS if key in given},
             names=name or [],
             ignored=ignore or [],
             dtypes=dtype or [],
