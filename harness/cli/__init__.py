@@ -12,15 +12,7 @@ from typing import Annotated
 import typer
 
 from attncheck.cli import compare, release, selftest
-from attncheck.cli.options import (
-    BAD_INPUT,
-    FAILED,
-    INTERRUPTED,
-    NOT_TESTED,
-    PASSED,
-    PLAIN,
-    AdiffsFolder,
-)
+from attncheck.cli.options import BAD_INPUT, INTERRUPTED, NOT_TESTED, PLAIN, AdiffsFolder, exit_code
 from attncheck.cli.terminal import say, status
 from attncheck.reference.errors import InputError, Unavailable, about
 from attncheck.suites.workers import processes
@@ -120,8 +112,7 @@ def run(
     if not all(tally.done for tally in job.tallies):
         say(f"To go on: {shlex.join(['attncheck', 'run', '--resume', '--out', str(folder.path)])}")
         raise typer.Exit(INTERRUPTED)
-    report = job.report()
-    raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
+    raise typer.Exit(exit_code(job.report()))
 
 
 @app.command()
@@ -169,7 +160,7 @@ def replay(
     if output := "".join(printed).rstrip():
         say(output, error=True)
     say(report.text)
-    raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
+    raise typer.Exit(exit_code(report))
 
 
 @app.command("list")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from attncheck.cli.options import FAILED, NOT_TESTED, PASSED
+from attncheck.cli.options import exit_code
 from attncheck.cli.terminal import say, status
 
 
@@ -80,4 +80,4 @@ def compare(
             device=device,
         )
     say(report.text)
-    raise typer.Exit(PASSED if report.passed else FAILED if report.failures else NOT_TESTED)
+    raise typer.Exit(exit_code(report))

@@ -1,9 +1,12 @@
 """What the commands share: exit codes, and options that mean the same in each."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from attncheck.running.run import Report
 
 # The exit codes suit `git bisect run`.
 PASSED, FAILED, BAD_INPUT, NOT_TESTED, INTERRUPTED = 0, 1, 2, 125, 130
@@ -23,3 +26,7 @@ AdiffsFolder = Annotated[
         help="Your known problems, layered over the shipped ones. Default: ./adiffs, if it exists.",
     ),
 ]
+
+
+def exit_code(report: "Report") -> int:
+    return PASSED if report.passed else FAILED if report.failures else NOT_TESTED
