@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option, Typer
 
 from attncheck.cli import compare, release, selftest
 from attncheck.cli.options import BAD_INPUT, INTERRUPTED, NOT_TESTED, PLAIN, AdiffsFolder, exit_code
@@ -18,74 +18,66 @@ from attncheck.reference.errors import InputError, Unavailable, about
 from attncheck.suites.workers import processes
 from attncheck.suites.workers.timeouts import DEFAULT_TIMEOUT
 
-app = typer.Typer(help="Fuzz attention kernels against a float64 reference.", **PLAIN)
+app = Typer(help="Fuzz attention kernels against a float64 reference.", **PLAIN)
 
 _SCRIPT = "reproduce.py"
 _KERNEL = "A registered name, file.py:function or module:function."
 Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.")
+    str | None, Option(help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.")
 ]
 Timeout = Annotated[
-    float | None,
-    typer.Option(help="Seconds for one call of the kernel, without compiling. Default: 30."),
+    float | None, Option(help="Seconds for one call of the kernel, without compiling. Default: 30.")
 ]
 Properties = Annotated[
     list[str] | None,
-    typer.Option(
+    Option(
         "--property",
         metavar="NAME",
         help="Only this property or group; `list` shows them. Repeatable. Default: all.",
     ),
 ]
 ReferencePath = Annotated[
-    str | None,
-    typer.Option(help="plain, fused or auto: fused for large cases on a GPU. Default: auto."),
+    str | None, Option(help="plain, fused or auto: fused for large cases on a GPU. Default: auto.")
 ]
 ReferenceDevice = Annotated[
-    str | None, typer.Option(help="Where the reference runs. Default: where the kernel does.")
+    str | None, Option(help="Where the reference runs. Default: where the kernel does.")
 ]
 InProcess = Annotated[
-    bool, typer.Option("--in-process", help="Use no worker, for debuggers and sanitizers.")
+    bool, Option("--in-process", help="Use no worker, for debuggers and sanitizers.")
 ]
 
 
 @app.command()
 def run(
     suite: Annotated[
-        str | None, typer.Argument(help="A suite's name, or a TOML file. Default: smoke.")
+        str | None, Argument(help="A suite's name, or a TOML file. Default: smoke.")
     ] = None,
     kernel: Annotated[
-        list[str] | None, typer.Option(help=f"{_KERNEL} Repeatable. Default: ours and sdpa-math.")
+        list[str] | None, Option(help=f"{_KERNEL} Repeatable. Default: ours and sdpa-math.")
     ] = None,
     device: Annotated[
         str | None,
-        typer.Option(
-            help="cpu, cuda:N, a list with commas, or all. Default: the first GPU or cpu."
-        ),
+        Option(help="cpu, cuda:N, a list with commas, or all. Default: the first GPU or cpu."),
     ] = None,
-    time: Annotated[float | None, typer.Option(help="Seconds for the whole search.")] = None,
-    cases: Annotated[int | None, typer.Option(help="Cases to draw for each kernel.")] = None,
-    seed: Annotated[
-        int | None, typer.Option(help="Another seed draws other cases. Default: 0.")
-    ] = None,
+    time: Annotated[float | None, Option(help="Seconds for the whole search.")] = None,
+    cases: Annotated[int | None, Option(help="Cases to draw for each kernel.")] = None,
+    seed: Annotated[int | None, Option(help="Another seed draws other cases. Default: 0.")] = None,
     properties: Properties = None,
-    workers: Annotated[
-        int | None, typer.Option(help="Processes on each device. Default: 1.")
-    ] = None,
+    workers: Annotated[int | None, Option(help="Processes on each device. Default: 1.")] = None,
     timeout: Timeout = None,
     in_process: InProcess = False,
     reference: ReferencePath = None,
     reference_device: ReferenceDevice = None,
     shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Run part I of N, counting from 1.")
+        str | None, Option(metavar="I/N", help="Run part I of N, counting from 1.")
     ] = None,
     like: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="Repeat that run's cases, for the gate.")
+        Path | None, Option(metavar="RUN", help="Repeat that run's cases, for the gate.")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
     adiffs: AdiffsFolder = None,
     out: Annotated[
-        Path | None, typer.Option(help="The run folder. Default: a new one in attncheck-runs/.")
+        Path | None, Option(help="The run folder. Default: a new one in attncheck-runs/.")
     ] = None,
 ) -> None:
     """Fuzz kernels, and shrink what fails."""
@@ -111,24 +103,22 @@ def run(
     say(f"\n{job.summary()}\nResults: {folder.path}")
     if not all(tally.done for tally in job.tallies):
         say(f"To go on: {shlex.join(['attncheck', 'run', '--resume', '--out', str(folder.path)])}")
-        raise typer.Exit(INTERRUPTED)
-    raise typer.Exit(exit_code(job.report()))
+        raise Exit(INTERRUPTED)
+    raise Exit(exit_code(job.report()))
 
 
 @app.command()
 def replay(
-    case: Annotated[list[str], typer.Argument(help="Fields such as seq_q=128 causal=true.")],
-    kernel: Annotated[str, typer.Option(help=_KERNEL)],
+    case: Annotated[list[str], Argument(help="Fields such as seq_q=128 causal=true.")],
+    kernel: Annotated[str, Option(help=_KERNEL)],
     device: Device = None,
     properties: Properties = None,
     after: Annotated[
-        list[str] | None, typer.Option(metavar="CASE", help="A case to run first. Repeatable.")
+        list[str] | None, Option(metavar="CASE", help="A case to run first. Repeatable.")
     ] = None,
     script: Annotated[
         Path | None,
-        typer.Option(
-            metavar="[FILE]", help=f"Write a standalone reproducer. Default file: {_SCRIPT}."
-        ),
+        Option(metavar="[FILE]", help=f"Write a standalone reproducer. Default file: {_SCRIPT}."),
     ] = None,
     timeout: Timeout = None,
     in_process: InProcess = False,
@@ -160,7 +150,7 @@ def replay(
     if output := "".join(printed).rstrip():
         say(output, error=True)
     say(report.text)
-    raise typer.Exit(exit_code(report))
+    raise Exit(exit_code(report))
 
 
 @app.command("list")

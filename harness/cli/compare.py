@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from attncheck.cli.options import exit_code
 from attncheck.cli.terminal import say, status
@@ -12,52 +12,50 @@ from attncheck.cli.terminal import say, status
 def compare(
     files: Annotated[
         list[Path],
-        typer.Argument(
+        Argument(
             metavar="FILE...",
             help="safetensors, npz or npy files that hold q, k, v and out between them.",
         ),
     ],
-    scale: Annotated[float | None, typer.Option(help="Default: 1/sqrt(head dim).")] = None,
+    scale: Annotated[float | None, Option(help="Default: 1/sqrt(head dim).")] = None,
     causal: Annotated[
-        bool | None, typer.Option("--causal/--no-causal", help="Default: not causal.")
+        bool | None, Option("--causal/--no-causal", help="Default: not causal.")
     ] = None,
     window: Annotated[
-        str | None, typer.Option(metavar="LEFT,RIGHT", help="Inclusive. none is unbounded.")
+        str | None, Option(metavar="LEFT,RIGHT", help="Inclusive. none is unbounded.")
     ] = None,
     align: Annotated[
-        str | None, typer.Option(help="bottom_right or top_left. Default: bottom_right.")
+        str | None, Option(help="bottom_right or top_left. Default: bottom_right.")
     ] = None,
     sink_tokens: Annotated[
-        int | None, typer.Option(help="The first keys, which escape the left bound.")
+        int | None, Option(help="The first keys, which escape the left bound.")
     ] = None,
-    softcap: Annotated[float | None, typer.Option(help="Default: none.")] = None,
-    dropout_p: Annotated[float | None, typer.Option(help="Needs the tensor keep.")] = None,
-    layout: Annotated[str | None, typer.Option(help="bhsd or bshd. Default: bhsd.")] = None,
-    lse_base: Annotated[str | None, typer.Option(help="e or 2. Default: e.")] = None,
+    softcap: Annotated[float | None, Option(help="Default: none.")] = None,
+    dropout_p: Annotated[float | None, Option(help="Needs the tensor keep.")] = None,
+    layout: Annotated[str | None, Option(help="bhsd or bshd. Default: bhsd.")] = None,
+    lse_base: Annotated[str | None, Option(help="e or 2. Default: e.")] = None,
     name: Annotated[
-        list[str] | None,
-        typer.Option(metavar="OURS=YOURS", help="Such as out=attn_output. Repeatable."),
+        list[str] | None, Option(metavar="OURS=YOURS", help="Such as out=attn_output. Repeatable.")
     ] = None,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Leave out something that a file holds. Repeatable."),
+        Option(metavar="NAME", help="Leave out something that a file holds. Repeatable."),
     ] = None,
     dtype: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             metavar="[NAME=]FORMAT",
             help="What raw bits or widened values stand for: bf16, or k=e4m3fn. Repeatable.",
         ),
     ] = None,
     arithmetic: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="FIELD=VALUE",
-            help="Where the kernel rounds, such as scores=input. Repeatable.",
+        Option(
+            metavar="FIELD=VALUE", help="Where the kernel rounds, such as scores=input. Repeatable."
         ),
     ] = None,
     device: Annotated[
-        str | None, typer.Option(help="For the reference. Default: the first GPU, else the CPU.")
+        str | None, Option(help="For the reference. Default: the first GPU, else the CPU.")
     ] = None,
 ) -> None:
     """Judge tensors that were saved from a kernel.
@@ -80,4 +78,4 @@ def compare(
             device=device,
         )
     say(report.text)
-    raise typer.Exit(exit_code(report))
+    raise Exit(exit_code(report))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Option
 
 if TYPE_CHECKING:
     from attncheck.running.run import Report
@@ -20,7 +20,7 @@ PLAIN: dict[str, Any] = {
 
 AdiffsFolder = Annotated[
     Path | None,
-    typer.Option(
+    Option(
         "--adiffs",
         metavar="DIR",
         help="Your known problems, layered over the shipped ones. Default: ./adiffs, if it exists.",

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option, Typer
 
 from attncheck.cli.options import FAILED, PASSED, PLAIN, AdiffsFolder
 from attncheck.cli.terminal import say, status
@@ -13,23 +13,21 @@ from attncheck.reference.fields import choice
 from attncheck.reference.wording import count, table
 from attncheck.suites.files import save
 
-adiffs_app = typer.Typer(help="Keep the per-architecture files of known problems.", **PLAIN)
+adiffs_app = Typer(help="Keep the per-architecture files of known problems.", **PLAIN)
 
-Runs = Annotated[
-    list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of them.")
-]
+Runs = Annotated[list[Path], Argument(metavar="RUN...", help="Run folders, or folders of them.")]
 Baselines = Annotated[
-    list[Path] | None, typer.Option(metavar="RUN", help="Earlier runs to compare with. Repeatable.")
+    list[Path] | None, Option(metavar="RUN", help="Earlier runs to compare with. Repeatable.")
 ]
 Required = Annotated[
     list[str] | None,
-    typer.Option(
+    Option(
         metavar="ARCH",
         help="An architecture that must have a run. Repeatable. Default: those with a file in "
         "your adiffs folder.",
     ),
 ]
-Release = Annotated[str | None, typer.Option(help="AOTriton's version, such as 0.11b.")]
+Release = Annotated[str | None, Option(help="AOTriton's version, such as 0.11b.")]
 
 _SUFFIXES = {".md": "md", ".json": "json", ".xml": "junit"}
 
@@ -38,10 +36,10 @@ def report(
     runs: Runs,
     form: Annotated[
         str | None,
-        typer.Option("--format", help="html, md, json or junit. Default: by --out, else html."),
+        Option("--format", help="html, md, json or junit. Default: by --out, else html."),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="Default: report.html, and standard output for the others.")
+        Path | None, Option(help="Default: report.html, and standard output for the others.")
     ] = None,
     baseline: Baselines = None,
     adiffs: AdiffsFolder = None,
@@ -71,7 +69,7 @@ def gate(
     adiffs: AdiffsFolder = None,
     require: Required = None,
     notes: Annotated[
-        Path | None, typer.Option(help='Write the "Known problems" of the release notes here.')
+        Path | None, Option(help='Write the "Known problems" of the release notes here.')
     ] = None,
 ) -> None:
     """Say whether these runs can ship, and on which architectures."""
@@ -90,25 +88,25 @@ def gate(
     if notes:
         known, architectures = summary.known_problems(verdict), summary.architectures(verdict)
         _write(notes, markdown.release_notes(known, architectures, verdict.passed))
-    raise typer.Exit(PASSED if verdict.passed else FAILED)
+    raise Exit(PASSED if verdict.passed else FAILED)
 
 
 @adiffs_app.command()
 def record(
     runs: Runs,
     adiffs: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder to write to. Default: ./adiffs.")
+        Path | None, Option(metavar="DIR", help="The folder to write to. Default: ./adiffs.")
     ] = None,
-    reason: Annotated[str, typer.Option(help="Why the failures are there, and can ship.")] = "",
-    link: Annotated[str, typer.Option(help="An address with more, such as a bug report.")] = "",
+    reason: Annotated[str, Option(help="Why the failures are there, and can ship.")] = "",
+    link: Annotated[str, Option(help="An address with more, such as a bug report.")] = "",
     accept_defects: Annotated[
-        bool, typer.Option("--accept-defects", help="Record wrong answers, NaN and errors too.")
+        bool, Option("--accept-defects", help="Record wrong answers, NaN and errors too.")
     ] = False,
     pin: Annotated[
         list[str] | None,
-        typer.Option(metavar="LIBRARY", help="Limit new entries to its version. Repeatable."),
+        Option(metavar="LIBRARY", help="Limit new entries to its version. Repeatable."),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Write nothing.")] = False,
 ) -> None:
     """Condense new failures into entries. It exits 1 if it left some out."""
     from attncheck.adiffs.recording.record import Recording
@@ -117,15 +115,15 @@ def record(
     with status("Condensing the failures"):
         recording.run(runs, adiffs, dry_run=dry_run)
     say("\n\n".join(recording.said))
-    raise typer.Exit(FAILED if recording.refused else PASSED)
+    raise Exit(FAILED if recording.refused else PASSED)
 
 
 @adiffs_app.command()
 def check(
-    runs: Annotated[list[Path] | None, typer.Argument(metavar="[RUN]...")] = None,
+    runs: Annotated[list[Path] | None, Argument(metavar="[RUN]...")] = None,
     adiffs: AdiffsFolder = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit 1 if one of your entries draws a remark.")
+        bool, Option("--strict", help="Exit 1 if one of your entries draws a remark.")
     ] = False,
 ) -> None:
     """Validate the files. With runs, find entries that are fixed, unmatched, loose or overlap."""
@@ -143,17 +141,17 @@ def check(
     rows += [(f"shipped {name}", *each.overview()) for name, each in known.shipped.items()]
     ending = f" The runs give {count(len(remarks), 'remark')}." if runs else ""
     say("\n".join([table(rows), *map(str, remarks), f"The files are valid.{ending}"]))
-    raise typer.Exit(FAILED if strict and any(not x.entry.shipped for x in remarks) else PASSED)
+    raise Exit(FAILED if strict and any(not x.entry.shipped for x in remarks) else PASSED)
 
 
 @adiffs_app.command("import")
 def import_lists(
-    lists: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Such as gfx942.txt.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The adiffs folder to add to.")],
+    lists: Annotated[list[Path], Argument(metavar="FILE...", help="Such as gfx942.txt.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The adiffs folder to add to.")],
     release: Release = None,
-    arch: Annotated[str | None, typer.Option(help="Default: each file's name.")] = None,
+    arch: Annotated[str | None, Option(help="Default: each file's name.")] = None,
     experimental: Annotated[
-        bool, typer.Option("--experimental", help="The GPU is experimental in that release.")
+        bool, Option("--experimental", help="The GPU is experimental in that release.")
     ] = False,
 ) -> None:
     """Condense AOTriton's lists into entries, and write their cases as a suite."""
@@ -166,9 +164,9 @@ def import_lists(
 @adiffs_app.command()
 def export(
     sources: Annotated[
-        list[Path], typer.Argument(metavar="SOURCE...", help="Run folders, or an ARCH.toml file.")
+        list[Path], Argument(metavar="SOURCE...", help="Run folders, or an ARCH.toml file.")
     ],
-    out: Annotated[Path | None, typer.Option(help="Default: standard output.")] = None,
+    out: Annotated[Path | None, Option(help="Default: standard output.")] = None,
     release: Release = None,
 ) -> None:
     """Write failures in AOTriton's format, for the cases that it can express."""

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated
 
-import typer
+from typer import Exit, Option
 
 from attncheck.cli.options import FAILED, INTERRUPTED, PASSED
 from attncheck.cli.terminal import say, status
@@ -17,17 +17,17 @@ _MOST_DEFAULT_WORKERS = 16
 def selftest(
     only: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             metavar="NAME", help="A planted fault, a sound kernel, faults or sound. Repeatable."
         ),
     ] = None,
-    cases: Annotated[int, typer.Option(help="The most for each kernel and rule.")] = 200,
-    seed: Annotated[int, typer.Option(help="The first seed.")] = 0,
-    seeds: Annotated[int, typer.Option(help="How many to run.")] = 1,
-    peers: Annotated[bool, typer.Option(help="Run the other projects' rules too.")] = True,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    cases: Annotated[int, Option(help="The most for each kernel and rule.")] = 200,
+    seed: Annotated[int, Option(help="The first seed.")] = 0,
+    seeds: Annotated[int, Option(help="How many to run.")] = 1,
+    peers: Annotated[bool, Option(help="Run the other projects' rules too.")] = True,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
     workers: Annotated[
-        int | None, typer.Option(help="Processes. Default: one for each core, up to 16.")
+        int | None, Option(help="Processes. Default: one for each core, up to 16.")
     ] = None,
 ) -> None:
     """Measure the catch rate on planted faults, and the false alarms on sound kernels."""
@@ -66,6 +66,6 @@ def selftest(
         try:
             test.run()
         except KeyboardInterrupt:
-            raise typer.Exit(INTERRUPTED) from None
+            raise Exit(INTERRUPTED) from None
     say(selftest_text.tables(test))
-    raise typer.Exit(PASSED if selftest_text.has_passed(test) else FAILED)
+    raise Exit(PASSED if selftest_text.has_passed(test) else FAILED)
