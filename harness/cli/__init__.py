@@ -5,8 +5,10 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
+from importlib import metadata
+from typing import Annotated
 
-from typer import Typer
+from typer import Exit, Option, Typer
 
 from attncheck.cli import compare, kernel_commands, release, selftest
 from attncheck.cli.options import BAD_INPUT, NOT_TESTED, PLAIN
@@ -22,6 +24,21 @@ app.command()(selftest.selftest)
 app.command()(release.report)
 app.command()(release.gate)
 app.add_typer(release.adiffs_app, name="adiffs")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"attncheck {metadata.version('attncheck')}")
+        raise Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
 
 
 def _with_default_script(words: list[str]) -> Iterator[str]:

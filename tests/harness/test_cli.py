@@ -4,6 +4,7 @@ import pty
 import shlex
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,18 @@ def test_numbers_in_the_kernels_file_do_not_change_the_cases(tmp_path):
 def test_importing_the_command_does_not_import_torch():
     code = "import sys, attncheck, attncheck.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_version_is_printed_without_torch():
+    code = "import sys; sys.modules['torch'] = None; from attncheck.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == f"attncheck {metadata.version('attncheck')}\n"
+
+
+def test_no_arguments_print_the_help(command):
+    _, out, err = command("")
+    assert (out + err).strip() == command("--help")[1].strip()
 
 
 def test_the_printed_replay_works_in_a_fresh_process_elsewhere(command):
