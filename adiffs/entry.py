@@ -20,6 +20,7 @@ from attncheck.suites.runs.stored_run import short_name
 
 SYMPTOMS = tuple(kind for kind in KINDS if kind != "imprecise")
 FIGURES = ("worst", "rms", "mean", "absolute")
+_WORDINGS = ("{:g} sigma", "RMS {:g}", "mean {:g}", "{:g} absolute")  # of each figure
 _IN_VALUES = {"wrong": "wrong values", "nan": "NaN"}
 
 Errors = Mapping[str, Mapping[str, float]]  # by tensor, then by figure
@@ -92,22 +93,14 @@ class Entry:
 
     def written(self) -> dict[str, Any]:
         """Return the entry's table as it stands in a file."""
-        table = {
-            "name": self.name,
-            "kind": self.kind,
+        table = {key: getattr(self, key) for key in _READERS}
+        table |= {key: list(value) for key, value in table.items() if isinstance(value, tuple)}
+        table |= {
             "kernel": self.kernel[0] if len(self.kernel) == 1 else list(self.kernel),
             "versions": self.versions.written(),
             "when": self.when.written(),
-            "properties": list(self.properties),
-            "symptoms": list(self.symptoms),
-            "message": self.message,
-            "tensors": list(self.tensors),
             "error": {name: dict(figures) for name, figures in self.error.items()},
             "accepted": None if self.is_gap else self.accepted,
-            "reason": self.reason,
-            "link": self.link,
-            "source": self.source,
-            "examples": list(self.examples),
         }
         return {key: value for key, value in table.items() if value or value is False}
 
@@ -150,15 +143,8 @@ def rounded_up(figure: float) -> float:
 
 
 def _size(figures: Mapping[str, float]) -> str:
-    names = {
-        "worst": "{:g} sigma",
-        "rms": "RMS {:g}",
-        "mean": "mean {:g}",
-        "absolute": "{:g} absolute",
-    }
-    return "up to " + ", ".join(
-        names[key].format(figures[key]) for key in FIGURES if key in figures
-    )
+    worded = zip(FIGURES, _WORDINGS, strict=True)
+    return "up to " + ", ".join(text.format(figures[key]) for key, text in worded if key in figures)
 
 
 def _text(value: object) -> str:
@@ -193,7 +179,7 @@ def _errors(value: object) -> Errors:
     return errors
 
 
-_READERS: dict[str, Reader] = {
+_READERS: dict[str, Reader] = {  # in the order in which they are written
     "name": _text,
     "kind": choice("gap", "defect"),
     "kernel": _each(_text),

@@ -39,6 +39,7 @@ _WHAT = {
     "wrong": "errors too large to be rounding",
     "gap": "errors somewhat over its own limit",
 }
+_LABELS = {"nan": "NaN defects", "wrong": "wrong answers", "gap": "accuracy gaps"}
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,7 @@ class Import:
             versions = Versions.read({"aotriton": release} if release else {})
             boxes = _condensed(lines)
             prefix = f"aotriton-{release}-" if release else "aotriton-any-"
-            entries = [
-                _entry(f"{prefix}{number}", box, versions, names)
-                for number, box in enumerate(boxes, 1)
-            ]
+            entries = [_entry(f"{prefix}{n}", x, versions, names) for n, x in enumerate(boxes, 1)]
             _add(drafts[name], entries, prefix)
             if self.experimental:
                 if not release:
@@ -117,16 +115,17 @@ class Import:
                         lines.append(Line.parse(line))
             if not lines:
                 raise InputError(f"{path} has no lines")
-            release = (self.release or path.resolve().parent.name).strip().lower()
-            if not re.fullmatch(r"\d+(\.\d+)+[a-z]*\d*", release):
-                if self.release:
-                    raise InputError(
-                        f"--release: expected a version such as 0.11b, got {release!r}"
-                    )
-                release = ""
-            earlier, names = found.get((name, release), ([], ""))
-            found[name, release] = earlier + lines, " and ".join(filter(None, [names, path.name]))
+            key = name, self._release_of(path)
+            earlier, names = found.get(key, ([], ""))
+            found[key] = earlier + lines, " and ".join(filter(None, [names, path.name]))
         return found
+
+    def _release_of(self, path: Path) -> str:
+        release = (self.release or path.resolve().parent.name).strip().lower()
+        is_version = re.fullmatch(r"\d+(\.\d+)+[a-z]*\d*", release)
+        if self.release and not is_version:
+            raise InputError(f"--release: expected a version such as 0.11b, got {release!r}")
+        return release if is_version else ""
 
 
 def suite_path(folder: Path, architecture: str) -> Path:
@@ -220,11 +219,7 @@ def _account(title: str, lines: Sequence[Line], boxes: Sequence[_Box]) -> str:
     kinds, entries = Counter(map(_what, lines)), Counter(box.what for box in boxes)
     parts = [
         f"{kinds[what]:,} {label}, in {count(entries[what], 'entry', 'entries')}"
-        for what, label in (
-            ("nan", "NaN defects"),
-            ("wrong", "wrong answers"),
-            ("gap", "accuracy gaps"),
-        )
+        for what, label in _LABELS.items()
         if kinds[what]
     ]
     if kinds["oom"]:

@@ -11,18 +11,9 @@ from attncheck.reference.errors import InputError, brief, unknown
 
 TENSORS = ("out", "dq", "dk", "dv", "dbias")
 
-_COMMON = (
-    "flip",
-    "scale",
-    "dtype",
-    "dropout",
-    "causal",
-    "seq_k",
-    "seq_q",
-    "hdim",
-    "heads",
-    "batch",
-)
+_OPTIONS = ("flip", "scale", "dtype", "dropout", "causal")
+_SIZES = ("seq_k", "seq_q", "hdim", "heads", "batch")
+_COMMON = (*_OPTIONS, *_SIZES)
 _FIELDS = {
     "test_regular_bwd": ("op", *_COMMON),
     "test_gqa": ("op", *_COMMON),
@@ -70,12 +61,12 @@ def identifier(case: Case) -> str | None:
         function = "test_gqa" if heads in _GROUPED_HEADS.values() else "test_fast"
     elif case.unequal_dims:
         function = "test_hdim_qk_ne_vo"
-    elif case.bias == "none":
-        function = "test_regular_bwd" if regular else "test_irregulars"
+    elif regular and case.bias == "none":
+        function = "test_regular_bwd"
+    elif regular and not case.causal:
+        function = "test_op_bwd_with_matrix_bias"
     else:
-        function = (
-            "test_op_bwd_with_matrix_bias" if regular and not case.causal else "test_irregulars"
-        )
+        function = "test_irregulars"
     meant = {
         "op": "V3",
         "bias": case.bias,
@@ -115,10 +106,8 @@ def _case(function: str, parts: list[str]) -> Case:
     if len(parts) != len(_FIELDS[function]):
         raise InputError(f"{function} has {len(_FIELDS[function])} parameters, got {len(parts)}")
     given = dict(zip(_FIELDS[function], parts, strict=True))
-    meant: dict[str, Any] = {
-        "bias": "normal" if "matrix_bias" in function else "none",
-        "causal": False,
-    }
+    bias = "normal" if "matrix_bias" in function else "none"
+    meant: dict[str, Any] = {"bias": bias, "causal": False}
     for key in given.keys() & _WORDS.keys():
         meanings = {text.lower(): meaning for text, meaning in _WORDS[key].items()}
         if given[key].lower() not in meanings:
@@ -155,9 +144,8 @@ def _value(text: str) -> str | dict[str, float]:
         return text.upper()
     try:
         given = json.loads(text)
-        errors = dict(
-            zip(TENSORS, map(float, [given["adiff"], *given["grads_adiff"]]), strict=True)
-        )
+        numbers = map(float, [given["adiff"], *given["grads_adiff"]])
+        errors = dict(zip(TENSORS, numbers, strict=True))
     except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(
             f"expected OOM, NAN, or adiff and four grads_adiff, got {brief(text)}"
