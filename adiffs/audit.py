@@ -84,9 +84,7 @@ def _remarks(entry: Entry, here: Sequence[ResultTable]) -> Iterator[tuple[str, s
         if any(example_passed(entry, each) for each in applying):
             yield "fixed", f"it is stale: its example passes, and {text}. Delete it"
         else:
-            check = (
-                f" Replay this before you delete it: {entry.examples[0]}" if entry.examples else ""
-            )
+            check = "".join(f" Replay this before you delete it: {x}" for x in entry.examples[:1])
             yield "fixed", f"it seems stale: {text}.{check}"
     elif failures and not entry.shipped and not any(x.outgrew(entry) for x in applying):
         if cases >= _IDLE_CASES and len(failures) <= (1 - _IDLE_SHARE) * cases:

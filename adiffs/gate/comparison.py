@@ -75,14 +75,8 @@ class Comparison:
                 f"only {repeated:,} of the baseline's {count(total, 'case')} were repeated; "
                 f"run the candidate with --like {old.runs[0].path}"
             )
-        kinds = zip(
-            (old.features | old.dtypes).items(), (new.features | new.dtypes).values(), strict=True
-        )
-        if names := [
-            name
-            for (name, before), after in kinds
-            if (before & old.tested).any() and not (after & new.tested).any()
-        ]:
+        kept = _tested_kinds(new)
+        if names := [name for name in _tested_kinds(old) if name not in kept]:
             yield f"no case has {', '.join(names)} any more"
 
     def changes(self) -> list[str]:
@@ -111,6 +105,11 @@ def touched(entry: Entry) -> Sequence[str]:
     if not entry.is_gap and "wrong" not in entry.symptoms:
         return ()
     return TENSORS if {"out", "lse"} & {*entry.tensors} else entry.tensors
+
+
+def _tested_kinds(results: ResultTable) -> list[str]:
+    kinds = results.features | results.dtypes
+    return [name for name, rows in kinds.items() if (rows & results.tested).any()]
 
 
 def _keys(results: ResultTable) -> list[tuple[str, str]]:

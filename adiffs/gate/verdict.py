@@ -13,7 +13,7 @@ from attncheck.adiffs.ruling import GAP_MARGIN
 from attncheck.properties.verdict.result import KINDS
 from attncheck.properties.verdict.tested import why_untested
 from attncheck.reference.wording import count, paragraph, table
-from attncheck.suites.runs.stored_run import missing_shards, open_runs
+from attncheck.suites.runs.stored_run import StoredRun, missing_shards, open_runs
 
 _ACCEPTING_DRIFT = "If this is intended, make this run the baseline."
 
@@ -156,20 +156,15 @@ class Gate:
             if outcome == "grown":
                 example = max(failures, key=_worst)
                 limit = f"Recorded: {example.ruling.outgrown[0].effect()}"
-                details = [
-                    example.result.message,
-                    f"{limit}, with a margin of {GAP_MARGIN - 1:.0%}.",
-                ]
+                margin = f"with a margin of {GAP_MARGIN - 1:.0%}"
+                details = [example.result.message, f"{limit}, {margin}."]
             elif outcome == "unaccepted":
                 entry = next(each for each in example.ruling.entries if each.blocks)
                 details = [entry.reason, *filter(None, [entry.source]), *details]
-            yield _finding(
-                results,
-                {"new": "new failure", "grown": "gap grew"}.get(outcome, "unaccepted defect"),
-                f"{text}, in {cases:,} of {tested}" if cases else f"{text}, in a shrunk case",
-                [*details, *self._history(results, failures)],
-                example.replay,
-            )
+            kind = {"new": "new failure", "grown": "gap grew"}.get(outcome, "unaccepted defect")
+            where = f"{cases:,} of {tested}" if cases else "a shrunk case"
+            details += self._history(results, failures)
+            yield _finding(results, kind, f"{text}, in {where}", details, example.replay)
 
     def _history(self, results: ResultTable, failures: Sequence[Failure]) -> Iterator[str]:
         for comparison in (each for each in self.comparisons if each.candidate is results):
@@ -186,12 +181,8 @@ class Gate:
             if found := [each for pairs, each in self.drifts if pairs.comparison is comparison]:
                 tensors = ", ".join(dict.fromkeys(each.tensor for each in found))
                 details = [*map(str, found), _changes(comparison), _ACCEPTING_DRIFT]
-                yield _finding(
-                    comparison.candidate,
-                    "drift",
-                    f"{tensors} less accurate than in the baseline",
-                    details,
-                )
+                headline = f"{tensors} less accurate than in the baseline"
+                yield _finding(comparison.candidate, "drift", headline, details)
 
     def _coverage(self) -> Iterator[Finding]:
         for each in self.results:
@@ -205,31 +196,21 @@ class Gate:
         for each in self._baselines:
             if each.architecture in present and each not in compared and each.tested.any():
                 hint = "To compare a kernel of another name with it, run that one with --like."
-                yield _finding(
-                    each, "lost coverage", "the baseline has it, and no run does", [hint]
-                )
+                headline = "the baseline has it, and no run does"
+                yield _finding(each, "lost coverage", headline, [hint])
 
     def _unfinished(self) -> Iterator[Finding]:
         for run in (*self.runs, *self.baseline_runs):
             if why := run.unfinished():
                 role = "" if run in self.runs else "the baseline "
-                yield Finding(
-                    kind="unfinished run",
-                    architecture=run.architecture,
-                    headline=f"{role}{run.path}: {why}",
-                    blocks=self.tier(run.architecture) == "supported",
-                )
+                yield self._run_finding(run, "unfinished run", f"{role}{run.path}: {why}")
 
     def _missing(self) -> Iterator[Finding]:
         for role, runs in (("", self.runs), ("the baseline ", self.baseline_runs)):
             for run, absent, total in missing_shards(runs):
                 numbers = ", ".join(f"{number}/{total}" for number in absent[:20])
-                yield Finding(
-                    kind="missing shard",
-                    architecture=run.architecture,
-                    headline=f"{role}{run.path} is one of {total} shards, and no run is {numbers}",
-                    blocks=self.tier(run.architecture) == "supported",
-                )
+                headline = f"{role}{run.path} is one of {total} shards, and no run is {numbers}"
+                yield self._run_finding(run, "missing shard", headline)
         paths = {} if self._required else self.adiffs.paths
         wanted = {name: f"it has the file {path}" for name, path in paths.items()}
         wanted |= {each.architecture: "the baseline has it" for each in self._baselines}
@@ -241,6 +222,10 @@ class Gate:
                 headline=f"it has no run, though {wanted[name]}",
                 blocks=name in self._required or self.tier(name) == "supported",
             )
+
+    def _run_finding(self, run: StoredRun, kind: str, headline: str) -> Finding:
+        blocks = self.tier(run.architecture) == "supported"
+        return Finding(kind=kind, architecture=run.architecture, headline=headline, blocks=blocks)
 
 
 def grouped(failures: Iterable[Failure]) -> dict[tuple[str, str], list[Failure]]:
