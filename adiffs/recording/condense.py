@@ -60,9 +60,7 @@ class _Sample:
         self._failing = np.arange(len(failing))
         self._passing = np.arange(len(failing), len(failing) + len(passing))
         # Cases that differ only in their values, and end alike, are one piece of evidence.
-        shapes = [
-            (x, _shape_of(facts)) for x, rows in enumerate((failing, passing)) for facts in rows
-        ]
+        shapes = [(n, _shape_of(x)) for n, rows in enumerate((failing, passing)) for x in rows]
         copies = Counter(shapes)
         self._weights = np.array([1 / copies[shape] for shape in shapes])
         self._codes: dict[str, Indices] = {}
@@ -110,9 +108,8 @@ class _Sample:
     def tightened(self, cluster: _Cluster) -> _Cluster:
         """Add tests that do not pay for themselves, as long as each shuts out many that pass."""
         while len(cluster.tests) < _MOST_CONDITIONS:
-            options = [
-                x for x in self._narrower(cluster) if 2 * len(x.passing) <= len(cluster.passing)
-            ]
+            half = len(cluster.passing) / 2
+            options = [each for each in self._narrower(cluster) if len(each.passing) <= half]
             if not options:
                 break
             cluster = min(options, key=lambda each: each.bits)

@@ -95,11 +95,8 @@ class _Recorder:
 
     def _uncovered(self, among: Sequence[Failure] = ()) -> list[Failure]:
         """Return the failures that the entries made so far leave, each with its new ruling."""
-        left = []
-        for failure in (
-            each for each in among or self._results.failures if not each.ruling.covered
-        ):
-            kernel = self._results.kernel
+        left, kernel = [], self._results.kernel
+        for failure in (x for x in among or self._results.failures if not x.ruling.covered):
             versions = failure.run.versions(kernel)
             entries = [each for each in self._entries.values() if each.applies(kernel, versions)]
             if not (ruling := rule(failure.result, entries)).covered:
@@ -118,14 +115,13 @@ class _Recorder:
         left = [each for failure in failures for each in failure.ruling.left]
         symptoms = tuple(each for each in SYMPTOMS if each in {symptom for _, symptom in left})
         tensors = tuple(each for each in (*TENSORS, "dropout") if each in dict(left))
+        raises = not tensors and "hang" not in symptoms
         entry = dataclasses.replace(
             self._entry("defect", tensors[0] if tensors else symptoms[0], when, failures),
             properties=_trials(failures),
             symptoms=symptoms,
             tensors=tensors,
-            message=""
-            if tensors or "hang" in symptoms
-            else _common_start(x.result.message for x in failures),
+            message=_common_start(x.result.message for x in failures) if raises else "",
             error=_largest(failures, ("absolute",)),
             accepted=True,
         )
@@ -153,12 +149,8 @@ class _Recorder:
             error=error,
             source=f"{entry.source} Raised from {self._source(failures)}".strip(),
         )
-        self._offer(
-            "larger gap",
-            raised,
-            failures,
-            bool(self._options.reason) and self._wrong.isdisjoint(error),
-        )
+        allowed = bool(self._options.reason) and self._wrong.isdisjoint(error)
+        self._offer("larger gap", raised, failures, allowed)
 
     def _accept(self, entry: Entry, failures: list[Failure]) -> None:
         accepted = dataclasses.replace(self._with_reason(entry, "Accepted"), accepted=True)
@@ -171,26 +163,16 @@ class _Recorder:
     def _offer(self, what: str, entry: Entry, failures: list[Failure], allowed: bool) -> None:
         self._entries[entry.name] = entry
         results = self._results
-        passing = int(
-            (
-                results.matching(entry.when)
-                & results.tried(entry.properties)
-                & (results.status == "pass")
-            ).sum()
-        )
-        covers = (
-            f"{count(len([*counted(failures)]), 'failure')} and {count(passing, 'passing case')}"
-        )
-        lines = [entry.effect(), f"When {entry.when}", f"It covers {covers}."]
+        rows = results.matching(entry.when) & results.tried(entry.properties)
+        passing = count(int((rows & (results.status == "pass")).sum()), "passing case")
+        failing = count(len([*counted(failures)]), "failure")
+        lines = [entry.effect(), f"When {entry.when}", f"It covers {failing} and {passing}."]
         if allowed:
             self._draft.put(entry)
         else:
             self._options.refused += 1
-            remedy = (
-                "--reason"
-                if entry.is_gap and self._wrong.isdisjoint(entry.tensors)
-                else "--accept-defects and --reason"
-            )
+            is_only_a_gap = entry.is_gap and self._wrong.isdisjoint(entry.tensors)
+            remedy = "--reason" if is_only_a_gap else "--accept-defects and --reason"
             lines.append(f"Fix it, or pass {remedy} to ship with it.")
         verb = "RECORDED" if allowed else "NOT RECORDED"
         where = f"{results.kernel} on {results.architecture}"
