@@ -7,6 +7,8 @@ from attncheck.adiffs.gate.verdict import Gate
 from attncheck.adiffs.results import ResultTable, counted
 from attncheck.reference.wording import printable
 
+_TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+
 
 def report(gate: Gate) -> str:
     """Return the report as XML, which has a failure if, and only if, the gate blocks."""
@@ -21,10 +23,8 @@ def report(gate: Gate) -> str:
             _case(suite, "gate", name)
     root.extend(map(_suite, gate.results))
     for each in (*root, root):
-        each.set("tests", str(sum(1 for _ in each.iter("testcase"))))
-        each.set("failures", str(sum(1 for _ in each.iter("failure"))))
-        each.set("errors", "0")
-        each.set("skipped", str(sum(1 for _ in each.iter("skipped"))))
+        for name, tag in _TOTALS.items():
+            each.set(name, str(sum(1 for _ in each.iter(tag))))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
@@ -42,9 +42,8 @@ def _suite(results: ResultTable) -> Element:
                 reasons = (f"{x.name}: {x.reason} {x.source}" for x in failure.ruling.entries)
                 _outcome(case, "skipped", f"known: {' '.join(reasons)}".strip(), detail)
             elif experimental:
-                _outcome(
-                    case, "skipped", f"fails, on an experimental architecture: {message}", detail
-                )
+                why = f"fails, on an experimental architecture: {message}"
+                _outcome(case, "skipped", why, detail)
             else:
                 _outcome(case, "failure", message, detail)
         elif status != "pass":

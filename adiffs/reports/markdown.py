@@ -26,9 +26,8 @@ def report(summary: Data) -> str:
     for finding in summary["findings"]:
         start = "Blocks" if finding["blocks"] else "Experimental"
         blocks.append(f"### {start}: {_text(finding['title'])}")
-        blocks.append(
-            "\n".join(f"- {_text(x)}" for x in (finding["headline"], *finding["details"]))
-        )
+        points = (finding["headline"], *finding["details"])
+        blocks.append("\n".join(f"- {_text(point)}" for point in points))
         blocks += [_code(finding["replay"])] if finding["replay"] else []
     if summary["known"]:
         blocks += ["### Known problems", *_known(summary["known"], "####")]
@@ -114,9 +113,8 @@ def _text(text: str) -> str:
     text = re.sub(
         r"[\\`*\[\]|~$]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|^[-+](?=[ -])", r"\\\g<0>", text
     )
-    text = re.sub(
-        r"^(\d+)([.)] )", r"\1\\\2", html.escape(text, quote=False).replace("#", "\\#\u2060")
-    )
+    text = html.escape(text, quote=False).replace("#", "\\#\u2060")
+    text = re.sub(r"^(\d+)([.)] )", r"\1\\\2", text)
     return re.sub(r"(?i)@|:(?=//|[a-z_]+:)|www(?=\.)|GH(?=-\d)", "\\g<0>\u2060", text)
 
 

@@ -29,20 +29,15 @@ def key_map_image(cells: str) -> str:
 
 def _image(rows: Sequence[bytes], colours: Sequence[str]) -> str:
     """Return a data URI of a PNG with a pixel for each cell."""
-
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
-    image = b"\x89PNG\r\n\x1a\n" + b"".join(
-        (
-            chunk(b"IHDR", struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0)),
-            chunk(b"PLTE", bytes.fromhex("".join(colours))),
-            chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows))),
-            chunk(b"IEND", b""),
-        )
-    )
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0),
+        b"PLTE": bytes.fromhex("".join(colours)),
+        b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)),
+        b"IEND": b"",
+    }
+    image = b"\x89PNG\r\n\x1a\n"
+    for kind, data in chunks.items():
+        image += len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
     return f"data:image/png;base64,{base64.b64encode(image).decode()}"
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 from attncheck.adiffs import audit
 from attncheck.adiffs.entry import Entry
@@ -60,9 +59,7 @@ def _entry(gate: Gate, results: ResultTable, entry: Entry) -> Data:
     failing = len([*counted(results.covered_by(entry))])
     cases = int(audit.exercised(entry, results).sum())
     measured = (x.result.measurements for x in results.covered_by(entry))
-    errors = [
-        each[name].max_abs_error for each in measured for name in entry.tensors if name in each
-    ]
+    errors = [x[name].max_abs_error for x in measured for name in entry.tensors if name in x]
     if results.outgrew(entry):
         state = "grew"
     elif audit.is_fixed(entry, results) and audit.example_passed(entry, results):
@@ -99,9 +96,7 @@ def _kernel(gate: Gate, results: ResultTable) -> Data:
         "toolchain": results.toolchain(),
         "features": statistics.features(results),
         "errors": statistics.errors(results),
-        "trends": {
-            fact: statistics.trend(results, fact) for fact in ("seq_k", "seq_q", "head_dim")
-        },
+        "trends": {x: statistics.trend(results, x) for x in ("seq_k", "seq_q", "head_dim")},
         "baseline": statistics.against_baseline(pairs, gate.drifts),
         "changes": [change for each in comparisons for change in each.changes()],
         "coverage": statistics.coverage(results),
@@ -146,6 +141,6 @@ def _failure(failure: Failure) -> Data:
     }
 
 
-def _run(run: StoredRun, role: str) -> dict[str, Any]:
+def _run(run: StoredRun, role: str) -> Data:
     keys = ("architecture", "device_name", "suite", "seed", "shard", "started", "finished")
     return {"role": role, "path": str(run.path), **{key: run.header.get(key) for key in keys}}

@@ -70,9 +70,8 @@ def _totals(test: Selftest) -> str:
         alarms = _false_alarms(_of(test, sound, rule))
         rows.append((rule, f"{len(cases)} of {len(planted)}", median, alarms))
     each = ", where a fault counts once for each seed" * (len(test.seeds) > 1)
-    return (
-        f"With at most {count(test.cases, 'case')} for each kernel and rule{each}:\n{table(rows)}"
-    )
+    most = count(test.cases, "case")
+    return f"With at most {most} for each kernel and rule{each}:\n{table(rows)}"
 
 
 def _conclusion(test: Selftest) -> str:
