@@ -19,8 +19,12 @@ from attncheck.suites import files
 from attncheck.suites.runs.stored_run import short_name
 
 SYMPTOMS = tuple(kind for kind in KINDS if kind != "imprecise")
-FIGURES = ("worst", "rms", "mean", "absolute")
-_WORDINGS = ("{:g} sigma", "RMS {:g}", "mean {:g}", "{:g} absolute")  # of each figure
+FIGURES = {  # with the wording of each
+    "worst": "{:g} sigma",
+    "rms": "RMS {:g}",
+    "mean": "mean {:g}",
+    "absolute": "{:g} absolute",
+}
 _IN_VALUES = {"wrong": "wrong values", "nan": "NaN"}
 
 Errors = Mapping[str, Mapping[str, float]]  # by tensor, then by figure
@@ -143,8 +147,8 @@ def rounded_up(figure: float) -> float:
 
 
 def _size(figures: Mapping[str, float]) -> str:
-    worded = zip(FIGURES, _WORDINGS, strict=True)
-    return "up to " + ", ".join(text.format(figures[key]) for key, text in worded if key in figures)
+    parts = (wording.format(figures[key]) for key, wording in FIGURES.items() if key in figures)
+    return f"up to {', '.join(parts)}"
 
 
 def _text(value: object) -> str:
