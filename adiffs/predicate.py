@@ -51,7 +51,7 @@ class Condition:
         )
 
     def written(self) -> Any:
-        """As it stands in a file."""
+        """Return the condition as it stands in a file."""
         if self.values is not None:
             values = ["none" if each is None else each for each in self.values]
             return values[0] if len(values) == 1 else values

@@ -57,7 +57,7 @@ class Failure:
 
     @property
     def size(self) -> tuple[bool, int]:
-        """Orders failures from the easiest to read."""
+        """A key that orders failures from the easiest to read."""
         return self.row is not None, self.result.case.size
 
 
@@ -129,7 +129,7 @@ class ResultTable:
         return all(self.known.is_experimental(run.versions(self.kernel)) for run in self.runs)
 
     def number(self, tensor: str, name: str) -> Numbers:
-        """One figure of a tensor's measurement, with NaN where it has none."""
+        """Return one figure of a tensor's measurement, with NaN where it has none."""
         rows, numbers = self._measured[tensor]
         column = np.full(len(self.cases), math.nan)
         if rows:
@@ -139,7 +139,7 @@ class ResultTable:
         return column
 
     def checked(self, tensor: str) -> Rows:
-        """Where the tensor's check could have told a right answer from zeros."""
+        """Mark the results where the tensor's check could have told a right answer from zeros."""
         rows: Rows = self.tested & (self.number(tensor, "informative") == 1)
         return rows
 
@@ -162,7 +162,7 @@ class ResultTable:
         return list(itertools.compress(self._facts, rows))
 
     def column(self, fact: str) -> tuple[NDArray[np.intp], list[Any]]:
-        """Each result's place among the fact's distinct values, and those values."""
+        """Return each result's place among the fact's distinct values, and those values."""
         if fact not in self._columns:
             given = list(map(itemgetter(FACTS.index(fact)), self._facts))
             places = {value: place for place, value in enumerate(dict.fromkeys(given))}
@@ -181,7 +181,7 @@ class ResultTable:
         return rows
 
     def tried(self, names: Sequence[str]) -> Rows:
-        """The results on which one of these properties or trials was made. With none named, all."""
+        """Mark the results that had one of these properties or trials. With none named, all."""
         if not names:
             return np.ones(len(self.cases), bool)
         made = set(
@@ -191,21 +191,21 @@ class ResultTable:
 
     @cached_property
     def properties(self) -> dict[str, int]:
-        """On how many cases each was tried."""
+        """The number of cases on which each property was tried."""
         cases: Counter[str] = Counter()
         for trials, times in Counter(self._trials).items():
             cases.update(dict.fromkeys(map(property_of, trials), times))
         return {name: cases[name] for name in PROPERTIES if cases[name]}
 
     def under(self, entry: Entry) -> Rows:
-        """The tested cases that an entry is about."""
+        """Mark the tested cases that an entry is about."""
         runs = [entry.applies(self.kernel, run.versions(self.kernel)) for run in self.runs]
         applies: Rows = np.array(runs, bool)[self.run_numbers]
         return applies & self.tested & self.matching(entry.when) & self.tried(entry.properties)
 
     @cached_property
     def entries(self) -> list[Entry]:
-        """Those for this kernel and some run's toolchain."""
+        """The entries for this kernel and some run's toolchain."""
         toolchains = [run.versions(self.kernel) for run in self.runs]
         entries = self.known.entries
         return [x for x in entries if any(x.applies(self.kernel, each) for each in toolchains)]
@@ -238,7 +238,7 @@ class ResultTable:
         return dict(sorted(found.items()))
 
     def toolchain(self) -> dict[str, str]:
-        """Each library's version, or versions if the runs differ, and the device."""
+        """Return each library's version, or versions if the runs differ, and the device."""
         found: dict[str, list[str]] = {}
         for run in self.runs:
             device = {"device": run.header.get("device_name", "")}
@@ -249,7 +249,7 @@ class ResultTable:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Reading makes millions of objects and no cycle, so looking for cycles only slows it."""
+    """Pause the collector. Reading makes millions of objects and no cycle, so it only slows that."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -261,7 +261,7 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[ResultTable]:
-    """Runs of one architecture merge. A kernel with no result at all is among them, empty."""
+    """Read the runs, merging those of one architecture. A kernel with no result is there, empty."""
     found: dict[tuple[str, str], ResultTable] = {}
 
     def results_of(run: StoredRun, kernel: str) -> ResultTable:
@@ -283,12 +283,12 @@ def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[ResultTable]
 
 
 def counted(failures: Iterable[Failure]) -> Iterator[Failure]:
-    """Shrunk forms illustrate failures, and are not further ones."""
+    """Yield the failures without their shrunk forms, which only illustrate them."""
     return (failure for failure in failures if failure.row is not None)
 
 
 def examples(failures: Iterable[Failure]) -> list[Failure]:
-    """The smallest, then the smallest that was not shrunk, then the rest. No case comes twice."""
+    """Return the smallest, then the smallest that was not shrunk, then the rest, each once."""
     ordered = sorted(failures, key=lambda failure: failure.size)
     distinct: dict[tuple[Any, ...], Failure] = {}
     for failure in (*ordered[:1], *itertools.islice(counted(ordered), 1), *ordered):

@@ -42,7 +42,7 @@ class Ruling:
 
 
 def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
-    """`entries` are those for the failure's kernel and toolchain. Each tensor needs its own."""
+    """Rule on a failure, given the entries for its kernel and toolchain. Each tensor needs one."""
     # A trial that gives the kernel another case can meet that case's known problem.
     facts = [facts_of(x, failure.empty_rows) for x in (failure.case, failure.variant) if x]
     near = [x for x in entries if x.is_about(failure.trial) and any(map(x.when.holds, facts))]
@@ -77,7 +77,7 @@ def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
 
 
 def is_gross(measured: Measurement) -> bool:
-    """Too far off to be a rounding, though on extreme values a loose arithmetic allows anything."""
+    """Return whether it is too far off for a rounding, whatever a loose arithmetic allows."""
     if measured.worst <= _FAR:
         return False
     share = measured.max_abs_error / (measured.max_abs_value or math.inf)

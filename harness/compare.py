@@ -106,7 +106,7 @@ def compare(
     as_command: bool = False,
     notes: Sequence[str] = (),
 ) -> Report:
-    """The report on tensors by name. Its advice names keywords, or options `as_command`."""
+    """Return the report on tensors by name. Its advice names keywords, or options `as_command`."""
     spell = _as_option if as_command else _as_keyword
     tensors = {name: as_tensor(name, each) for name, each in arrays.items()}
     try:

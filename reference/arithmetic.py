@@ -53,7 +53,7 @@ class Arithmetic:
                 state[name] = _READERS.get(name, _format)(value)
 
     def departures(self) -> dict[str, object]:
-        """The fields that differ from the defaults."""
+        """Return the fields that differ from the defaults."""
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         return {name: value for name, value in vars(self).items() if value != defaults[name]}
 

@@ -226,7 +226,7 @@ class Case(BaseCase):
 
     @property
     def has_gradients(self) -> bool:
-        """FP8 cases are forward only."""
+        """Whether it has a backward pass. FP8 cases are forward only."""
         return self.grad and self.fp8 == "none"
 
     def format_of(self, operand: str) -> str:

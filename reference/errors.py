@@ -31,7 +31,7 @@ def about(subject: str) -> Iterator[None]:
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
-    """An error for a name that is not in `known`, with the nearest one or else all of them."""
+    """Return an error for a name that is not in `known`, with the nearest one or else them all."""
     names = [str(each) for each in known]
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
     remedy = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(names)}"
@@ -39,6 +39,6 @@ def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
 
 
 def brief(value: object) -> str:
-    """`repr(value)`, cut to fit in a message."""
+    """Return `repr(value)`, cut to fit in a message."""
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

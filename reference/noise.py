@@ -46,7 +46,7 @@ class Noise:
         return self._known_steps[axis, length]
 
     def pick(self, label: str, count: int) -> int:
-        """One number below `count`."""
+        """Return one number below `count`."""
         return _word(f"{self.seed} {label}") % count
 
     def bits(self, label: str, shape: Shape) -> Tensor:
@@ -58,11 +58,11 @@ class Noise:
         return state.bitwise_xor_(_shifted(state, 31))
 
     def integers(self, label: str, shape: Shape) -> Tensor:
-        """int64 in [0, 2^53)."""
+        """Return int64 in [0, 2^53)."""
         return _shifted(self.bits(label, shape), 11)
 
     def uniform(self, label: str, shape: Shape) -> Tensor:
-        """float64 in [0, 1)."""
+        """Return float64 in [0, 1)."""
         return self.integers(label, shape).double() * 2.0**-53
 
     def chance(self, label: str, shape: Shape, probability: float) -> Tensor:
@@ -72,7 +72,7 @@ class Noise:
         return self.chance(label, shape, 0.5).double() * 2 - 1
 
     def normal(self, label: str, shape: Shape) -> Tensor:
-        """float64 of mean 0 and variance 1: the sum of four uniform numbers, within +-3.47."""
+        """Return float64 of mean 0 and variance 1: a sum of four uniform numbers, within +-3.47."""
         state = self.bits(label, shape)
         pairs = (state >> 16).bitwise_and_(_PAIRS).add_(state.bitwise_and_(_PAIRS))
         total = pairs.mul_(2**32 + 1).bitwise_right_shift_(32)  # the two halves, added

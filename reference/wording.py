@@ -7,7 +7,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\ufff
 
 
 def printable(text: str) -> str:
-    """With escapes for the characters that a terminal obeys, or that XML cannot hold."""
+    """Return the text with escapes for the characters that a terminal obeys or XML cannot hold."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

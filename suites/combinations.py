@@ -34,12 +34,12 @@ class Combinations:
                 self.missing.difference_update(itertools.combinations(sorted(labels), size))
 
     def reached(self, size: int) -> tuple[int, int]:
-        """How many of this size, and out of how many."""
+        """Return how many combinations of this size were reached, and how many there are."""
         total = math.comb(len(self.labels), size)
         return total - sum(len(each) == size for each in self.missing), total
 
     def unreached(self) -> list[str]:
-        """The pairs, and the triples that are not missing for want of a pair."""
+        """Return the missing pairs, and the triples that are not missing for want of a pair."""
         return [
             " + ".join(each)
             for each in sorted(self.missing, key=lambda each: (len(each), each))

@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 2**22
 
 
 def read_text(path: Path | Traversable, what: str) -> str:
-    """The text, with LF for every line end."""
+    """Return the text, with LF for every line end."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -33,7 +33,7 @@ def read_text(path: Path | Traversable, what: str) -> str:
 
 
 def parse_toml(text: str, what: str, version: int) -> dict[str, Any]:
-    """The top table, with every key in lower case and its `version` checked and removed."""
+    """Return the top table, with its keys in lower case and its `version` checked and removed."""
     try:
         top: dict[str, Any] = _lowered(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
@@ -53,7 +53,7 @@ def table(value: object) -> dict[str, Any]:
 
 
 def listed(value: object) -> list[Any]:
-    """One value reads as a list of it."""
+    """Return a list as it is, and any other value as a list of one."""
     return value if isinstance(value, list) else [value]
 
 
@@ -79,13 +79,13 @@ def _is_tables(value: object) -> bool:
 
 
 def digest(content: str | bytes) -> str:
-    """A short name for it, which changes whenever it does."""
+    """Return a short name for the content, which changes whenever that does."""
     data = content.encode(errors="replace") if isinstance(content, str) else content
     return hashlib.sha256(data).hexdigest()[:16]
 
 
 def save(path: Path, text: str, encoding: str = "utf-8") -> None:
-    """`write_whole`, for a path that the user chose."""
+    """Write a file whole, at a path that the user chose. Raise `InputError` if that fails."""
     try:
         write_whole(path, text, encoding)
     except OSError as error:
@@ -93,7 +93,7 @@ def save(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 def write_whole(path: Path, text: str, encoding: str = "utf-8") -> None:
-    """Whatever happens meanwhile, the file is either as it was or complete."""
+    """Write the file so that, whatever happens meanwhile, it is either as it was or complete."""
     data = text.encode(encoding, "backslashreplace")
     is_stream = path.parent.as_posix() in ("/dev", "/dev/fd", "/proc/self/fd")
     if is_stream or (path.exists() and not path.is_file()):  # these must not be replaced

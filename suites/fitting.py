@@ -16,7 +16,7 @@ from attncheck.reference.fields import LAYOUT_FIELDS
 
 
 def fitted(kernel: Kernel, case: Case) -> Case:
-    """Features that it lacks go off, and other values become ones that it takes.
+    """Return the case without the features that the kernel lacks, and with values that it takes.
 
     If that is not enough, the kernel will decline the case.
     """

@@ -84,7 +84,7 @@ class Stream:
             yield from plain()
 
     def _choices_for(self, page: int) -> Choices:
-        """A kernel that compiles keeps one configuration for several pages."""
+        """Return the page's choices. A kernel that compiles keeps one configuration for several."""
         kernel = self._kernel
         if not (kernel.compiles_for or kernel.compiles_with):
             return self.choices
@@ -98,7 +98,7 @@ class Stream:
     def _plain(
         self, generator: random.Random, choices: Choices, wanted: Sequence[str] = ()
     ) -> Iterator[BaseCase]:
-        """One case, unless its early choices leave a later field no value."""
+        """Yield one case, unless its early choices leave a later field no value."""
         pick = Picker(
             generator.randrange,
             choices,
@@ -120,7 +120,7 @@ def require_possible(suite: Suite) -> None:
 
 
 def mismatch(suite: Suite, kernel: Kernel) -> str | None:
-    """Why the suite can draw no case for the kernel, if one field shows it."""
+    """Return why the suite can draw no case for the kernel, if one field shows it."""
     for field, allowed in (suite.draw & kernel.choices).allowed.items():
         if not allowed:
             drawn_, taken = (describe(each.allowed[field]) for each in (suite.draw, kernel.choices))
@@ -129,7 +129,7 @@ def mismatch(suite: Suite, kernel: Kernel) -> str | None:
 
 
 def _batch(strategy: SearchStrategy[BaseCase], seed: str, size: int = _BATCH) -> list[BaseCase]:
-    """Hypothesis only draws here. The search must outlive a failure, and a test would not."""
+    """Draw cases. Hypothesis judges none, since the search must outlive a failure."""
     cases: list[BaseCase] = []
     errors: list[InputError] = []
 
@@ -157,7 +157,7 @@ def _batch(strategy: SearchStrategy[BaseCase], seed: str, size: int = _BATCH) ->
 
 
 def _varied(batch: list[BaseCase]) -> list[BaseCase]:
-    """Hypothesis follows a case with near copies of it. Where sizes vary, keep one of each."""
+    """Keep one case of each shape, if shapes vary. Hypothesis follows a case with near copies."""
     by_sizes: dict[object, BaseCase] = {}
     for case in batch:
         by_sizes.setdefault(case.shape, case)
@@ -165,7 +165,7 @@ def _varied(batch: list[BaseCase]) -> list[BaseCase]:
 
 
 def _variants(case: BaseCase, count: int, choices: Choices) -> Iterator[BaseCase]:
-    """The case, then the same shapes and features with other values."""
+    """Yield the case, and then the same shapes and features with other values."""
     yield case
     recipes = choices.among("values", (*MODEL_VALUES, *EXTREME_VALUES))
     for step in range(1, count):

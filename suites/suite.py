@@ -41,7 +41,7 @@ class Suite:
     draw: Choices
 
     def admits(self, case: BaseCase) -> bool:
-        """Whether it might draw the case."""
+        """Return whether it might draw the case."""
         return case.size <= self.max_elements and not self.draw.refusal(case)
 
     def selection(self, *, is_drawn: bool) -> TrialSelection:
@@ -62,7 +62,7 @@ def shipped() -> list[str]:
 
 
 def load(given: str | Path, *, gpu: bool = False) -> Suite:
-    """A shipped suite by name, or a file."""
+    """Load a shipped suite by name, or a file."""
     if isinstance(given, str) and (name := word(given).replace("_", "-")) in shipped():
         return _parse(resources.files("attncheck.suites") / f"{name}.toml", name, gpu)
     path = Path(given).expanduser()

@@ -53,7 +53,7 @@ def units(
     shard: Shard,
     done: Container[int] = (),
 ) -> Iterator[Unit]:
-    """The shard's units that are not done, in order."""
+    """Yield the shard's units that are not done, in order."""
     for number, case in enumerate(fixed):
         if shard.owns(number) and number not in done:
             yield Unit(number, case)

@@ -57,7 +57,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture
 def attncheck_unit(request: pytest.FixtureRequest) -> Callable[[], None]:
-    """What a test made by `attncheck.as_tests` calls."""
+    """Return what a test made by `attncheck.as_tests` calls."""
     sent: dict[str, Any] = request.node.stash.setdefault(_SENT, {})
     test, unit = request.param
     return functools.partial(request.config.stash[_ITEMS].run, test, unit, sent)

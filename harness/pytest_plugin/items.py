@@ -41,7 +41,7 @@ class Items:
         self._current: tuple[_Test, Runner] | None = None
 
     def collect(self, name: str, arguments: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-        """By id, the arguments of `run`. A test that cannot run gets one item, which fails."""
+        """Return the arguments of `run` by id. A test that cannot run gets one item, which fails."""
         option = self._config.getoption
         given = {key: x for key in _OPTIONS if (x := option(f"attncheck_{key}")) is not None}
         given |= {"suite": None} if "like" in given else {}
@@ -112,7 +112,7 @@ class Items:
             self._current = None
 
     def _runner(self, test: _Test) -> Runner:
-        """One worker lives at a time, so that the kernels of a session do not fill the GPU."""
+        """Return the test's runner. One lives at a time, so that kernels do not fill the GPU."""
         if self._current is None or self._current[0] is not test:
             self.close()
             sharers = getattr(self._config, "workerinput", {}).get("workercount", 1)
@@ -121,7 +121,7 @@ class Items:
         return self._current[1]
 
     def _device(self) -> torch.device:
-        """xdist's workers take the devices of one architecture in turn."""
+        """Return this process's device. xdist's workers take one architecture's in turn."""
         group = devices.resolve_all(self._config.getoption("attncheck_device") or "all")[0]
         name = getattr(self._config, "workerinput", {}).get("workerid", "")
         number = re.search(r"\d+$", name)

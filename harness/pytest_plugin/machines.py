@@ -16,7 +16,7 @@ class Machines:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
-        """xdist ends the session if it cannot reconnect, and has no hook or option to go on."""
+        """Let xdist go on when it cannot reconnect. It has no hook or option for that."""
         session: Any = self._config.pluginmanager.getplugin("dsession")
         is_ours = any(map(_OUR_ITEM.search, ids))
         if not is_ours or "_clone_node" in vars(session) or not hasattr(session, "_clone_node"):
@@ -36,7 +36,7 @@ class Machines:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
-        """Kernels run in workers, so the case is seldom to blame. It is, if this happens twice."""
+        """Run the case once more. Kernels run in workers, so it is seldom to blame for the loss."""
         if _OUR_ITEM.search(crashitem) and crashitem not in self._retried:
             self._retried.add(crashitem)
             with contextlib.suppress(NotImplementedError):  # not every --dist mode can

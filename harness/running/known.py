@@ -28,7 +28,7 @@ class KnownHere:
         return self._by_kernel[kernel.name]
 
     def mark(self, kernel: Kernel, result: Result) -> Result:
-        """The result, with the status `known` if it is a failure that entries cover."""
+        """Return the result, with the status `known` if it is a failure that entries cover."""
         if not result.failed or not (ruling := rule(result, self.entries(kernel))).covered:
             return result
         names = tuple(entry.name for entry in ruling.entries)

@@ -56,7 +56,7 @@ class Request:
 
 
 class Plan:
-    """For the devices of one architecture. Making one checks every argument."""
+    """What will run on the devices of one architecture. Making one checks every argument."""
 
     def __init__(self, request: Request, group: Sequence[torch.device]) -> None:
         self.request, self.devices, device = request, group, group[0]
@@ -125,7 +125,7 @@ class Plan:
         return (dataclasses.replace(x, trials=earlier[x.case]) for x in found) if earlier else found
 
     def runners(self, kernel: Kernel, sharers: int = 1, cache: Path | None = None) -> list[Runner]:
-        """`sharers` counts the processes like this one among which the CPU is divided."""
+        """Return the kernel's runners. `sharers` counts the processes that divide the CPU."""
         options, places = self.reference, [*self.devices] * self.workers
         if cache:
             options = dataclasses.replace(
@@ -138,7 +138,7 @@ class Plan:
         return [Worker(kernel, device, timeouts, threads, options=options) for device in places]
 
     def _is_followed_by_its_like(self, kernel: Kernel) -> bool:
-        """Whether a later kernel will want some of the same expectations."""
+        """Return whether a later kernel will want some of the same expectations."""
         has_fixed, draw = bool(self.earlier or self.suite.include), self.suite.draw
         return any(
             each.arithmetic == kernel.arithmetic
@@ -153,7 +153,7 @@ class Plan:
         return possible_labels(self.suite.draw & kernel.choices)
 
     def header(self) -> dict[str, Any]:
-        """For `run.json`."""
+        """Return the contents of `run.json`."""
         device, request = self.devices[0], self.request
         return {
             "suite": self.suite.name,
@@ -204,7 +204,7 @@ def read_reference_options(path: str | None, device: str | torch.device | None) 
 
 
 def _source_digest(kernel: Kernel) -> str | None:
-    """Of the one file that defines the kernel's function."""
+    """Return the digest of the one file that defines the kernel's function."""
     try:
         return files.digest(Path(inspect.getfile(inspect.unwrap(kernel))).read_bytes())
     except (OSError, TypeError):

@@ -40,7 +40,7 @@ def replay(
     options: ReferenceOptions = AUTO,
     show_output: Callable[[str], None] = lambda _: None,
 ) -> Report:
-    """With a timeout, it runs in a worker. `after` holds cases to run first in the same process."""
+    """Check one case, in a worker if there is a timeout. The cases in `after` run first."""
     earlier, case = (
         [*map(parse_case, after)],
         case if isinstance(case, BaseCase) else parse_case(case),

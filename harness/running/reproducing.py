@@ -26,7 +26,7 @@ _WITHOUT_ATTNCHECK = (
 
 
 def require_free(path: Path) -> None:
-    """Only an earlier reproducer is replaced, so that a slip cannot cost a kernel's source."""
+    """Raise unless the path is free or holds a reproducer, so that a slip costs no source."""
     if path.is_dir():
         raise InputError(f"--script: {path} is a folder")
     if path.is_file() and path.stat().st_size:
@@ -38,7 +38,7 @@ def require_free(path: Path) -> None:
 def write(
     path: Path, kernel: Kernel, failure: Result, device: torch.device, timeout: float | None
 ) -> str:
-    """What came of it, as a sentence."""
+    """Write the reproducer and run it. Return what came of that, as a sentence."""
     answer = _written(kernel, failure, device, timeout)
     if answer.status != "pass":
         return f"No script was written: {answer.message}"

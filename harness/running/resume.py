@@ -32,7 +32,7 @@ _SAME = {
 
 @dataclass
 class Progress:
-    """Of one kernel."""
+    """What a stored run has done for one kernel."""
 
     done: set[int] = field(default_factory=set)
     retried: set[BaseCase] = field(default_factory=set)  # and the failures, which need no retry
@@ -40,7 +40,7 @@ class Progress:
 
 
 def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
-    """The request, with what it leaves out taken from the stored run."""
+    """Return the request, with what it leaves out taken from the stored run."""
     run, header = runs[0], runs[0].header
     if "suite_digest" not in header or header.get("by") == "pytest":
         raise InputError(f"{run.path} was not made by `attncheck run`, so that cannot resume it")

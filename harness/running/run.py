@@ -83,7 +83,7 @@ class Part:
             return self._search_all(on_progress, Path(cache))
 
     def _search_all(self, on_progress: Callable[["Part", Tally], None], cache: Path | None) -> None:
-        """Each kernel gets an equal share of the time that is left."""
+        """Search the kernels in turn. Each gets an equal share of the time that is left."""
         total, used = self.plan.suite.time, 0.0
         for number, tally in enumerate(self.tallies):
             share = max((total - used) / (len(self.tallies) - number), total / len(self.tallies))
@@ -146,7 +146,7 @@ class Part:
                     remembered.add(cause.example.case)
 
     def _failed_before(self, tally: Tally, remembered: Remembered) -> Iterator[BaseCase]:
-        """Those that earlier runs left, and the examples of the user's entries."""
+        """Yield the failures that earlier runs left, and the examples of the user's entries."""
         if self._retries:
             done = self._progress[tally.kernel.name].retried
             entries = (each for each in self.plan.known.entries(tally.kernel) if not each.shipped)
@@ -175,14 +175,14 @@ class Part:
 
 
 class Run:
-    """Making one checks every argument, so that bad input stops it before anything is written."""
+    """A whole run. Making one checks every argument, so bad input stops it before it writes."""
 
     def __init__(self, request: Request, *, remembers: bool = False) -> None:
         self.parts = [Part(plan, remembers=remembers) for plan in plans(request)]
 
     @classmethod
     def resumed(cls, request: Request, path: Path | None) -> "Run":
-        """With no run there yet, a request that names what to run starts one."""
+        """Return the stored run. With none there yet, a request that names what to run starts one."""
         if path is None:
             raise InputError("--resume needs the run's folder, as --out")
         if not (path / "run.json").exists():

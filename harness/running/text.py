@@ -47,7 +47,7 @@ def _diagnosis(failure: Result) -> list[str]:
 
 
 def untried(kernel: Kernel, name: str) -> str:
-    """Of a property that was asked for."""
+    """Say why a property that was asked for was not tried."""
     if members([name]) <= exemptions(kernel):
         return f"{name} was not tried, since the kernel is declared exempt"
     if name == "graphs":
@@ -68,7 +68,7 @@ def progress(tally: Tally) -> str:
 
 
 def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
-    """One case in full."""
+    """Describe one case's result in full."""
     headline = f"{result.status.upper()} {kernel.name}"
     if result.kind:
         headline += f": {result.title}"
@@ -135,7 +135,7 @@ def _coverage(tally: Tally) -> Iterator[str]:
 
 
 def caveats(tally: Tally) -> list[str]:
-    """What a reader should know before trusting a pass."""
+    """Return what a reader should know before trusting a pass."""
     notes = [tally.note] if tally.note else []
     if tally.tested and not tally.sound and not tally.counts["fail"]:
         notes.append("every case hit a known defect, so nothing was shown to work")

@@ -11,22 +11,22 @@ ALIGNMENT = 16  # bytes; every layout but `unaligned` keeps what alignment the r
 
 
 def junk_like(like: Tensor, shape: tuple[int, ...] | list[int]) -> Tensor:
-    """FP8 is handled as bytes here, in which 0x40 is 1 or 2."""
+    """Return a tensor full of junk. FP8 is handled as bytes here, in which 0x40 is 1 or 2."""
     return like.new_full(tuple(shape), 0x40 if like.dtype == torch.uint8 else JUNK)
 
 
 def nan_byte(dtype: torch.dtype) -> int:
-    """Memory that is filled with this holds NaN."""
+    """Return the byte that fills memory with NaN of that dtype."""
     return 0x80 if dtype == torch.float8_e4m3fnuz else 0xFF
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """All of the storage that it lies in."""
+    """Return all of the storage that the tensor lies in."""
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 def placed(like: Tensor, memory: Tensor, start: int, strides: Sequence[int]) -> Tensor:
-    """A copy that begins `start` bytes into `memory`. An axis of stride 0 is copied once."""
+    """Return a copy that begins `start` bytes into `memory`. An axis of stride 0 is copied once."""
     offset = start // like.element_size()
     copy = like.new_empty(0).set_(memory.untyped_storage(), offset, like.shape, strides)
     once = tuple(slice(None if stride else 1) for stride in strides)
@@ -35,7 +35,7 @@ def placed(like: Tensor, memory: Tensor, start: int, strides: Sequence[int]) -> 
 
 
 def lay_out(values: Tensor, layout: str, *, head_axis: int, token_axis: int) -> Tensor:
-    """A copy of `values` in new memory. The head dim is the last axis."""
+    """Return a copy of `values` in new memory. The head dim is the last axis."""
     shape, spare = list(values.shape), ALIGNMENT // values.element_size()
     match layout:
         case "broadcast_heads" | "broadcast_batch":

@@ -27,7 +27,7 @@ def result_of_raising(kernel: str, case: Case, error: BaseException) -> Result:
 
 
 def device_fault(device: torch.device) -> str | None:
-    """After a fault such as an illegal access, every call on a GPU fails with this error."""
+    """Return the error that every call on a GPU gives after an illegal access, if there is one."""
     try:
         if device.type == "cuda":
             # A launch that failed in another library leaves its error for torch's next one.
@@ -40,7 +40,7 @@ def device_fault(device: torch.device) -> str | None:
 
 
 def is_from_a_call(error: BaseException) -> bool:
-    """Any other is a fault of the harness, for which no kernel may be blamed."""
+    """Return whether a kernel's call raised it. Any other error is the harness's own fault."""
     frames = traceback.extract_tb(error.__traceback__)
     return any(frame.filename == str(Path(__file__).with_name("call.py")) for frame in frames)
 
@@ -51,7 +51,7 @@ def headline(error: BaseException) -> str:
 
 
 def _describe(error: BaseException) -> str:
-    """The exception, and the last line outside torch and this package's checks that it crossed."""
+    """Return the exception, and the last line that it crossed outside torch and our checks."""
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
     frames = traceback.extract_tb(error.__traceback__)
     frames_outside = [frame for frame in frames if not frame.filename.startswith(ours)]

@@ -103,7 +103,7 @@ class Storage:
         return stored.movedim(self.head_axis, 1)
 
     def put_page_descale(self, descale: Tensor) -> Tensor:
-        """From (batch, heads_kv, pages of a sequence) to (pages of the pool, heads_kv)."""
+        """Rearrange (batch, heads_kv, pages of a sequence) as (pages of the pool, heads_kv)."""
         pool = junk_like(descale, (self.page_count, descale.shape[1]))
         if self._poisoned:
             pool.fill_(torch.nan)

@@ -53,7 +53,7 @@ class Capture:
 
 
 def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """All of `SETTINGS`. Those that are fields of a case are left for the case to read."""
+    """Return all of `SETTINGS`. Those that are fields of a case are left for the case to read."""
     settings = SETTINGS | {name: _plain(each) for name, each in given.items()}
     with about("layout"):
         settings["layout"] = choice("bhsd", "bshd")(settings["layout"])
@@ -72,7 +72,7 @@ def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def capture(
     tensors: Mapping[str, Tensor], settings: Mapping[str, Any], device: torch.device
 ) -> Capture:
-    """Raises `InputError` unless the tensors make one problem, which fits the device's memory."""
+    """Read the tensors. Raise `InputError` unless they make one problem that fits in memory."""
     _require_partners(tensors)
     queries, keys = (locate(side, tensors, settings["layout"]) for side in "qk")
     _require_shapes(tensors, queries, keys)
@@ -155,7 +155,7 @@ def _require_shapes(tensors: Mapping[str, Tensor], queries: Tokens, keys: Tokens
 def _case(
     tensors: Mapping[str, Tensor], settings: Mapping[str, Any], queries: Tokens, keys: Tokens
 ) -> tuple[Case, dict[str, Tensor]]:
-    """The case, which describes the tensors and cannot make them, and those with a score's axes."""
+    """Return a case that describes the tensors, and those of them that have a score's axes."""
     ragged = len(set(queries.lengths)) > 1 or len(set(keys.lengths)) > 1
     with about(f"q is {tuple(tensors['q'].shape)} and k is {tuple(tensors['k'].shape)}"):
         sizes = Case(
@@ -197,7 +197,7 @@ def _case(
 
 
 def _pairwise(name: str, given: Tensor, sizes: Case, queries: Tokens, keys: Tokens) -> Tensor:
-    """With 4 axes, and cut to the longest lengths."""
+    """Return a tensor of scores with 4 axes, cut to the longest lengths."""
     shape = (1,) * (4 - given.ndim) + tuple(given.shape)
     longest, full = sizes.shape_of("bhqk"), (sizes.batch, sizes.heads_q, queries.room, keys.room)
     if given.ndim > 4 or any(
@@ -253,7 +253,7 @@ def _descale(operand: str, tensors: Mapping[str, Tensor], case: Case) -> Tensor:
 
 
 def _as_read(dout: Tensor, case: Case) -> Tensor:
-    """A kernel would round a wider dout, and the budget has no term for that."""
+    """Return dout in the input dtype. Refuse a wider one, whose rounding the budget lacks."""
     dtype = FORMATS[case.dtype].dtype
     if not dout.is_floating_point() or (exact := values.exactly(dout, dtype)) is None:
         raise InputError(

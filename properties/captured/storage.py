@@ -29,7 +29,7 @@ class Tokens:
         return stored.shape[self.axes.index("h")]
 
     def take(self, stored: Tensor) -> Tensor:
-        """A new tensor (batch, heads, longest length, dim), with zeros past each length."""
+        """Return a new tensor (batch, heads, longest length, dim), with zeros past each length."""
         if stored.element_size() == 1 and stored.is_floating_point():  # FP8 lacks these operators
             return self.take(stored.view(torch.uint8)).view(stored.dtype)
         if self.axes == "bhsd":
@@ -43,7 +43,7 @@ class Tokens:
         return torch.where(in_use(self.lengths, stored.device), taken, 0).contiguous()
 
     def shares_tokens(self) -> bool:
-        """Whether two sequences have a page in common, as with a cached prefix."""
+        """Return whether two sequences have a page in common, as with a cached prefix."""
         if self.block_table is None:
             return False
         places = self._places()[self._used()]
@@ -53,7 +53,7 @@ class Tokens:
         return in_use(self.lengths, torch.device("cpu"))[:, 0, :, 0]
 
     def _places(self) -> Tensor:
-        """(batch, longest length): each token's number in the packed tensor or the pool, else 0."""
+        """Return (batch, longest length): each token's row in the packed tensor or pool, or 0."""
         positions = torch.arange(max(self.lengths))
         if self.block_table is None:
             places = torch.tensor(self.starts)[:, None] + positions
@@ -64,7 +64,7 @@ class Tokens:
 
 
 def locate(side: str, tensors: Mapping[str, Tensor], layout: str) -> Tokens:
-    """`side` is `q` or `k`."""
+    """Return where the tokens of the side `q` or `k` lie."""
     cumulative, each = f"cu_seqlens_{side}", f"seqlens_{side}"
     paged = side == "k" and "block_table" in tensors
     if cumulative in tensors and (paged or each in tensors):

@@ -17,7 +17,7 @@ _BEYOND_NUMPY = {FORMATS[name].torch_name: FORMATS[name].dtype for name in ("bf1
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
-    """Detached, and perhaps sharing the caller's memory, so it must never be written to."""
+    """Return a detached tensor. It may share the caller's memory, so never write to it."""
     if isinstance(value, Tensor):
         if value.is_nested or value.is_meta or value.layout != torch.strided:
             raise InputError(f"{name} is a nested, sparse or meta tensor; pass a dense one")
@@ -41,14 +41,14 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def exactly(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """The tensor in that dtype, or None if that would change a value."""
+    """Return the tensor in that dtype, or None if that would change a value."""
     converted = tensor.to(dtype)
     before, after = tensor.double(), converted.double()
     return converted if ((before == after) | before.isnan()).all() else None
 
 
 def operand_formats(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The case's fields `dtype`, `fp8` and `fp8_operands`."""
+    """Return the case's fields `dtype`, `fp8` and `fp8_operands`."""
     formats = {}
     for name in "qkv":
         if tensors[name].dtype not in FORMAT_OF:
@@ -72,7 +72,7 @@ def operand_formats(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def require_result(name: str, result: Tensor, format_name: str) -> None:
-    """A result may be wider than that. A narrower one has a rounding that the budget lacks."""
+    """Raise unless the result has that format or a wider one. The budget lacks other roundings."""
     if result.dtype in (FORMATS[format_name].dtype, *_WIDE):
         return
     remedy = "give it as it was before that rounding, or leave it out"
@@ -91,7 +91,7 @@ def require_shape(name: str, tensor: Tensor, shape: Sequence[int], meaning: str)
 
 
 def numbers(name: str, tensor: Tensor) -> Tensor:
-    """A bias, slope, logit or descale in one of the three dtypes."""
+    """Return a bias, slope, logit or descale in one of the three dtypes."""
     if FORMAT_OF.get(tensor.dtype) in DTYPES:
         return tensor
     if tensor.dtype == torch.bool or tensor.is_complex():
@@ -106,7 +106,7 @@ def numbers(name: str, tensor: Tensor) -> Tensor:
 
 
 def truths(name: str, tensor: Tensor) -> Tensor:
-    """A mask. Floats are refused, since an additive mask of zeros would read as hiding all."""
+    """Return a mask as bools. Floats are refused, since additive zeros would read as hiding all."""
     if tensor.dtype == torch.bool:
         return tensor
     if tensor.is_floating_point() or tensor.is_complex():
@@ -118,7 +118,7 @@ def truths(name: str, tensor: Tensor) -> Tensor:
 
 
 def whole_numbers(name: str, tensor: Tensor, axes: int) -> Tensor:
-    """Lengths or page ids, as int64 on the CPU."""
+    """Return lengths or page ids, as int64 on the CPU."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise InputError(f"{name} has dtype {dtype_name(tensor)}, expected integers")
     if tensor.ndim != axes:

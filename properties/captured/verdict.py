@@ -45,7 +45,7 @@ class Comparison:
     spell: Callable[[str, Any], str]
 
     def verdict(self) -> Result:
-        """A pass needs every result to be informative. The message holds all that is to be said."""
+        """Return the result, whose message says all. A pass needs every tensor to be informative."""
         taken, judge = self._capture(), Judge("tensors", self.arithmetic)
         expectation = judge.expect(taken.problem)
         result = judge.verdict(taken.problem, taken.got, expectation)
@@ -89,7 +89,7 @@ class Comparison:
                 yield f"lse would pass with {self.spell('lse_base', other)}."
 
     def _other_reading(self, taken: Capture, judge: Judge) -> Iterator[str]:
-        """The first under which `out` passes. The gradients would only cost time."""
+        """Yield the first reading under which `out` passes. The gradients would only cost time."""
         left_out = ("dout", "lse", *GRADIENTS)
         forward = {name: each for name, each in self.tensors.items() if name not in left_out}
         for words, tensors, settings in self._readings(taken):
@@ -102,7 +102,7 @@ class Comparison:
                     return
 
     def _readings(self, taken: Capture) -> Iterator[tuple[str, dict[str, Tensor], dict[str, Any]]]:
-        """Mistakes that are easily made in describing a call: words, tensors and settings."""
+        """Yield mistakes that are easily made in describing a call: words, tensors and settings."""
         case = taken.problem.case
         if case.dtype == "fp32":
             for name in ("bf16", "fp16"):
@@ -157,7 +157,7 @@ def _circumstances(failure: Result, taken: Capture) -> Iterator[str]:
 
 
 def _blind_spots(result: Result, taken: Capture, expectation: Expectation) -> Iterator[str]:
-    """The parts of informative results in which any answer would have done."""
+    """Yield a sentence for each part of an informative result where any answer would have done."""
     case, lse = taken.problem.case, expectation.tensors["lse"]
     rows = sum(case.lengths_q) * case.heads_q
     used = in_use(case.lengths_q, lse.value.device) & ~expectation.empty_rows

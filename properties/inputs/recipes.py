@@ -13,7 +13,7 @@ from attncheck.reference.noise import Noise
 
 
 def operands(case: Case, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
-    """Q, K and V in float64, before rounding, shaped (batch, heads, longest length, dim)."""
+    """Return Q, K and V in float64, before rounding, shaped (batch, heads, longest length, dim)."""
     dim, keys = case.head_dim, case.max_k
     shapes = {
         "q": (case.batch, case.heads_q, case.max_q, dim),

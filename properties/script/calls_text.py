@@ -84,7 +84,7 @@ def running(step: Step, arguments: str, results: str) -> str:
 
 
 def making(steps: Sequence[Step], judged: Call, trial: str | None, device: str) -> Iterator[str]:
-    """The judged call has `given` and `results`. Another may come before or between its passes."""
+    """Yield the calls. The judged one has `given` and `results`; another may come between."""
     names = {
         x.call: ("given", "results") if x.call is judged else ("earlier", "other") for x in steps
     }
@@ -116,7 +116,7 @@ def _in_a_graph(steps: Sequence[Step], judged: Call) -> Iterator[str]:
 def comparing(
     kernel: Kernel, call: Call, tensor: str, measured: Measurement, sigma: Tensor, data: Data
 ) -> Iterator[str]:
-    """With the float64 reference, by the one rule that the tensor broke."""
+    """Yield the comparison with the float64 reference, by the one rule that the tensor broke."""
     case = call.problem.case
     if case.scores // case.batch > _MOST_SCORES:
         raise InputError("the case is too large for a script's plain reference; use a smaller one")

@@ -36,7 +36,7 @@ class Data:
         self._spread_size = 0
 
     def expression(self, name: str, value: Any, used_rows: int | None = None) -> str:
-        """Of a pool that is mostly unused, only the last `used_rows` are kept."""
+        """Return code for the value. Of a mostly unused pool it keeps the last `used_rows`."""
         if not isinstance(value, Tensor):
             return repr(value)
         tensor, size = value.detach(), value.untyped_storage().nbytes()

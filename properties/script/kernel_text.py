@@ -135,7 +135,7 @@ def _is_a_test(node: ast.stmt, ours: set[str]) -> bool:
 
 
 def _needed(body: list[ast.stmt], name: str) -> list[ast.stmt]:
-    """All but the functions that nothing leads to. Another decorator may register one, though."""
+    """Drop the functions that nothing leads to, unless another decorator may register them."""
 
     def is_optional(node: ast.stmt) -> bool:
         if not isinstance(node, ast.FunctionDef):

@@ -62,7 +62,7 @@ def exemptions(kernel: Kernel) -> frozenset[str]:
 def fitted(
     selection: TrialSelection, kernel: Kernel, case: Case, device: torch.device
 ) -> TrialSelection:
-    """Without what the kernel is exempt from. Unless they were named, a large case gets few."""
+    """Drop what the kernel is exempt from. Unless trials were named, give a large case few."""
     if selection.names == TrialSelection().names:
         tokens = case.batch * (case.heads_q * case.max_q + case.heads_kv * case.max_k)
         affordable = _WORK[device.type] // (case.scores + tokens * (case.head_dim + case.value_dim))
@@ -83,7 +83,7 @@ def fitted(
 
 
 def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> Result:
-    """The result of the comparison with the trials that passed, or else the first that failed."""
+    """Return the comparison's result with the trials that passed, or the first that failed."""
     done, left = list(compared.trials), math.inf if selection.most is None else selection.most
     if compared.failed and compared.measurements and selection.has("freed"):
         trials: Iterator[tuple[str, Trial, bool]] = iter([("freed", poison.BLAME_FREED, True)])
@@ -114,7 +114,7 @@ def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> R
 
 
 def _in_order(checked: CheckedCase, selection: TrialSelection) -> Iterator[tuple[str, Trial, bool]]:
-    """Those that are always made, and then a draw by weight that the case decides."""
+    """Yield the trials that are always made, and then a draw by weight that the case decides."""
     generator, ranks = random.Random(str(checked.case)), {}
     for name, trial in TRIALS.items():
         wait = generator.expovariate(1)

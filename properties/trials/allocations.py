@@ -47,7 +47,7 @@ class _Allocations(Watcher):
         raise NotImplementedError
 
     def where_possible(self) -> contextlib.AbstractContextManager[object]:
-        """`torch.compile` gives up on a function that it meets under a dispatch mode."""
+        """Return this mode, unless `torch.compile` is in use: it gives up under a dispatch mode."""
         dynamo = sys.modules.get("torch._dynamo.utils")
         return contextlib.nullcontext() if dynamo and dynamo.counters.get("stats") else self
 
@@ -94,7 +94,7 @@ class _Filled(_Allocations):
 
 @contextlib.contextmanager
 def filled(device: torch.device, byte: int) -> Iterator[None]:
-    """Memory that is allocated in here holds that byte."""
+    """Fill all memory that is allocated in this context with that byte."""
     mallopt = None
     if device.type == "cuda":
         _fill_cached_blocks(device, byte)
@@ -109,7 +109,7 @@ def filled(device: torch.device, byte: int) -> Iterator[None]:
 
 
 def _fill_cached_blocks(device: torch.device, byte: int) -> None:
-    """The same call has been made before, so the blocks that it needs are among them."""
+    """Fill the allocator's free blocks. The same call ran before, so they hold those it needs."""
     if torch.cuda.get_allocator_backend() != "native":
         return
     stream, sizes = torch.cuda.current_stream(device).cuda_stream, []

@@ -44,7 +44,7 @@ def _at(fates: Fates, index: Sequence[slice]) -> Fates:
 
 
 def _slack(p: float) -> float:
-    """A generator's slight bias is no fault. A mask that is shared is far beyond this."""
+    """Return the bias allowed to a generator. A mask that is shared is far beyond it."""
     return max(dropout.RATE_STEP, min(p, 1 - p) / 4)
 
 
@@ -62,7 +62,7 @@ def _evidence(dropped: int, count: int, p: float) -> str:
 
 
 def _go_together(dropped: ArrayLike, count: ArrayLike, p: float) -> NDArray[np.bool_]:
-    """Only agreement counts. A mask that repeats elsewhere can make any pairs disagree."""
+    """Mark the pairs that agree too often. A mask that repeats elsewhere can make any disagree."""
     agree = (np.asarray(dropped) > p * np.asarray(count)) == (p <= 0.5)
     return np.asarray(agree & dropout.is_unlikely(dropped, count, p, _slack(p)))
 
@@ -87,7 +87,7 @@ def _between_planes(fates: Fates, p: float) -> Iterator[str]:
 
 
 def _along_axes(fates: Fates, p: float) -> Iterator[str]:
-    """A counter that misses a term repeats with each step of that axis, or with each tile."""
+    """Yield repeats with each step or tile of an axis, as when a counter misses a term."""
     for axis, name in enumerate(_AXES):
         length = fates[0].shape[axis]
         for lag in sorted({*(1 << x for x in range(length.bit_length())), 3, 48, 96, 192}):
@@ -102,7 +102,7 @@ def _along_axes(fates: Fates, p: float) -> Iterator[str]:
 
 
 def _along_diagonals(fates: Fates, p: float) -> Iterator[str]:
-    """A counter that adds two indices repeats where one rises and the other falls."""
+    """Yield repeats where one index rises and another falls, as when a counter adds the two."""
     for one, other in ((0, 1), (1, 2), (1, 3), (2, 3)):
         for step in (1, -1):
             first, second = [slice(None)] * 4, [slice(None)] * 4
@@ -114,7 +114,7 @@ def _along_diagonals(fates: Fates, p: float) -> Iterator[str]:
 
 
 def _between_rows(fates: Fates, p: float) -> Iterator[str]:
-    """A counter with a wrong row stride repeats in the next row, at some distance or other."""
+    """Yield repeats in the next row at any distance, as when a counter has a wrong row stride."""
     rows, keys = fates[0].shape[2] // 2 * 2, fates[0].shape[3]
     if not rows:
         return

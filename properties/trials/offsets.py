@@ -30,7 +30,7 @@ _MAP_NORESERVE = 0x4000
 
 
 def _reserve(size: int, device: torch.device) -> Tensor:
-    """On a CPU these are only addresses, until they are written."""
+    """Return that many bytes. On a CPU they are only addresses until they are written."""
     if device.type == "cuda":
         require(size < _SHARE_OF_FREE * memory.free_bytes(device))
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
@@ -46,7 +46,7 @@ def _reserve(size: int, device: torch.device) -> Tensor:
 
 @contextlib.contextmanager
 def _no_copy_of_it(device: torch.device) -> Iterator[None]:
-    """A sound kernel may convert a whole pool. That must fail at once, and not fill the machine."""
+    """Make a copy of the whole pool fail at once. A sound kernel may try, and fill the machine."""
     if device.type != "cpu":
         yield
         return
@@ -157,7 +157,7 @@ def _judged(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> R
 
 
 def _trial(move: Callable[[CheckedCase, Call], str], weight: float) -> Trial:
-    """On a GPU the memory is real, and takes a while to get."""
+    """Return a trial that is rarer on a GPU, where the memory is real and takes a while to get."""
     return Trial(partial(_spread, move), lambda x: weight / (1 if x.device.type == "cpu" else 8))
 
 

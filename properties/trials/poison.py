@@ -18,14 +18,14 @@ _EXEMPT = 'If its callers must keep those finite, declare @attncheck.kernel(exem
 
 
 class Snapshot:
-    """Of all the memory that a call's tensors lie in."""
+    """A copy of all the memory that a call's tensors lie in."""
 
     def __init__(self, call: Call) -> None:
         self._tensors = {name: each.detach() for name, each in call.tensors().items()}
         self._before = {name: bytes_of(each).clone() for name, each in self._tensors.items()}
 
     def changes(self, *, inputs: bool = True) -> str | None:
-        """What has been written beside the tensors, or with `inputs` in them too."""
+        """Say what has been written beside the tensors, or with `inputs` in them too."""
         pairs = {name: (bytes_of(x), self._before[name]) for name, x in self._tensors.items()}
         for name in differing(pairs):
             tensor, (now, before) = self._tensors[name], pairs[name]
@@ -70,7 +70,7 @@ def _freed(checked: CheckedCase) -> Result | None:
 
 
 def _blame_freed(checked: CheckedCase) -> Result | None:
-    """For a case that failed: the garbage in unwritten memory would not repeat, and NaN does."""
+    """Run a failed case again with NaN in unwritten memory, which repeats as garbage does not."""
 
     def nans(got: Got) -> int:
         expected = checked.expectation.tensors
@@ -85,7 +85,7 @@ def _blame_freed(checked: CheckedCase) -> Result | None:
 
 
 def _between_bands(tensor: Tensor) -> Tensor:
-    """The same tensor, with NaN before and after it and in any gaps. Other types get zeros."""
+    """Return a copy with NaN before and after it and in any gaps. Other types get zeros."""
     byte = nan_byte(tensor.dtype) if tensor.is_floating_point() else 0
     size = tensor.untyped_storage().nbytes() + 2 * allocations.BAND
     memory = torch.full((size,), byte, dtype=torch.uint8, device=tensor.device)

@@ -30,7 +30,7 @@ _WINDOW = (16, 64)  # queries and keys around a wrong one
 
 
 def _stretches(reader: MaskReader) -> Iterator[Tensor]:
-    """The positions for each call: all, or else stretches spread from the first to the last."""
+    """Yield the positions for each call: all, or stretches spread from the first to the last."""
     coarser = max(1, reader.roundings.weight_unit * 2**8)
     size = reader.dim * max(2, int(_TERMS[reader.tensor] / coarser**2))
     calls = min(-(-reader.length // size), _MOST_CALLS[reader.tensor])
@@ -43,7 +43,7 @@ def _stretches(reader: MaskReader) -> Iterator[Tensor]:
 
 
 def _code(reader: MaskReader, positions: Tensor) -> Tensor:
-    """Odd columns pair their signs a turn later, so that no lost tile can cancel in them all."""
+    """Return a code of signs. Odd columns pair theirs a turn later, so no lost tile cancels."""
     columns = positions % reader.dim
     turns = positions // reader.dim + columns % 2
     signs = Noise(0, positions.device).signs("pairs", (reader.length // reader.dim + 2, reader.dim))
@@ -53,7 +53,7 @@ def _code(reader: MaskReader, positions: Tensor) -> Tensor:
 
 
 def suspicions(reader: MaskReader) -> Iterator[tuple[Result, MaskReading]]:
-    """Each sum that is off, with the exact reading of its terms and of their surroundings."""
+    """Yield each sum that is off, with the exact reading of its terms and their surroundings."""
     judge, case, name = reader.checked.judge, reader.case, reader.tensor
     for positions in _stretches(reader):
         probe = reader.probe(_code(reader, positions), dither=True)

@@ -15,7 +15,7 @@ PIECE_ELEMENTS = 2**22  # a piece has about seven temporaries of its size
 
 
 class ErrorSums(NamedTuple):
-    """z is an element's error in sigmas."""
+    """The sums over one result's errors, where z is an element's error in sigmas."""
 
     worst: float
     z_norm: float
@@ -35,7 +35,7 @@ class ErrorSums(NamedTuple):
 
 
 def errors(got: Tensor, expected: Expected) -> tuple[Tensor, Tensor, Tensor]:
-    """Each element's error as a plain number and in sigmas, and whether it is checked at all."""
+    """Return each element's error as a plain number and in sigmas, and whether it is checked."""
     value, sigma = expected.value, expected.sigma
     # A result that may lie beyond its format may be infinite, or NaN after a sum of infinities.
     largest = torch.finfo(got.dtype).max
@@ -65,7 +65,7 @@ def error_sums(results: Sequence[tuple[Tensor, Expected]]) -> list[ErrorSums]:
 
 
 def _pieces(got: Tensor, expected: Expected) -> Iterator[tuple[int, Tensor, Expected]]:
-    """Of whole rows, each with the place at which it starts."""
+    """Yield pieces of whole rows, each with the place at which it starts."""
     if got.numel() <= PIECE_ELEMENTS or got.dim() == 1:
         yield 0, got, expected
         return
@@ -78,7 +78,7 @@ def _pieces(got: Tensor, expected: Expected) -> Iterator[tuple[int, Tensor, Expe
 
 
 def _sums(got: Tensor, expected: Expected, *, with_care: bool = False) -> Tensor:
-    """Those of `ErrorSums`. Without care they are right only if all are within their limit."""
+    """Return the `ErrorSums` as a tensor. Without care they hold only if all are within limits."""
     value, sigma = expected.value, expected.sigma
     if with_care:
         error, z, checked = errors(got, expected)

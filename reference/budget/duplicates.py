@@ -9,7 +9,7 @@ from attncheck.reference.attention.values import Attention
 
 
 class DuplicateRows:
-    """Counts for keys are (batch, heads_q, 1, keys), and for queries (batch, heads_q, rows, 1)."""
+    """Counts of equal rows: (batch, heads_q, 1, keys), or for queries (batch, heads_q, rows, 1)."""
 
     def __init__(self, attention: Attention) -> None:
         self._attention, self._case = attention, attention.case

@@ -30,7 +30,7 @@ class Scores(NamedTuple):
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
-    """In bf16, which has the range of float32."""
+    """Multiply in bf16, which has the range of float32."""
     return tl.dot(_bf16(a), _bf16(b), accumulator)
 
 
@@ -52,7 +52,7 @@ def square(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def underflow(x: tl.tensor, normal: tl.tensor, tiny: tl.tensor) -> tl.tensor:
-    """As `Rounding.underflow`."""
+    """Return what underflow takes from x, as `Rounding.underflow` does."""
     return tl.where(tl.abs(x) < SURELY * normal, tl.maximum(tl.minimum(x, tiny), -tiny), 0.0)
 
 
@@ -60,7 +60,7 @@ def underflow(x: tl.tensor, normal: tl.tensor, tiny: tl.tensor) -> tl.tensor:
 def _products(
     queried: tl.tensor, keyed: tl.tensor, work: Work, tile: Tile, form: Form
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The sums of their terms, of the terms' magnitudes, and of their squares."""
+    """Return the sums of the product's terms, of their magnitudes, and of their squares."""
     exact: tl.constexpr = tl.float64 if keyed.dtype.element_ty == tl.float64 else tl.float32
     products = tl.zeros((form.own, form.other), exact)
     mass, squares = tl.zeros(products.shape, tl.float32), tl.zeros(products.shape, tl.float32)
@@ -114,7 +114,7 @@ def scores(job: Job, softmax: Softmax, costs: Costs, work: Work, tile: Tile, for
 def dweights(
     job: Job, softmax: Softmax, costs: Costs, work: Work, tile: Tile, form: Form
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """dP, dP - delta, and the variance of dP."""
+    """Return dP, dP - delta, and the variance of dP."""
     products, mass, squares = _products(job.dout, job.v, work, tile, form)
     dp, delta = products * tile.dropout, tiles.of_queries(softmax.delta, work, tile)
     variance = square(costs.dp_steps * mass)

@@ -73,7 +73,7 @@ class Job(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """For each query. A weight is exp(score - top - log_total)."""
+    """The numbers of each query from which a weight follows, as exp(score - top - log_total)."""
 
     top: Any
     log_total: Any

@@ -30,7 +30,7 @@ def forward(
     totals: tl.tuple,
     form: Form,
 ) -> None:
-    """The signed errors are those of moved weights, and of underflow."""
+    """Store the sums for out. The signed errors are those of moved weights, and of underflow."""
     work, costs = tiles.begin(job, form), Costs(*[tl.load(each) for each in given])
     log_gain = tl.load(tiles.own_rows(errors.log_gain, work, form))[:, None]
     gain, factor = tl.exp(log_gain), tl.load(tiles.own_rows(errors.squares, work, form))[:, None]
@@ -78,7 +78,7 @@ def gradient(
     totals: tl.tuple,
     form: Form,
 ) -> None:
-    """The signed errors are the drift, and delta's.
+    """Store the sums for dQ, dK or dV. The signed errors are the drift, and delta's.
 
     In dQ, the latter is for a sigma of 1, and the total is the keys' part of delta's variance.
     """
@@ -139,7 +139,7 @@ def bias_gradient(
     totals: tl.tuple,
     form: Form,
 ) -> None:
-    """The four sums of `summed_variance`, in float64. Each weight has a gain of its own."""
+    """Store the four sums of `summed_variance`, in float64. Each weight has a gain of its own."""
     work, costs = tiles.begin(job, form), Costs(*[tl.load(each) for each in given])
     factor = tl.load(tiles.own_rows(errors.squares, work, form))[:, None]
     for number in range(work.visits):
@@ -170,7 +170,7 @@ def bias_gradient(
 def _recomputed(
     scores: approximate.Scores, log_gain: tl.tensor, errors: Errors, work: Work, tile: Tile
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A weight of the backward pass, the most that it could become, and its error."""
+    """Return a weight of the backward pass, the most that it could become, and its error."""
     log_p = scores.log_weights + log_gain
     log_reach = log_p + REACH * scores.errors + tiles.of_queries(errors.log_lift, work, tile)
     reach = tl.exp(tl.minimum(log_reach, _LARGEST_LOG_REACH))
@@ -187,7 +187,7 @@ def _ds_errors(
     centred: tl.tensor,
     dp_variance: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Its drift and its variance."""
+    """Return the drift and the variance of dS."""
     variance = square(p_error * centred) + square(reach) * dp_variance + square(p_lost * centred)
     return (p_error + tl.where(p < SURELY * tiny, p_lost, 0.0)) * centred, variance
 

@@ -17,7 +17,7 @@ from attncheck.reference.problem import Problem
 
 @torch.no_grad()
 def expect(problem: Problem, arithmetic: Arithmetic) -> Expectation:
-    """As the plain `expect`, with mostly smaller sigmas. It computes every row."""
+    """Return what the plain `expect` would, with mostly smaller sigmas. It computes every row."""
     attention, roundings = Attention(problem), Roundings(arithmetic, problem.case)
     launcher = Launcher(attention)
     values = Values(attention, launcher)
@@ -40,7 +40,7 @@ def _balance(
     values: dict[str, Tensor],
     variances: dict[str, Tensor],
 ) -> None:
-    """In each column, dK * K adds up to what dQ * Q does, and dV * V to what out * dO does.
+    """Raise unless each column of dK * K sums to that of dQ * Q, or of dV * V to that of out * dO.
 
     That ties the results for keys, which no sample of rows can check, to those for queries.
     """

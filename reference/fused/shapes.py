@@ -29,14 +29,14 @@ _HOPPER = {
 
 
 def depth_for(widest: int, device: torch.device) -> int:
-    """The deeper step takes 160 KiB of shared memory."""
+    """Return the depth of a step over the head dim. The deeper takes 160 KiB of shared memory."""
     architecture = _architecture(device)
     is_roomy = architecture == 80 or architecture // 10 in (9, 10)
     return 128 if 64 < widest <= 128 and is_roomy else 64
 
 
 def form_of(result: str, width: int, depth: int, operand: torch.Tensor, **flags: bool) -> Form:
-    """Unless they were tuned, the tiles are small ones that fit every GPU and spill little."""
+    """Return the tuned tiles, or else small ones that fit every GPU and spill little."""
     budget, wide, is_double = flags.get("budget", False), width > depth, operand.itemsize == 8
     is_simple = not (wide or flags["extras"])
     form = Form(
@@ -59,6 +59,6 @@ def form_of(result: str, width: int, depth: int, operand: torch.Tensor, **flags:
 
 
 def _architecture(device: torch.device) -> int:
-    """The number in sm90, or 0 for AMD. The interpreter runs sm90's tiles."""
+    """Return the number in sm90, or 0 for AMD. The interpreter runs sm90's tiles."""
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
     return 0 if torch.version.hip else 10 * major + minor

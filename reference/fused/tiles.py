@@ -144,7 +144,7 @@ def of_queries(pointer: tl.tensor, work: Work, tile: Tile) -> tl.tensor:
 
 @triton.jit
 def own_rows(pointer: tl.tensor, work: Work, form: Form) -> tl.tensor:
-    """Pointers into a tensor with one number for each query head and own row."""
+    """Return pointers into a tensor with one number for each query head and own row."""
     return pointer + work.first_own + work.start + tl.arange(0, form.own)
 
 
@@ -167,7 +167,7 @@ def _block(
 def factors(
     queried: tl.tensor, keyed: tl.tensor, work: Work, tile: Tile, step: tl.tensor, form: Form
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What is multiplied in one step of the tile's product over the head dim."""
+    """Return what is multiplied in one step of the tile's product over the head dim."""
     own, other = keyed if form.by_keys else queried, queried if form.by_keys else keyed
     own_row = (work.first_key if form.by_keys else work.first_query) + work.start
     other_row = (work.first_query if form.by_keys else work.first_key) + tile.start
@@ -178,7 +178,7 @@ def factors(
 
 @triton.jit
 def summed_operand(job: Job, work: Work, tile: Tile, form: Form) -> tl.tensor:
-    """The rows of which the result is a weighted sum, in the program's columns."""
+    """Return the rows of which the result is a weighted sum, in the program's columns."""
     if form.by_keys:
         pointer, row = job.q if form.result == "dk" else job.dout, work.first_query
     else:
@@ -201,7 +201,7 @@ def store_totals(pointer: tl.tensor, work: Work, totals: tl.tensor, form: Form) 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """And its slope. Near 0, dividing by the log cancels the rounding of exp, after Kahan."""
+    """Return tanh and its slope. Near 0, dividing by the log cancels exp's rounding, after Kahan."""
     exponent = -2 * tl.abs(x)
     decay = tl.exp(exponent)
     near = tl.where(decay == 1, exponent, (decay - 1) * exponent / tl.log(decay))

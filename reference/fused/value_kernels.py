@@ -13,7 +13,7 @@ _HEADROOM = tl.constexpr(16.0)
 
 @triton.jit
 def forward(job: Job, sums: tl.tuple, totals: tl.tuple, form: Form) -> None:
-    """The sum is weighted by exp(score - top). The totals: top, those weights, and the keys."""
+    """Store V's sum weighted by exp(score - top), and the totals: top, the weights, the keys."""
     work = tiles.begin(job, form)
     weighted = tl.zeros((form.own, form.columns), tl.float64)
     level = tl.full((form.own, 1), float("-inf"), tl.float64)
@@ -43,7 +43,7 @@ def forward(job: Job, sums: tl.tuple, totals: tl.tuple, form: Form) -> None:
 
 @triton.jit
 def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form: Form) -> None:
-    """dK and dV are for each query head. dV's totals: a key's largest log weight, its queries."""
+    """Store a gradient for each query head. dV's totals: a key's top log weight, its queries."""
     work = tiles.begin(job, form)
     weighted = tl.zeros((form.own, form.columns), tl.float64)
     peaks = tl.full((form.own, form.other), float("-inf"), tl.float32)
@@ -83,7 +83,7 @@ def _finite(top: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scores(job: Job, work: Work, tile: Tile, form: Form) -> tuple[tl.tensor, tl.tensor]:
-    """-inf where hidden, and their derivative by q.k."""
+    """Return the scores, -inf where hidden, and their derivative by q.k."""
     scales = work.scales
     scores, chain = _products(job.q, job.k, work, tile, form) * scales.softmax, scales.softmax
     if form.extras:

@@ -22,7 +22,7 @@ class Remembered:
         self._suite, self._mark = suite, digest(suite.name)
 
     def cases(self) -> list[BaseCase]:
-        """This suite's, and those from others that it could have drawn. The latest come first."""
+        """Return this suite's cases and any others that it could have drawn, the latest first."""
         found = []
         for file in self._folder.glob("*.case"):
             with contextlib.suppress(OSError, InputError, UnicodeDecodeError):

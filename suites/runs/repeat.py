@@ -14,7 +14,7 @@ Trials = tuple[str, ...] | None
 
 class Earlier:
     def __init__(self, path: Path, architecture: str) -> None:
-        """Of runs on several architectures, it takes this one's if there is one."""
+        """Read the runs. If they are of several architectures, take only this one's if it has any."""
         runs = open_runs([path])
         self._runs = [run for run in runs if run.architecture == architecture] or runs
         self.timeout = max(run.header.get("timeout") or DEFAULT_TIMEOUT for run in self._runs)
@@ -35,7 +35,7 @@ class Earlier:
         return files.digest(repr(self._cases))
 
     def kernels(self) -> list[str]:
-        """As they were typed, so that a relative path finds this checkout's kernel."""
+        """Return the kernels as they were typed, so that a relative path finds this checkout's."""
         found = {}
         for name in self._cases:
             addresses = (run.address(name) for run in self._runs if name in run.header["kernels"])
@@ -45,7 +45,7 @@ class Earlier:
         return [str(address) for address in found.values()]
 
     def counterpart(self, kernel: str) -> str | None:
-        """The earlier kernel that this one follows: its namesake, or else the only one."""
+        """Return the earlier kernel that this one follows: its namesake, or else the only one."""
         addresses = {run.address(x): x for run in self._runs for x in run.header["kernels"]}
         name = namesake(kernel, self._cases) or addresses.get(kernel)
         if name in self._cases:
@@ -53,14 +53,14 @@ class Earlier:
         return next(iter(self._cases)) if len(self._cases) == 1 else None
 
     def cases(self, kernel: str) -> dict[BaseCase, Trials]:
-        """Its counterpart's. A kernel without one gets them all."""
+        """Return the cases of the kernel's counterpart, or all of them if it has none."""
         name = self.counterpart(kernel)
         chosen = [self._cases[name]] if name else self._cases.values()
         return {case: trials for cases in chosen for case, trials in cases.items()}
 
 
 def _trials(record: Record) -> Trials:
-    """A case that did not pass did not get as far as it may now."""
+    """Return the trials to repeat, or None if the case stopped early and may now go further."""
     return (
         tuple(map(str, record.get("trials", ())))
         if record["status"] == "pass" or "trial" in record

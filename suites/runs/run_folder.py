@@ -38,7 +38,7 @@ class RunFolder:
             raise InputError(f"cannot write the run folder {place}: {error.strerror}") from None
 
     def note_launch(self, slot: int, kernel: str, device: str, case: BaseCase) -> None:
-        """If the whole process or machine dies, this says what was running."""
+        """Record what is running, in case the whole process or machine dies."""
         text = json.dumps({"kernel": kernel, "case": str(case), "device": device})
         with self._writing():
             (self.path / f"running-{slot}.json").write_text(f"{text}\n", encoding="utf-8")
@@ -93,7 +93,7 @@ class RunFolder:
 
 
 def record_of(result: Result, *, unit: int | None = None, **place: Any) -> dict[str, Any]:
-    """A line of `results.jsonl`."""
+    """Return the result as a line of `results.jsonl`."""
     optional = {
         "kind": result.kind,
         "tensor": result.tensor,
@@ -126,7 +126,7 @@ def record_of(result: Result, *, unit: int | None = None, **place: Any) -> dict[
 
 
 def _claim(path: Path, *, resume: bool) -> io.FileIO:
-    """Creating `results.jsonl` claims the folder, and a lock on it lasts as long as the process."""
+    """Claim the folder by creating `results.jsonl`, and lock that while the process lasts."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, and the run needs a folder")
     path.mkdir(parents=True, exist_ok=True)
@@ -177,13 +177,13 @@ def _stamp(moment: datetime) -> str:
 
 
 def _stored(measured: Measurement) -> dict[str, object]:
-    """Reading is quicker with fewer digits, and without the worst element of a passing tensor."""
+    """Return a measurement with fewer digits, and with its worst element only if it failed."""
     left_out = ("index", "got", "expected", "allowed") if measured.passed else ()
     return {key: _number(value) for key, value in vars(measured).items() if key not in left_out}
 
 
 def _number(value: object) -> object:
-    """JSON has no NaN or infinity, so they are written as the strings that `float` reads."""
+    """Return a value for JSON, with NaN and infinity as the strings that `float` reads."""
     if not isinstance(value, float):
         return value
     return float(f"{value:.7g}") if math.isfinite(value) else str(value)

@@ -53,18 +53,18 @@ class StoredRun:
         return str(self.header["architecture"])
 
     def versions(self, kernel: str) -> dict[str, str]:
-        """The toolchain, with the libraries that the kernel declared."""
+        """Return the toolchain, with the libraries that the kernel declared."""
         return {**self.header["versions"], **self.about(kernel).get("versions", {})}
 
     def about(self, kernel: str) -> dict[str, Any]:
         return dict(self.header["kernels"].get(kernel, {}))
 
     def address(self, kernel: str) -> str | None:
-        """The `--kernel` value, as it was typed, so that it serves in another checkout."""
+        """Return the `--kernel` value as it was typed, so that it serves in another checkout."""
         return kernel if ":" in kernel else self.about(kernel).get("address")
 
     def records(self) -> Iterator[tuple[int, Record]]:
-        """Each result, with its line number. A last line that was cut off is left out."""
+        """Yield each result with its line number. A last line that was cut off is left out."""
         file, self._counted = self.path / "results.jsonl", 0
         self.unconfirmed = self._side_files("unconfirmed", _require_result)
         try:
@@ -90,7 +90,7 @@ class StoredRun:
         return InputError(f"{self.path / 'results.jsonl'}: line {line} is damaged: {why}")
 
     def unfinished(self) -> str | None:
-        """Why the run is not whole, or None if it is. Ask after reading `records`."""
+        """Return why the run is not whole, or None if it is. Ask after reading `records`."""
         if not self.header.get("finished"):
             launched = self._side_files("running", itemgetter("case", "kernel"))[:1]
             last = "".join(f"; it last launched {x['case']} on {x['kernel']}" for x in launched)
@@ -105,7 +105,7 @@ class StoredRun:
         return None
 
     def _side_files(self, stem: str, require: Callable[[Any], object]) -> list[Record]:
-        """The run may have died while it wrote one."""
+        """Return the side files that are whole. The run may have died while it wrote one."""
         found = []
         for file in sorted(self.path.glob(f"{stem}-*.json")):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -119,7 +119,7 @@ def _key(record: Record) -> tuple[object, ...]:
 
 
 def missing_shards(runs: Iterable[StoredRun]) -> Iterator[tuple[StoredRun, list[int], int]]:
-    """For each divided run that lacks some: one of its shards, those absent, and the total."""
+    """Yield, for each divided run that lacks some, a shard of it, those absent and the total."""
     divided: dict[str, list[StoredRun]] = {}
     for run in runs:
         if run.header.get("shard"):
@@ -136,7 +136,7 @@ def missing_shards(runs: Iterable[StoredRun]) -> Iterator[tuple[StoredRun, list[
 
 
 def open_runs(paths: Iterable[Path]) -> list[StoredRun]:
-    """Each path is a run folder, a file in one, or a folder of them."""
+    """Open the runs. Each path is a run folder, a file in one, or a folder of them."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
@@ -156,20 +156,20 @@ def open_runs(paths: Iterable[Path]) -> list[StoredRun]:
 
 
 def short_name(kernel: str) -> str:
-    """A kernel's name without its folder, which differs from one checkout to the next."""
+    """Return a kernel's name without its folder, which differs from one checkout to the next."""
     file, colon, function = kernel.rpartition(":")
     return f"{PureWindowsPath(file).name}:{function}" if colon and file.endswith(".py") else kernel
 
 
 def namesake(kernel: str, among: Iterable[str]) -> str | None:
-    """The name that this kernel has in another run."""
+    """Return the name that this kernel has in another run."""
     names = list(among)
     alike = [name for name in names if short_name(name) == short_name(kernel)]
     return kernel if kernel in names else alike[0] if len(alike) == 1 else None
 
 
 def result_of(record: Record, case: BaseCase, *, failing_only: bool = False) -> Result:
-    """A stored result, as it was before any entry was applied."""
+    """Return a stored result, as it was before any entry was applied."""
     status = "fail" if record["status"] == "known" else record["status"]
     if status == "fail" and record["kind"] not in KINDS:
         raise unknown("kind", record["kind"], KINDS)

@@ -27,7 +27,7 @@ _MOST_BLIND_REPLACEMENTS = 3
 
 class Store(Protocol):
     def __call__(self, result: Result, *, shrunk: bool = False, unconfirmed: bool = False) -> None:
-        """An unconfirmed failure is stored again when it has been confirmed, or has not."""
+        """Store a result. An unconfirmed failure is stored again once that has been settled."""
 
 
 class Poisoned(Exception):
@@ -39,7 +39,7 @@ class Poisoned(Exception):
 
 @dataclass
 class Checker:
-    """For one kernel. Threads may share it, each with a runner of its own."""
+    """It does one kernel's units. Threads may share it, each with a runner of its own."""
 
     tally: Tally
     suite: Suite
@@ -73,7 +73,7 @@ class Checker:
         return dataclasses.replace(selection, most=None) if unit.number is None else selection
 
     def _again(self, runner: Runner, case: BaseCase, like: Result) -> Result:
-        """Another case, checked as far as it takes to show that failure."""
+        """Check another case, as far as it takes to show that failure."""
         return self._check(runner, case, selection_of(like.trial, like.fits))
 
     def _check(
@@ -93,7 +93,7 @@ class Checker:
         return result
 
     def _replace_if_spoiled(self, worker: Worker) -> None:
-        """A failure can break a library's state, so that innocent cases fail after it."""
+        """Retire the worker if a failure broke its library's state, so that sound cases fail."""
         if self._canary is None:
             # A kernel that fails everything would otherwise get a process for each case.
             self._blind_replacements += 1
@@ -154,7 +154,7 @@ class Checker:
             self.tally.shrinking = False
 
     def _variant_alone(self, runner: Runner, failure: Result) -> Result | None:
-        """A trial may only have met another case that fails, which is then the simpler story."""
+        """Return the failure of the trial's other case, if that fails alone. It is simpler."""
         if failure.variant is None or failure.broken == "mask":
             return None
         variant: BaseCase | None = failure.variant
@@ -176,7 +176,7 @@ class Checker:
         return explained(runner, example, deadline, found_as)
 
     def _needs_confirming(self, failure: Result, cause: Cause | None) -> bool:
-        """Not one more failure of a confirmed cause, unless earlier calls may be to blame."""
+        """Return whether to repeat it: if its cause is new, or earlier calls may be to blame."""
         unsteady = any(each.example.repeats in UNREPEATED for each in self.tally.causes)
         return cause is None or failure.kind == "crash" or unsteady
 

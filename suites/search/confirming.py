@@ -13,7 +13,7 @@ _SHOWN_BEFORE = 8  # calls that are listed where it is not known which matter
 
 
 class Confirming:
-    """`before` holds the cases that ran earlier in the process where it failed."""
+    """It repeats a failure. `before` holds the cases that ran earlier in the same process."""
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class Confirming:
         self._worker, self._check, self._failure, self._before = worker, check, failure, before
 
     def fails(self, after: Sequence[str] = (), times: int = 1) -> bool:
-        """In that many fresh processes out of that many. Garbage may fail in any way."""
+        """Return whether it fails, in any way, in each of `times` fresh workers after `after`."""
         for _ in range(times):
             self._worker.retire()
             for text in after:
@@ -41,7 +41,7 @@ class Confirming:
         return dataclasses.replace(self._failure, repeats=repeats, before=tuple(before))
 
     def explained(self, deadline: float) -> Result:
-        """Of a failure that does not repeat alone: the fewest earlier calls that bring it back."""
+        """Label a failure that does not repeat alone, with the fewest calls that bring it back."""
         before, count = list(self._before), 1
         while before and not self.fails(before[-count:]):
             if count >= len(before) or time.monotonic() >= deadline:

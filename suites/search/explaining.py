@@ -13,7 +13,7 @@ from attncheck.suites.workers.runners import Runner
 def explained(
     runner: Runner, failure: Result, deadline: float, found_as: BaseCase | None = None
 ) -> Result:
-    """With its diagnosis. `found_as` is the case that it was shrunk from."""
+    """Return the failure with its diagnosis. `found_as` is the case that it was shrunk from."""
     if failure.kind == "hang" or (failure.kind in FATAL and found_as is None):
         return failure  # each further call could cost a process, or a timeout
     selection = selection_of(failure.trial, failure.fits)

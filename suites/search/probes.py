@@ -17,7 +17,7 @@ _MOST_IDLE, _MOST = 4, 12  # probes without a gain, and probes in all
 def climb(
     kernel: Kernel, suite: Suite, start: Result, check: Callable[[BaseCase], Result]
 ) -> Iterator[Result]:
-    """Each probe's result. It moves to any neighbour that comes closer, and ends at a failure."""
+    """Yield each probe's result. Move to any neighbour that comes closer, and end at a failure."""
     generator, best, idle, tried = random.Random(str(start.case)), start, 0, {start.case}
     for _ in range(_MOST):
         steps = CHECKS[kernel.op].probe_steps(best.case, generator)

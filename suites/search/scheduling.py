@@ -106,7 +106,7 @@ class Search:
 
 
 def side_by_side(jobs: Sequence[Callable[[], None]], stop: Callable[[], None]) -> None:
-    """Each in a thread, unless there is only one. An error or an interrupt stops them all."""
+    """Run each job in a thread, unless there is only one. An error or interrupt stops them all."""
     if len(jobs) == 1:
         return jobs[0]()
     with ThreadPoolExecutor(len(jobs)) as pool:

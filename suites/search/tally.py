@@ -54,7 +54,7 @@ class Tally:
 
     @property
     def untried(self) -> list[str]:
-        """Of those that were asked for."""
+        """The properties that were asked for, and tried on no case."""
         return unmet(self.asked, self._trials)
 
     def add(self, result: Result) -> None:
@@ -81,7 +81,7 @@ class Tally:
             self.ran_out.update(filter(None, [result.ran_out]))
 
     def summary(self) -> dict[str, Any]:
-        """For `run.json`."""
+        """Return the kernel's summary for `run.json`."""
         is_short = bool(self.untried and not self.counts["fail"])
         return {
             **{status: self.counts[status] for status in STATUSES},

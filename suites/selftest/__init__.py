@@ -24,7 +24,7 @@ RULES = (OURS, *PEERS)
 
 @dataclass(kw_only=True)
 class Outcome:
-    """Of one kernel under one rule and seed. A planted fault's search ends when it is caught."""
+    """The search of one kernel under one rule and seed. It ends when a planted fault is caught."""
 
     kernel: str
     rule: str
@@ -78,7 +78,7 @@ class Selftest:
                     self.on_outcome(outcome)
 
     def _search(self, kernel: Kernel, drawn: Iterable[units.Unit], outcome: Outcome) -> None:
-        """In a process of its own, since some faults keep state."""
+        """Run the cases in a process of their own, since some faults keep state."""
         check = None
         if peer := PEERS.get(outcome.rule):
             check = peer.check_fault if outcome.kernel in PLANTED else peer.check_case

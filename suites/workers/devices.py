@@ -20,7 +20,7 @@ def available() -> list[torch.device]:
 
 
 def resolve(given: str | torch.device | None) -> torch.device:
-    """`cpu`, `cuda` or `cuda:N`; by default the first GPU, or else the CPU. ROCm's are `cuda`."""
+    """Read `cpu`, `cuda` or `cuda:N`. None is the first GPU, else the CPU. ROCm's are `cuda`."""
     if given is None:
         return available()[0]
     match = re.fullmatch(r"(cpu)(?::0)?|cuda(?::(\d{1,2}))?", str(given).strip().lower())
@@ -36,7 +36,7 @@ def resolve(given: str | torch.device | None) -> torch.device:
 
 
 def resolve_all(given: str | torch.device | None) -> list[list[torch.device]]:
-    """The devices, by architecture. `all` is every GPU, or else the CPU. Commas make a list."""
+    """Return the devices by architecture. `all` is every GPU, else the CPU. Commas make a list."""
     if str(given).strip().lower() == "all":
         chosen = [each for each in available() if each.type == "cuda"] or available()
     else:
@@ -48,7 +48,7 @@ def resolve_all(given: str | torch.device | None) -> list[list[torch.device]]:
 
 
 def pinning(gpus: Sequence[torch.device], environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables under which a new process sees only these, as `cuda:0` and so on."""
+    """Return the variables under which a new process sees only these, as `cuda:0` and so on."""
     if not gpus:
         return {}
     # ROCm reads both, and prefers the first. Both count within ROCR_VISIBLE_DEVICES, which stays.
@@ -85,5 +85,5 @@ def _driver() -> str | None:
 
 
 def current(device: torch.device) -> AbstractContextManager[Any]:
-    """Kernels launch on the current GPU, whichever their tensors are on."""
+    """Return a context that makes it current. Kernels launch there, wherever their tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -12,7 +12,7 @@ _OUR_THREAD = re.compile(r'workers/worker\.py", line \d+ in (_watch_for_compiler
 
 
 def last_words(output: str) -> list[str]:
-    """Of a stack dump, only the frames above our own, which say where the kernel was."""
+    """Return the last lines. Of a stack dump keep the frames above ours, which are the kernel's."""
     text = output.partition("\nExtension modules: ")[0]
     threads = re.split(r"\n(?=(?:Current t|T)hread 0x)", text)
     kept = [_OUR_FRAME.split(each)[0] for each in threads if not _OUR_THREAD.search(each)]
@@ -31,7 +31,7 @@ def described(status: int | None) -> str:
 
 
 def kills_for_memory() -> int:
-    """How many processes Linux has killed for want of memory."""
+    """Return how many processes Linux has killed for want of memory."""
     try:
         match = re.search(rb"oom_kill (\d+)", Path("/proc/vmstat").read_bytes())
     except OSError:

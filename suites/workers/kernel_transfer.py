@@ -15,7 +15,7 @@ Form = str | bytes
 
 
 def forms_of(kernel: Kernel) -> list[Form]:
-    """The second is for a module whose name cannot be imported, as pytest may give a test's."""
+    """Return the forms to try. A second serves a module that cannot be imported, as a test's."""
     home = sys.modules.get(getattr(kernel.function, "__module__", ""))
     is_in_a_script = home is sys.modules["__main__"]  # which would run again if it were imported
     if kernel.address and not is_in_a_script:
@@ -38,7 +38,7 @@ def forms_of(kernel: Kernel) -> list[Form]:
 
 
 def load(forms: Sequence[Form], device: torch.device) -> Kernel:
-    """From the first form that serves. If none does, the error is the first one's."""
+    """Load the kernel from the first form that serves. If none does, raise the first error."""
     first, *others = forms
     try:
         return registry.resolve(

@@ -53,7 +53,7 @@ def start(target: Callable[..., None], *arguments: Any) -> BaseProcess:
 
 
 def exit_status(process: BaseProcess, seconds: float) -> int | None:
-    """Minus the signal's number if one ended it, or None if it has not ended in that time."""
+    """Return the exit status, negative for a signal, or None if it has not ended in that time."""
     wait([process.sentinel], seconds)
     with _LOCK:
         return process.exitcode

@@ -36,7 +36,7 @@ class Stopped(Exception):
 
 
 class InProcess:
-    """For debuggers and sanitizers. Nothing is timed, and a crash is the caller's."""
+    """A runner for debuggers and sanitizers. Nothing is timed, and a crash is the caller's."""
 
     def __init__(
         self, kernel: Kernel, device: torch.device, options: ReferenceOptions = AUTO
@@ -159,7 +159,7 @@ class Worker:
         return status
 
     def stop(self) -> None:
-        """From another thread: make this one's wait raise `Stopped`."""
+        """Make this worker's wait raise `Stopped`. Another thread calls it."""
         self._stopped = True
 
     def close(self) -> None:
@@ -167,7 +167,7 @@ class Worker:
         self._log.close()
 
     def output(self) -> str:
-        """The end of what the process has printed during the last case."""
+        """Return the end of what the process has printed during the last case."""
         size = os.fstat(self._log.fileno()).st_size
         data = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         return data.decode(errors="replace")

@@ -27,7 +27,7 @@ class TimeoutPolicy:
     was_late_once: bool = False  # some call was late only the first time
 
     def limit(self, *, first_call: bool, hurried: bool) -> float:
-        """While a hang is shrunk, a call is `hurried`: it needs only to be unusually slow."""
+        """Return a call's seconds. While a hang is shrunk it is `hurried`, and need only be slow."""
         hangs_needed = 1 if self.slowest else 3  # until a call ends, all may have been compiling
         if self.was_late_once or self.hangs < hangs_needed:
             return max(_GRACE_FACTOR * self.timeout, _LEAST_GRACE)
@@ -36,7 +36,7 @@ class TimeoutPolicy:
 
 
 class Deadline:
-    """For one answer from a worker. `limit` is for a call, or None while the kernel is loaded."""
+    """The wait for one answer. `limit` is for a call, or None while the kernel is loaded."""
 
     def __init__(self, pid: int, clock: Any, limit: float | None, timeout: float) -> None:
         self._longest_asleep = max(timeout, _LEAST_GRACE)
@@ -46,7 +46,7 @@ class Deadline:
         self._times: tuple[float, float] | None = None
 
     def has_passed(self) -> bool:
-        """A call's time starts again whenever a compiler is at work."""
+        """Return whether time is up. A call's starts again whenever a compiler is at work."""
         now, entered = time.monotonic(), self._clock.entered
         if self._limit is None or now - self._began < min(self._limit / 4, 1):
             return now - self._began > _AN_HOUR
@@ -67,7 +67,7 @@ class Deadline:
 
 
 def _cpu_times(pid: int) -> tuple[float, float]:
-    """Of a process, and of its children such as nvcc and ptxas, alive or ended."""
+    """Return the CPU time of a process, and of its children such as nvcc, alive or ended."""
     own = children = 0.0
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(pid)

@@ -42,7 +42,7 @@ _MOST_CACHED_BYTES = 2**31  # more would starve the other workers of a shared GP
 
 
 class Clock(ctypes.Structure):
-    """In shared memory, so that it can be read while the worker is stuck or after it has died."""
+    """A worker's state, in shared memory so that it can be read while it is stuck or dead."""
 
     _fields_ = (
         ("entered", ctypes.c_double),  # when the call in progress began, or 0 outside the kernel
@@ -112,7 +112,7 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
 
 class _Log(io.FileIO):
     def write(self, data: Any) -> int:
-        """A full disk is not the fault of a kernel that prints."""
+        """Write if there is room. A full disk is not the fault of a kernel that prints."""
         with contextlib.suppress(OSError):
             super().write(data)
         return len(data)
@@ -155,7 +155,7 @@ def _timed(clock: Clock) -> Iterator[None]:
 
 
 def _watch_for_compilers(clock: Clock) -> None:
-    """A compiler that keeps the GIL stops this too, and the clock then keeps its last word."""
+    """Mark the clock while a compiler runs. One that keeps the GIL leaves the last mark there."""
     while True:
         time.sleep(0.1)
         if clock.entered and time.monotonic() - clock.entered > 0.1:
@@ -165,21 +165,21 @@ def _watch_for_compilers(clock: Clock) -> None:
 
 
 def _dump_no_core() -> None:
-    """Shrinking one crash would fill the disk."""
+    """Switch core dumps off, since shrinking one crash would fill the disk."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
 
 
 def _keep_freed_memory() -> None:
-    """glibc would give each large tensor back, and paging it in again takes a sixth of the time."""
+    """Stop glibc from giving large tensors back. Paging them in again takes a sixth of the time."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it allows
         mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def _end_with_the_parent() -> None:
-    """Even after `kill -9`, which closes the parent's end of this pipe."""
+    """Arrange to die with the parent, even after `kill -9`, which closes its end of a pipe."""
     import fcntl
 
     parent = multiprocessing.parent_process()

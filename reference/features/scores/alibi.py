@@ -17,7 +17,7 @@ class Alibi(ScoreTerm):
     fused = miniature = True
 
     def build(self, case: Case, noise: Noise) -> Tensor:
-        """Slopes fall from 1/2 to 1/256 as in the ALiBi paper, linearly between powers of 2."""
+        """Return slopes from 1/2 to 1/256 as in the ALiBi paper, linear between powers of 2."""
         heads = case.heads_q
         steps = (divmod(8 * (head + 1), heads) for head in range(heads))
         slopes = [(1 - part / heads / 2) / (1 << whole) for whole, part in steps]

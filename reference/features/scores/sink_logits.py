@@ -13,7 +13,7 @@ class SinkLogits(Feature):
     percent, toggled, fused, miniature = 25, (True, False), True, True
 
     def build(self, case: Case, noise: Noise) -> Tensor:
-        """The logits are large enough to take real weight from the keys."""
+        """Return logits that are large enough to take real weight from the keys."""
         return (2 + 2 * noise.normal("sink logits", (case.heads_q,))).float()
 
     def with_equal_scores(self, tensor: Tensor) -> Tensor:
