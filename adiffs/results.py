@@ -249,7 +249,7 @@ class ResultTable:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Pause the collector. Reading makes millions of objects and no cycle, so it only slows that."""
+    """Pause the collector. Reading makes millions of objects and no cycle, so it is no use."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -41,7 +41,7 @@ class Items:
         self._current: tuple[_Test, Runner] | None = None
 
     def collect(self, name: str, arguments: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-        """Return the arguments of `run` by id. A test that cannot run gets one item, which fails."""
+        """Return the arguments of `run` by id. A test that cannot run gets one failing item."""
         option = self._config.getoption
         given = {key: x for key in _OPTIONS if (x := option(f"attncheck_{key}")) is not None}
         given |= {"suite": None} if "like" in given else {}

@@ -182,7 +182,7 @@ class Run:
 
     @classmethod
     def resumed(cls, request: Request, path: Path | None) -> "Run":
-        """Return the stored run. With none there yet, a request that names what to run starts one."""
+        """Return the stored run. If there is none, a request that names what to run starts one."""
         if path is None:
             raise InputError("--resume needs the run's folder, as --out")
         if not (path / "run.json").exists():

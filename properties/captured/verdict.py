@@ -45,7 +45,7 @@ class Comparison:
     spell: Callable[[str, Any], str]
 
     def verdict(self) -> Result:
-        """Return the result, whose message says all. A pass needs every tensor to be informative."""
+        """Return the result, whose message says all. A pass needs all tensors informative."""
         taken, judge = self._capture(), Judge("tensors", self.arithmetic)
         expectation = judge.expect(taken.problem)
         result = judge.verdict(taken.problem, taken.got, expectation)

@@ -201,7 +201,7 @@ def store_totals(pointer: tl.tensor, work: Work, totals: tl.tensor, form: Form) 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return tanh and its slope. Near 0, dividing by the log cancels exp's rounding, after Kahan."""
+    """Return tanh and its slope. Near 0, dividing by the log cancels exp's rounding (Kahan)."""
     exponent = -2 * tl.abs(x)
     decay = tl.exp(exponent)
     near = tl.where(decay == 1, exponent, (decay - 1) * exponent / tl.log(decay))

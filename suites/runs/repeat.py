@@ -14,7 +14,7 @@ Trials = tuple[str, ...] | None
 
 class Earlier:
     def __init__(self, path: Path, architecture: str) -> None:
-        """Read the runs. If they are of several architectures, take only this one's if it has any."""
+        """Read the runs. Of runs on several architectures, take this one's if there are any."""
         runs = open_runs([path])
         self._runs = [run for run in runs if run.architecture == architecture] or runs
         self.timeout = max(run.header.get("timeout") or DEFAULT_TIMEOUT for run in self._runs)

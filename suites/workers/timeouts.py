@@ -27,7 +27,7 @@ class TimeoutPolicy:
     was_late_once: bool = False  # some call was late only the first time
 
     def limit(self, *, first_call: bool, hurried: bool) -> float:
-        """Return a call's seconds. While a hang is shrunk it is `hurried`, and need only be slow."""
+        """Return a call's seconds. A `hurried` one, while a hang is shrunk, need only be slow."""
         hangs_needed = 1 if self.slowest else 3  # until a call ends, all may have been compiling
         if self.was_late_once or self.hangs < hangs_needed:
             return max(_GRACE_FACTOR * self.timeout, _LEAST_GRACE)
