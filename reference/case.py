@@ -23,7 +23,7 @@ _Layout = Annotated[str, choice(*fields.LAYOUTS), Switch("layouts")]
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Case(BaseCase):
-    """One attention problem. It fixes every input bit; `docs/cases.md` defines each field.
+    """One attention problem. It fixes every input bit; the manual defines each field.
 
     `str(case)` is the text form, and `Case.parse` reads it. An impossible combination of fields
     raises `InputError`.

@@ -53,6 +53,10 @@ CASES = {
     "faint dropout": ("dtype=fp16 dropout_p=0.17 scale=0.0001", {}),
     "prescaled": ("values=ties", {"prescaled": True}),
     "prescaled subnormals": ("dtype=fp16 scale=0.001 values=tiny", {"prescaled": True}),
+    "prescaled to nothing": (
+        "dtype=fp16 scale=0.00001 values=negative grad=false",
+        {"prescaled": True, "fast_exp": False},
+    ),
     "truncating": ("", {"prescaled": True, "rounding": "truncate", "rounded_sum": True}),
     "rounded sum": ("dtype=fp16 values=sharp softcap=9.0", {"rounded_sum": True}),
     "narrow scores": ("dtype=fp16 bias=normal sink_logits=true", {"scores": "input"}),
@@ -64,6 +68,10 @@ CASES = {
     "partials": ("num_splits=3", {"partials": "input"}),
     "flushing": ("dtype=fp16 values=flat scale=8.0 seed=3", {"flush_subnormals": True}),
     "flushed values": ("dtype=fp16 values=tiny", {"flush_subnormals": True}),
+    "flushed and prescaled": (
+        "dtype=fp16 values=tiny seq_k=200 seq_q=2",
+        {"flush_subnormals": True, "prescaled": True},
+    ),
     "fp8": ("fp8=e4m3fn fp8_operands=qkv fp8_scale=head values=peaked", {}),
     "dequantised": (
         "dtype=fp16 fp8=e5m2 paging=block_table page_size=8 fp8_scale=page values=tiny",

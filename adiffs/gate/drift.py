@@ -76,7 +76,7 @@ class Pairs:
         parts |= {f" without {name}": ~new.features[name][self.rows] for name in ("causal", "gqa")}
         for fact, ranges in _SIZES.items():
             codes, values = new.column(fact)
-            sizes = np.array(values)[codes[self.rows]]
+            sizes = np.array(values, float)[codes[self.rows]]  # NaN where a family lacks it
             for low, high in ranges:
                 name = f" with {fact} {low} " + (f"to {high}" if high else "or more")
                 parts[name] = (sizes >= low) & (sizes <= (high or math.inf))

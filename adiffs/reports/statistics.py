@@ -59,6 +59,8 @@ def errors(results: ResultTable) -> list[Data]:
 def trend(results: ResultTable, fact: str) -> dict[str, list[Data]]:
     """Return each tensor's error against a size, which is rounded up to a power of 2."""
     codes, values = results.column(fact)
+    if None in values:  # its family has no such size
+        return {}
     powers = np.array([1 << (value - 1).bit_length() for value in values], int)[codes]
     found = {}
     for tensor in results.tensors:
@@ -106,7 +108,7 @@ def against_baseline(
 def coverage(results: ResultTable) -> Data:
     def seen(fact: str) -> list[Any]:
         codes, values = results.column(fact)
-        return sorted(values[code] for code in np.unique(codes[results.tested]))
+        return sorted({values[code] for code in np.unique(codes[results.tested])} - {None})
 
     recipes = seen("values")
     sizes = {fact: seen(fact) for fact in ("batch", "heads_q", "seq_q", "seq_k", "head_dim")}

@@ -52,6 +52,10 @@ class Feature:
     def is_on(self, case: Case) -> bool:
         return self.field in OFF and getattr(case, self.field) != OFF[self.field]
 
+    def value(self, case: Case) -> float:
+        """Return its number, in a case that has it on."""
+        return float(getattr(case, self.field))
+
     def keywords(self) -> Keywords:
         """Return its keywords in the kernel contract. A kernel claims it by naming the first."""
         return {self.tensor or self.field: []}

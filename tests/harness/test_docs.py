@@ -52,9 +52,11 @@ def test_the_example_files_are_the_ones_shown():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("cases.md", [*READERS, *TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
+        ("cases.md features.md", READERS),
+        ("features.md", keywords.KEYWORDS),
+        ("cases.md", [*TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
         ("cases.md", [*fields.MODEL_VALUES, *strategies.__all__]),
-        ("kernels.md", [*keywords.KEYWORDS, *contract._DEFAULTS]),
+        ("kernels.md", contract._DEFAULTS),
         ("kernels.md", registry.REGISTERED.keys() - libraries.ADAPTERS.keys()),
         ("libraries.md", libraries.ADAPTERS),
         ("adiffs.md", [*entry._READERS, *entry.SYMPTOMS, *entry.FIGURES, *predicate.FACTS[-4:]]),
@@ -63,7 +65,7 @@ def test_the_example_files_are_the_ones_shown():
     ],
 )
 def test_every_name_is_documented(page, names):
-    text = PAGES[page].read_text()
+    text = "".join(PAGES[each].read_text() for each in page.split())
     assert [name for name in names if not re.search(f"`{name}[`(]", text)] == []
 
 
@@ -76,6 +78,13 @@ def test_links_lead_somewhere():
     for path in PAGES.values():
         for target in re.findall(r"\]\(([^)#]+)", path.read_text()):
             assert (path.parent / target).exists(), f"{path.name}: {target}"
+
+
+def test_the_files_that_pages_name_exist():
+    for path in PAGES.values():
+        folders = "reference|kernels|properties|suites|adiffs|harness|tests|benchmarks"
+        for name in re.findall(rf"`((?:{folders})/[\w/]+(?:\.py|/))`", path.read_text()):
+            assert (ROOT / name).exists(), f"{path.name}: {name}"
 
 
 def test_a_wheel_gets_every_package():

@@ -15,15 +15,15 @@ class Softcap(ScoreFunction):
     shortcut, fused, miniature = "fast_tanh", True, 5.0
 
     def apply(self, case: Case, scores: Tensor) -> Tensor:
-        return _cap(case) * (scores / _cap(case)).tanh()
+        return self.value(case) * (scores / self.value(case)).tanh()
 
     def slope(self, case: Case, before: Tensor, after: Tensor) -> Tensor:
-        return 1 - (after / _cap(case)).square()
+        return 1 - (after / self.value(case)).square()
 
     def errors(
         self, roundings: Roundings, before: Tensor, after: Tensor, variance: Tensor
     ) -> tuple[Tensor, Tensor]:
-        cap = _cap(roundings.case)
+        cap = self.value(roundings.case)
         value = (after / cap).abs()
         argument = (variance + (roundings.scores.unit * before).square()).sqrt() / cap
         sigma = moved_tanh(value, argument) + inexact_tanh(roundings, value)
@@ -51,8 +51,3 @@ def inexact_tanh(roundings: Roundings, value: Tensor) -> Tensor:
 def cancelling_slope(value: Tensor, sigma: Tensor) -> Tensor:
     """Return the sigma of the slope 1 - tanh^2, which cancels when the cap is saturated."""
     return 2 * sigma * (value + sigma)
-
-
-def _cap(case: Case) -> float:
-    assert case.softcap is not None
-    return case.softcap
