@@ -15,6 +15,9 @@ from attncheck.reference.features import FEATURES
 from attncheck.reference.problem import INPUTS, SPECS, Problem
 from attncheck.reference.tensors import RESULTS
 
+# Keywords come in this order, and then in that of `FEATURES`. A reproducer's text follows it.
+_FIRST = (*(x for x, spec in INPUTS.items() if "row" in spec.axes), "sink_logits", "alibi_slopes")
+
 
 class Translation:
     """The kernel gets copies of everything, so that it cannot change what the reference reads."""
@@ -64,7 +67,7 @@ class Translation:
     def _keywords(self) -> dict[str, Any]:
         """Return every keyword, with the kernel's own conventions applied."""
         kernel, case = self._kernel, self._case
-        given: dict[str, Any] = {}
+        given: dict[str, Any] = dict.fromkeys(_FIRST)
         for feature in FEATURES:
             given |= feature.arguments(self._problem, kernel.keywords)
         if kernel.scaled_sinks and given["sink_logits"] is not None:

@@ -50,6 +50,11 @@ def with_keep(kernel: Kernel, problem: Problem, observer: Observer) -> Problem:
     return dataclasses.replace(problem, keep=recover_keep(kernel, problem, observer))
 
 
+def keep_p_text(problem: Problem) -> str:
+    """Return code for the chance that a weight is kept, in terms of the kernel's argument."""
+    return f"(1 - {problem.case.dropout_p!r})"
+
+
 def is_unlikely(dropped: ArrayLike, count: ArrayLike, p: float, slack: float) -> NDArray[np.bool_]:
     """Return whether no rate within `slack` of p would drop that many of so many weights."""
     dropped, count = np.asarray(dropped, np.int64), np.asarray(count, np.int64)

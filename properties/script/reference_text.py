@@ -7,11 +7,18 @@ from collections.abc import Iterator
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.storage import Storage
+from attncheck.properties.readback import dropout
 from attncheck.properties.script.data import Data
 from attncheck.reference.band import Band
 from attncheck.reference.features import features_in
-from attncheck.reference.features.feature import ScoreFunction, Script
+from attncheck.reference.features.feature import ScoreFunction, ScoreTerm, Script
 from attncheck.reference.tensors import DIFFERENTIABLE, GRADIENTS, RESULTS
+
+_POSITIONS = (
+    "i = torch.arange(lengths_q[b], device=device)[:, None]",
+    "j = torch.arange(lengths_k[b], device=device)",
+    "i = i + lengths_k[b] - lengths_q[b]  # the last query stands at the last key",
+)
 
 
 def reference(kernel: Kernel, call: Call, tensor: str, data: Data) -> str:
@@ -110,7 +117,7 @@ def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]
         keep = call.translation.regrouped("keep", keep) if kernel.interleaved else keep
         yield "# The weights that the kernel kept, read from its output with Q = 0 and one-hot V."
         yield f"keep = {data.compact('keep', keep)}[b, :, : lengths_q[b], : lengths_k[b]]"
-        yield f"weights = weights * keep / {case.keep_p!r}"
+        yield f"weights = weights * keep / {dropout.keep_p_text(call.problem)}"
     yield f"out = weights @ v{each_head}"
     if tensor == "out":
         yield "return out"
@@ -118,21 +125,20 @@ def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]
         yield 'return torch.autograd.grad(out, leaf, queries(given["dout"], b))[0]'
 
 
-def _scores(call: Call, each_head: str) -> Iterator[str]:
-    case, tensors = call.problem.case, call.tensors()
+def _scores(call: Call, each_head: str) -> list[str]:
+    """Return the lines that change the scores, then those of the band, then those of any mask."""
+    case, features = call.problem.case, features_in(call.problem)
     part = f".expand({case.batch}, -1, -1, -1)[b, :, : lengths_q[b], : lengths_k[b]]"
-    pieces = Script(tensors, part, each_head)
-    features = sorted(features_in(call.problem), key=lambda x: not isinstance(x, ScoreFunction))
-    lines = [line for feature in features for line in feature.script(case, pieces)]
+    pieces = Script(call.tensors(), part, each_head)
+    changing = [x for kind in (ScoreFunction, ScoreTerm) for x in features if isinstance(x, kind)]
+    lines = [line for x in changing for line in x.script(case, pieces)]
     (_, left, right, sinks, _), hidden = Band.of(case), []
     if right is not None:
         hidden.append(f"j > i + {right}" if right else "j > i")
     if left is not None:
         hidden.append(f"(j < i - {left}) & (j >= {sinks})" if sinks else f"j < i - {left}")
     lines += [f"scores = scores.masked_fill({each}, -torch.inf)" for each in hidden]
-    if re.search(r"\b[ij]\b", "\n".join(lines)):
-        yield "i = torch.arange(lengths_q[b], device=device)[:, None]"
-        yield "j = torch.arange(lengths_k[b], device=device)"
-        if case.align == "bottom_right":
-            yield "i = i + lengths_k[b] - lengths_q[b]  # the last query stands at the last key"
-    yield from lines
+    lines += [line for x in features if x not in changing for line in x.script(case, pieces)]
+    if uses := [n for n, line in enumerate(lines) if re.search(r"\b[ij]\b", line)]:
+        lines[uses[0] : uses[0]] = _POSITIONS[: 2 + (case.align == "bottom_right")]
+    return lines
