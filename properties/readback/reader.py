@@ -59,7 +59,7 @@ class MaskReader:
     """It reads the pass that gives one tensor. With `dropout`, dropped keys count as hidden."""
 
     def __init__(self, checked: CheckedCase, tensor: str, *, dropout: bool = False) -> None:
-        self.checked, self.tensor, case = checked, tensor, checked.case
+        self.checked, self.tensor, self.dropout, case = checked, tensor, dropout, checked.case
         require(tensor in checked.got and (tensor == "out" or not case.shared_kv))
         changes: list[dict[str, object]] = [{"scale": None}, {} if dropout else {"dropout_p": 0}]
         # The codes of the backward pass differ from head to head.
@@ -68,7 +68,7 @@ class MaskReader:
         )
         for each in changes:
             case = checked.kernel.changed(case, each) or case
-        require((case.keep_p < 1) == dropout and case.softmax_scale)
+        require(bool(case.dropout_p) == dropout and case.softmax_scale)
         self.case, self._noise = case, Noise(case.seed, checked.device)
         self._level = dataclasses.replace(with_equal_scores(checked.problem), case=case)
         self.visibility = Visibility(self._level)
@@ -135,9 +135,8 @@ class MaskReader:
         visible = self.visibility.visible(queries).expand(everything)[batch, head]
         each = self._reading_of_a_seen_key(batch, head, queries, visible)[:, keys]
         visible = visible[:, keys]
-        if self.case.keep_p < 1:
-            assert self._level.keep is not None
-            visible = visible & self._level.keep[batch, head][queries][:, keys]
+        if self.dropout:
+            visible = visible & self._level["keep"][batch, head][queries][:, keys]
         shares = torch.where(each != 0, readings / each, 0)
         seen = torch.where(each != 0, is_nonzero(shares), visible)
         strength = shares.masked_fill(~seen | (each == 0), torch.nan).nanmedian(1).values

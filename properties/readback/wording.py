@@ -66,7 +66,7 @@ def _which(reader: MaskReader, reading: MaskReading, query: int, keys: list[int]
             return f"lies {where}", f"lie {where}"
         if left is not None and case.sink_tokens <= key < diagonal - left:
             return "lies left of its window", "lie left of its window"
-        if case.keep_p < 1:
+        if reader.dropout:
             return ("the forward pass dropped or hid",) * 2
         return (f"the {'bias' if case.mask == 'none' else 'mask'} hides",) * 2
 
