@@ -65,7 +65,7 @@ class Translation:
         return tensor.unflatten(axis, split).transpose(axis, axis + 1).flatten(axis, axis + 1)
 
     def _keywords(self) -> dict[str, Any]:
-        """Return every keyword, with the kernel's own conventions applied."""
+        """Return the keywords that the kernel names, with its own conventions applied."""
         kernel, case = self._kernel, self._case
         given: dict[str, Any] = dict.fromkeys(_FIRST)
         for feature in FEATURES:

@@ -34,9 +34,9 @@ def recover_keep(
     With equal scores and one-hot rows of V, each element of the output is one weight after
     dropout. A call reads `value_dim` keys.
     """
-    case, level, parts = problem.case, with_equal_scores(problem), []
+    case, equal, parts = problem.case, with_equal_scores(problem), []
     for some in torch.arange(keys or case.max_k, device=problem.q.device).split(case.value_dim):
-        probe = with_values(level, one_hot(some, case.max_k, case.value_dim))
+        probe = with_values(equal, one_hot(some, case.max_k, case.value_dim))
         call = Call(kernel, probe, observer)
         call.reads_dropout = True
         parts.append(is_nonzero(call.run(backward=False)["out"][..., : len(some)]))

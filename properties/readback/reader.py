@@ -70,8 +70,8 @@ class MaskReader:
             case = checked.kernel.changed(case, each) or case
         require(bool(case.dropout_p) == dropout and case.softmax_scale)
         self.case, self._noise = case, Noise(case.seed, checked.device)
-        self._level = dataclasses.replace(with_equal_scores(checked.problem), case=case)
-        self.visibility = Visibility(self._level)
+        self._equal = dataclasses.replace(with_equal_scores(checked.problem), case=case)
+        self.visibility = Visibility(self._equal)
         self.roundings = Roundings(checked.kernel.arithmetic, case)
         self.codes_keys = tensor in ("out", "dq")
         #: A code has a row for each key, or for each query of each head in a group.
@@ -100,11 +100,11 @@ class MaskReader:
     @cached_property
     def _keys(self) -> Tensor:
         """Keys that all differ, for the budget's sake. They are 0 if Q carries the code."""
-        k = self._level.k
+        k = self._equal.k
         return stored_like(k, self._noise.normal("k", k.shape[2:]) * (self.tensor != "dk"))
 
     def probe(self, code: Tensor, *, dither: bool) -> Problem:
-        problem, case, tensor = self._level, self.case, self.tensor
+        problem, case, tensor = self._equal, self.case, self.tensor
         if dither and (tensor in ("dq", "dk") or case.shared_kv):
             code = code + _DITHER * self._noise.normal("dither", code.shape).float()
         code = code * _SIZES[tensor]
@@ -136,7 +136,7 @@ class MaskReader:
         each = self._reading_of_a_seen_key(batch, head, queries, visible)[:, keys]
         visible = visible[:, keys]
         if self.dropout:
-            visible = visible & self._level["keep"][batch, head][queries][:, keys]
+            visible = visible & self._equal["keep"][batch, head][queries][:, keys]
         shares = torch.where(each != 0, readings / each, 0)
         seen = torch.where(each != 0, is_nonzero(shares), visible)
         strength = shares.masked_fill(~seen | (each == 0), torch.nan).nanmedian(1).values

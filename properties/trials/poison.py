@@ -70,7 +70,7 @@ def _freed(checked: CheckedCase) -> Result | None:
 
 
 def _blame_freed(checked: CheckedCase) -> Result | None:
-    """Run a failed case again with NaN in unwritten memory, which repeats as garbage does not."""
+    """Run a failed case again with NaN in unwritten memory, since garbage would not repeat."""
 
     def nans(got: Got) -> int:
         expected = checked.expectation.tensors

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from attncheck.properties.checked_case import CheckedCase, Trial, without_unused_backward
-from attncheck.properties.readback import wording as described
+from attncheck.properties.readback import wording
 from attncheck.properties.readback.reader import MaskReader, MaskReading
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.noise import Noise
@@ -103,8 +103,8 @@ def _read_back(tensor: str, checked: CheckedCase) -> Result | None:
             return dataclasses.replace(
                 result,
                 kind="wrong",
-                message=described.sentence(reader, reading),
-                key_map=described.picture(reader, reading),
+                message=wording.sentence(reader, reading),
+                key_map=wording.picture(reader, reading),
             )
     return None
 

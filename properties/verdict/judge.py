@@ -46,7 +46,7 @@ class Judge:
         return _with_empty_lse(expectation, self.empty_lse)
 
     def fits(self, problem: Problem, got: Got) -> bool:
-        """Return whether `got` passes. Most do not, and only the plain path may say so."""
+        """Return whether `got` passes. Most answers are no, which only the plain path may give."""
         expectation = self.declared(self.source.plain(problem, self.arithmetic), problem)
         return all(x.passed for x in measured(got, expectation, problem.case).values())
 
