@@ -42,14 +42,12 @@ class Call:
         self.arguments = self.translation.arguments()
         #: What is entered around each pass.
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
-        #: The results as the kernel gave them.
-        self.given: dict[str, Tensor] = {}
+        self.given: dict[str, Tensor] = {}  # the results as the kernel gave them
         #: Results that the case could have had and the kernel did not give, each with the reason.
         self.unchecked: dict[str, str] = {}
         self.in_backward = False
         self.reads_dropout = False
-        #: The arguments whose gradients are asked for.
-        self.leaves: dict[str, Tensor] = {}
+        self.leaves: dict[str, Tensor] = {}  # the arguments whose gradients are asked for
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.arguments.items() if isinstance(each, Tensor)}
@@ -78,11 +76,8 @@ class Call:
 
     def _forward(self, differentiable: tuple[str, ...]) -> None:
         case, values, self.in_backward = self.problem.case, dict(self.arguments), False
-        self.leaves = {
-            name: values[name].detach().requires_grad_()
-            for name in differentiable
-            if values.get(name) is not None
-        }
+        present = (name for name in differentiable if values.get(name) is not None)
+        self.leaves = {name: values[name].detach().requires_grad_() for name in present}
         values |= self.leaves
         q, k, v, _ = (values.pop(name) for name in ("q", "k", "v", "dout"))
         with self._passing(), torch.enable_grad():
@@ -94,7 +89,7 @@ class Call:
             self.unchecked["lse"] = "the kernel did not return it"
 
     def backward(self) -> None:
-        out, leaves = self.given["out"], self.leaves
+        out, leaves, dout = self.given["out"], self.leaves, self.arguments["dout"]
         if leaves and not out.requires_grad:
             if self._kernel.gradients:
                 message = "the kernel declares gradients, but its output is not differentiable"
@@ -105,15 +100,12 @@ class Call:
         self.in_backward = True
         try:
             with self._passing():
-                gradients = torch.autograd.grad(
-                    out, list(leaves.values()), self.arguments["dout"], allow_unused=True
-                )
+                gradients = torch.autograd.grad(out, [*leaves.values()], dout, allow_unused=True)
         except (Unsupported, RuntimeError) as error:
             if not isinstance(error, Unsupported) and not self._means_no_backward(error):
                 raise
-            self.unchecked["gradients"] = (
-                f"backward raised {type(error).__name__}({brief(str(error))})"
-            )
+            raised = f"{type(error).__name__}({brief(str(error))})"
+            self.unchecked["gradients"] = f"backward raised {raised}"
             return
         for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True):
             if gradient is None and name not in "qkv" and self._kernel.gradients is None:

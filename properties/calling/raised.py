@@ -54,9 +54,5 @@ def _describe(error: BaseException) -> str:
     """Return the exception, and the last line that it crossed outside torch and our checks."""
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
     frames = traceback.extract_tb(error.__traceback__)
-    frames_outside = [frame for frame in frames if not frame.filename.startswith(ours)]
-    if not frames_outside:
-        return headline(error)
-    return (
-        f"{headline(error)}\nRaised at {frames_outside[-1].filename}:{frames_outside[-1].lineno}."
-    )
+    outside = [f"{x.filename}:{x.lineno}" for x in frames if not x.filename.startswith(ours)]
+    return headline(error) + (f"\nRaised at {outside[-1]}." if outside else "")
