@@ -12,7 +12,7 @@ from torch import Tensor
 from attncheck.properties.captured import values
 from attncheck.properties.captured.nans import without_nans
 from attncheck.properties.captured.storage import Tokens, locate
-from attncheck.properties.captured.values import require_shape
+from attncheck.properties.captured.values import dtype_error, require_shape, shape_error
 from attncheck.properties.expectations import memory
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about, brief
@@ -46,8 +46,7 @@ SETTINGS: dict[str, Any] = {
 class Capture:
     problem: Problem
     got: dict[str, Tensor]
-    #: What a reader should know about how the tensors were taken.
-    notes: list[str]
+    notes: list[str]  # what a reader should know about how the tensors were taken
     #: The inputs with NaN or infinity where the masks hide it. The problem has zeros there.
     hidden_nans: list[str]
 
@@ -119,15 +118,13 @@ def _is(value: Any, number: int) -> bool:
 def _require_partners(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if not tensor.numel():
-            raise InputError(f"{name} has shape {tuple(tensor.shape)}, which holds nothing")
+            raise shape_error(name, tensor, "which holds nothing")
     gradients = [name for name in GRADIENTS if name in tensors]
     if gradients and "dout" not in tensors:
         raise InputError(f"{gradients[0]} cannot be checked without dout, the gradient of out")
     if "dout" in tensors and not gradients:
-        raise InputError(
-            f"there is dout but no gradient to check; give any of {', '.join(GRADIENTS)}, "
-            "or leave dout out"
-        )
+        remedy = f"give any of {', '.join(GRADIENTS)}, or leave dout out"
+        raise InputError(f"there is dout but no gradient to check; {remedy}")
     for name in gradients:
         if GRADIENTS[name] not in tensors:
             raise InputError(f"{name} cannot be checked without {GRADIENTS[name]}")
@@ -174,11 +171,8 @@ def _case(
     if keys.block_table is not None:
         fields |= {"paging": "block_table", "page_size": keys.page_size}
 
-    pairwise = {
-        name: _pairwise(name, tensors[name], sizes, queries, keys)
-        for name in ("mask", "keep", "bias", "dbias")
-        if name in tensors
-    }
+    given = (name for name in ("mask", "keep", "bias", "dbias") if name in tensors)
+    pairwise = {name: _pairwise(name, tensors[name], sizes, queries, keys) for name in given}
     for name, recipe in (("mask", "random"), ("bias", "normal")):
         if name in pairwise:
             varying = (x for x, size in zip("bhqk", pairwise[name].shape, strict=True) if size > 1)
@@ -200,13 +194,11 @@ def _pairwise(name: str, given: Tensor, sizes: Case, queries: Tokens, keys: Toke
     """Return a tensor of scores with 4 axes, cut to the longest lengths."""
     shape = (1,) * (4 - given.ndim) + tuple(given.shape)
     longest, full = sizes.shape_of("bhqk"), (sizes.batch, sizes.heads_q, queries.room, keys.room)
-    if given.ndim > 4 or any(
-        x not in (1, *ok) for x, *ok in zip(shape, longest, full, strict=True)
-    ):
-        raise InputError(
-            f"{name} has shape {tuple(given.shape)}, which does not broadcast to {full}: "
-            "(batch, heads, queries, keys). Axes that are left out are taken to be the first ones"
-        )
+    fits = (x in (1, *ok) for x, *ok in zip(shape, longest, full, strict=True))
+    if given.ndim > 4 or not all(fits):
+        axes = f"{full}: (batch, heads, queries, keys)"
+        rule = "Axes that are left out are taken to be the first ones"
+        raise shape_error(name, given, f"which does not broadcast to {axes}. {rule}")
     cut = given.reshape(shape)[:, :, : sizes.max_q, : sizes.max_k]
     if name == "dbias":
         return cut
@@ -215,9 +207,8 @@ def _pairwise(name: str, given: Tensor, sizes: Case, queries: Tokens, keys: Toke
 
 def _lse(tensors: Mapping[str, Tensor], queries: Tokens, case: Case, base: str) -> Tensor:
     lse, packed = tensors["lse"], queries.axes == "thd"
-    shape = (
-        (case.heads_q, len(tensors["q"])) if packed else (case.batch, case.heads_q, queries.room)
-    )
+    dense = (case.batch, case.heads_q, queries.room)
+    shape = (case.heads_q, len(tensors["q"])) if packed else dense
     if lse.shape == (*shape, 1):
         lse = lse[..., 0]
     require_shape("lse", lse, shape, "(heads, tokens)" if packed else "(batch, heads, queries)")
@@ -246,20 +237,16 @@ def _descale(operand: str, tensors: Mapping[str, Tensor], case: Case) -> Tensor:
     try:
         return descale.expand(shape)[..., None]
     except RuntimeError:
-        raise InputError(
-            f"{name} has shape {tuple(descale.shape)}, which does not broadcast to {shape}: "
-            "(batch, KV heads)"
-        ) from None
+        objection = f"which does not broadcast to {shape}: (batch, KV heads)"
+        raise shape_error(name, descale, objection) from None
 
 
 def _as_read(dout: Tensor, case: Case) -> Tensor:
     """Return dout in the input dtype. Refuse a wider one, whose rounding the budget lacks."""
     dtype = FORMATS[case.dtype].dtype
     if not dout.is_floating_point() or (exact := values.exactly(dout, dtype)) is None:
-        raise InputError(
-            f"dout has dtype {values.dtype_name(dout)}, and the inputs are {case.dtype}; "
-            "give them all in the dtype that the kernel computed in"
-        )
+        remedy = "give them all in the dtype that the kernel computed in"
+        raise dtype_error("dout", dout, f"and the inputs are {case.dtype}; {remedy}")
     return exact
 
 
@@ -270,11 +257,8 @@ def _notes(tensors: Mapping[str, Tensor], case: Case, queries: Tokens) -> list[s
             f"out is {values.dtype_name(tensors['out'])}, and is held to the budget of "
             f"{case.dtype}. For that of fp32, give the inputs in fp32."
         )
-    notes += [
-        f"There is no {name}_descale, so it is taken to be 1."
-        for name in "qkv"
-        if case.format_of(name) != case.dtype and f"{name}_descale" not in tensors
-    ]
+    descales = (f"{name}_descale" for name in "qkv" if case.format_of(name) != case.dtype)
+    notes += [f"There is no {x}, so it is taken to be 1." for x in descales if x not in tensors]
     if queries.axes == "thd" and (spare := len(tensors["q"]) - sum(queries.lengths)):
         notes.append(f"Not checked: {count(spare, 'token')} past the end of cu_seqlens_q.")
     missing = [x for x, source in GRADIENTS.items() if source in tensors and x not in tensors]

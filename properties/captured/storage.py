@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attncheck.properties.captured.values import whole_numbers
+from attncheck.properties.captured.values import shape_error, whole_numbers
 from attncheck.reference.errors import InputError, brief
 from attncheck.reference.problem import in_use
 
@@ -19,8 +19,7 @@ class Tokens:
     #: The order of the stored axes: bhsd, bshd, thd when packed, or pshd for a pool of pages.
     axes: str
     lengths: tuple[int, ...]
-    #: The positions that each sequence has room for, which a mask may cover too.
-    room: int
+    room: int  # the positions that each sequence has room for, which a mask may cover too
     starts: tuple[int, ...] = ()
     block_table: Tensor | None = None
     page_size: int = 1
@@ -76,10 +75,8 @@ def locate(side: str, tensors: Mapping[str, Tensor], layout: str) -> Tokens:
         return _paged(tensors)
     stored = tensors[side]
     if stored.ndim != 4:
-        raise InputError(
-            f"{side} has shape {tuple(stored.shape)}, expected 4 axes in the order {layout}, or "
-            f"(tokens, heads, dim) with {cumulative}"
-        )
+        packed = f"(tokens, heads, dim) with {cumulative}"
+        raise shape_error(side, stored, f"expected 4 axes in the order {layout}, or {packed}")
     batch, room = len(stored), stored.shape[layout.index("s")]
     lengths = _lengths(each, tensors[each], batch, room) if each in tensors else (room,) * batch
     return Tokens(axes=layout, lengths=lengths, room=room)
@@ -88,19 +85,15 @@ def locate(side: str, tensors: Mapping[str, Tensor], layout: str) -> Tokens:
 def _packed(side: str, tensors: Mapping[str, Tensor]) -> Tokens:
     name, stored = f"cu_seqlens_{side}", tensors[side]
     if stored.ndim != 3:
-        raise InputError(
-            f"{side} has shape {tuple(stored.shape)}, expected (tokens, heads, dim) with {name}"
-        )
+        raise shape_error(side, stored, f"expected (tokens, heads, dim) with {name}")
     bounds = whole_numbers(name, tensors[name], 1).tolist()
     if len(bounds) < 2 or bounds[0] != 0:
         raise InputError(f"{name} is {brief(bounds)}, expected 0 and then each sequence's end")
     lengths = tuple(end - start for start, end in itertools.pairwise(bounds))
     if min(lengths) < 0:
         at = lengths.index(min(lengths))
-        raise InputError(
-            f"{name} falls from {bounds[at]} to {bounds[at + 1]} at index {at + 1}; "
-            "it is the running sum of the lengths"
-        )
+        fall = f"from {bounds[at]} to {bounds[at + 1]} at index {at + 1}"
+        raise InputError(f"{name} falls {fall}; it is the running sum of the lengths")
     if bounds[-1] > len(stored):
         raise InputError(f"{name} ends at {bounds[-1]}, but {side} has {len(stored)} tokens")
     return Tokens(axes="thd", lengths=lengths, room=max(lengths), starts=tuple(bounds[:-1]))
@@ -109,9 +102,7 @@ def _packed(side: str, tensors: Mapping[str, Tensor]) -> Tokens:
 def _paged(tensors: Mapping[str, Tensor]) -> Tokens:
     pool = tensors["k"]
     if pool.ndim != 4:
-        raise InputError(
-            f"k has shape {tuple(pool.shape)}, expected (pages, page, heads, dim) with block_table"
-        )
+        raise shape_error("k", pool, "expected (pages, page, heads, dim) with block_table")
     if "seqlens_k" not in tensors:
         raise InputError("block_table needs seqlens_k, the number of keys in each sequence")
     table = whole_numbers("block_table", tensors["block_table"], 2)
@@ -121,9 +112,8 @@ def _paged(tensors: Mapping[str, Tensor]) -> Tokens:
     used = torch.arange(0, room, page_size) < torch.tensor(lengths)[:, None]
     if (outside := used & ((table < 0) | (table >= pages))).any():
         row, column = outside.nonzero()[0].tolist()
-        raise InputError(
-            f"block_table[{row}, {column}] is {int(table[row, column])}, but k has {pages} pages"
-        )
+        page = int(table[row, column])
+        raise InputError(f"block_table[{row}, {column}] is {page}, but k has {pages} pages")
     return Tokens(axes="pshd", lengths=lengths, room=room, block_table=table, page_size=page_size)
 
 

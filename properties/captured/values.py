@@ -40,6 +40,14 @@ def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def dtype_error(name: str, tensor: Tensor, objection: str) -> InputError:
+    return InputError(f"{name} has dtype {dtype_name(tensor)}, {objection}")
+
+
+def shape_error(name: str, tensor: Tensor, objection: str) -> InputError:
+    return InputError(f"{name} has shape {tuple(tensor.shape)}, {objection}")
+
+
 def exactly(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
     """Return the tensor in that dtype, or None if that would change a value."""
     converted = tensor.to(dtype)
@@ -78,16 +86,12 @@ def require_result(name: str, result: Tensor, format_name: str) -> None:
     remedy = "give it as it was before that rounding, or leave it out"
     if name in ("out", "dq", "dk", "dv"):
         remedy = "if the inputs were cast on the way in, as under autocast, give them as cast"
-    raise InputError(
-        f"{name} has dtype {dtype_name(result)}, expected {format_name} or wider; {remedy}"
-    )
+    raise dtype_error(name, result, f"expected {format_name} or wider; {remedy}")
 
 
 def require_shape(name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
     if tensor.shape != tuple(shape):
-        raise InputError(
-            f"{name} has shape {tuple(tensor.shape)}, expected {tuple(shape)}: {meaning}"
-        )
+        raise shape_error(name, tensor, f"expected {tuple(shape)}: {meaning}")
 
 
 def numbers(name: str, tensor: Tensor) -> Tensor:
@@ -96,11 +100,9 @@ def numbers(name: str, tensor: Tensor) -> Tensor:
         return tensor
     if tensor.dtype == torch.bool or tensor.is_complex():
         remedy = "; a boolean one goes in mask" if name == "bias" else ""
-        raise InputError(f"{name} has dtype {dtype_name(tensor)}, expected real numbers{remedy}")
+        raise dtype_error(name, tensor, f"expected real numbers{remedy}")
     if name == "bias" and not tensor.is_floating_point():
-        raise InputError(
-            f"bias has dtype {dtype_name(tensor)}, expected floats; ones and zeros go in mask"
-        )
+        raise dtype_error(name, tensor, "expected floats; ones and zeros go in mask")
     wide, largest = tensor.double(), FORMATS["fp32"].largest  # a finite fill must stay finite
     return torch.where(wide.isfinite(), wide.clamp(-largest, largest), wide).float()
 
@@ -111,7 +113,7 @@ def truths(name: str, tensor: Tensor) -> Tensor:
         return tensor
     if tensor.is_floating_point() or tensor.is_complex():
         remedy = "; an additive mask goes in bias" if name == "mask" else ""
-        raise InputError(f"{name} has dtype {dtype_name(tensor)}, expected bool{remedy}")
+        raise dtype_error(name, tensor, f"expected bool{remedy}")
     if (others := (tensor != 0) & (tensor != 1)).any():
         raise InputError(f"{name} holds {int(tensor.long()[others][0])}, expected only 0 and 1")
     return tensor != 0
@@ -120,7 +122,7 @@ def truths(name: str, tensor: Tensor) -> Tensor:
 def whole_numbers(name: str, tensor: Tensor, axes: int) -> Tensor:
     """Return lengths or page ids, as int64 on the CPU."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
-        raise InputError(f"{name} has dtype {dtype_name(tensor)}, expected integers")
+        raise dtype_error(name, tensor, "expected integers")
     if tensor.ndim != axes:
-        raise InputError(f"{name} has shape {tuple(tensor.shape)}, expected a {axes}-D tensor")
+        raise shape_error(name, tensor, f"expected a {axes}-D tensor")
     return tensor.cpu().long()
