@@ -15,11 +15,8 @@ _BLOCK_ROWS = 64
 
 def without_nans(problem: Problem) -> tuple[Problem, list[str]]:
     """Refuse them where they count, and zero them where the masks hide them. Name those inputs."""
-    bad = {
-        name: ~tensor.float().isfinite()
-        for name in ("q", "k", "v", "dout", "bias")
-        if (tensor := getattr(problem, name)) is not None
-    }
+    given = (name for name in ("q", "k", "v", "dout", "bias") if vars(problem)[name] is not None)
+    bad = {name: ~problem[name].float().isfinite() for name in given}
     if problem.bias is not None:
         bad["bias"] &= ~problem.bias.isneginf()
     if not (bad := {name: where for name, where in bad.items() if where.any()}):
@@ -45,6 +42,5 @@ def without_nans(problem: Problem) -> tuple[Problem, list[str]]:
                 )
     cleaned: dict[str, Any] = {}
     for name, where in bad.items():
-        tensor = getattr(problem, name)
-        cleaned[name] = torch.where(where, 0, tensor.float()).to(tensor.dtype)
+        cleaned[name] = torch.where(where, 0, problem[name].float()).to(problem[name].dtype)
     return dataclasses.replace(problem, **cleaned), list(cleaned)

@@ -23,14 +23,8 @@ from attncheck.reference.problem import in_use
 from attncheck.reference.tensors import GRADIENTS
 from attncheck.reference.wording import count
 
-_OTHER = {
-    "bhsd": "bshd",
-    "bshd": "bhsd",
-    "bottom_right": "top_left",
-    "top_left": "bottom_right",
-    "e": "2",
-    "2": "e",
-}
+_PAIRS = (("bhsd", "bshd"), ("bottom_right", "top_left"), ("e", "2"))
+_OTHER = dict(_PAIRS) | {second: first for first, second in _PAIRS}
 
 
 @dataclass(frozen=True)
@@ -41,8 +35,7 @@ class Comparison:
     settings: Mapping[str, Any]
     arithmetic: Arithmetic
     device: torch.device
-    #: How the user would write a setting.
-    spell: Callable[[str, Any], str]
+    spell: Callable[[str, Any], str]  # how the user would write a setting
 
     def verdict(self) -> Result:
         """Return the result, whose message says all. A pass needs all tensors informative."""
@@ -61,11 +54,10 @@ class Comparison:
             lines += hints or _circumstances(result, taken)
         elif idle := [name for name, each in result.measurements.items() if not each.informative]:
             result = dataclasses.replace(result, status="uninformative")
-            lines = [
-                f"Zeros in {' and '.join(idle)} would have passed too, so this proves nothing."
-            ]
+            names = " and ".join(idle)
+            lines = [f"Zeros in {names} would have passed too, so this proves nothing."]
             if "out" not in idle:
-                lines.append(f"Leave out {' and '.join(idle)} to judge the rest.")
+                lines.append(f"Leave out {names} to judge the rest.")
         return dataclasses.replace(result, message="\n".join([*filter(None, lines), *notes]))
 
     def _capture(self) -> Capture:
@@ -122,22 +114,16 @@ class Comparison:
             given = self.tensors.get(name)
             if given is not None and given.ndim in (2, 3) and len(given) == case.batch > 1:
                 widened = given.reshape(case.batch, 1, -1, given.shape[-1])
-                shape = tuple(widened.shape)
-                yield (
-                    f"{name} shaped {shape}, so that it starts with the batch",
-                    {name: widened},
-                    {},
-                )
+                words = f"{name} shaped {tuple(widened.shape)}, so that it starts with the batch"
+                yield words, {name: widened}, {}
         if case.softmax_scale != 1:
             yield "", {}, {"scale": 1.0}
 
     def _narrowed(self, format_name: str) -> dict[str, Tensor]:
-        narrowed = {}
+        narrowed, dtype = {}, FORMATS[format_name].dtype
         for name in ("q", "k", "v", "out"):
             if self.tensors[name].element_size() > 2:
-                if (
-                    exact := values.exactly(self.tensors[name], FORMATS[format_name].dtype)
-                ) is None:
+                if (exact := values.exactly(self.tensors[name], dtype)) is None:
                     return {}
                 narrowed[name] = exact
         return narrowed
