@@ -91,16 +91,9 @@ def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
     judge = dataclasses.replace(judge_of(kernel), source=source, likely=selection.likely)
     cached = source.cached(asked, kernel.arithmetic)
     expectation = cached or source.quickest(asked, kernel.arithmetic)
-    checked = CheckedCase(
-        kernel=kernel,
-        observer=observer,
-        judge=judge,
-        problem=problem,
-        got=got,
-        expectation=judge.declared(expectation, problem),
-        within=selection.within or Choices(),
-        is_brief=selection.most is not None,
-    )
+    declared, within = judge.declared(expectation, problem), selection.within or Choices()
+    is_brief = selection.most is not None
+    checked = CheckedCase(kernel, observer, judge, problem, got, declared, within, is_brief)
     if changed:
         return checked.failure("overwrite", changed, trial="inputs", trials=("inputs",))
     result, made = _compared(checked), ("inputs",) * selection.has("inputs")

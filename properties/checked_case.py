@@ -35,7 +35,7 @@ def require(condition: object) -> None:
         raise NotApplicable
 
 
-@dataclass(kw_only=True)
+@dataclass
 class CheckedCase:
     kernel: Kernel
     observer: Observer
@@ -93,9 +93,8 @@ class CheckedCase:
 
     def right_for(self, problem: Problem, got: Got, when: str) -> Result | None:
         """Return a failure unless these are the right results of that other problem."""
-        problem = without_unused_backward(
-            dropout.with_keep(self.kernel, problem, self.observer), got
-        )
+        problem = dropout.with_keep(self.kernel, problem, self.observer)
+        problem = without_unused_backward(problem, got)
         return self._failure(problem, got, self.judge.expect(problem), when)
 
     def failure(self, kind: str, message: str, **details: Any) -> Result:

@@ -26,13 +26,7 @@ class Checks(NamedTuple):
     long_fields: Sequence[str] = ()  # a run makes each very long once; `draw` does so on request
 
 
-CHECKS = {
-    DEFAULT_OP: Checks(
-        check_case,
-        drawing.draw_case,
-        steps.SHRINKING,
-        steps.needs,
-        steps.probing,
-        sizes.LONG_FIELDS,
-    )
-}
+_ATTENTION = Checks(
+    check_case, drawing.draw_case, steps.SHRINKING, steps.needs, steps.probing, sizes.LONG_FIELDS
+)
+CHECKS = {DEFAULT_OP: _ATTENTION}

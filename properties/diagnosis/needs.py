@@ -40,14 +40,14 @@ def sentences(
             barest = kernel.changed(barest, removals(barest).get(name, {})) or barest
     lines = []
     if needed:
-        lines.append(f"It needs {_joined(needed, 'and')}: it passes without {_any(needed)}.")
+        which = {1: "that", 2: "either"}.get(len(needed), "any one of them")
+        lines.append(f"It needs {_joined(needed, 'and')}: it passes without {which}.")
     if len(spare) > 1 and is_a_pass(check(barest)):
         lines.append(f"It fails without any one of {_joined(spare, 'and')}, but not without all.")
         spare = []
     if found_as:
-        spare[:0] = (
-            x for x in removals(found_as) if x in features_of(found_as) - features_of(case)
-        )
+        shrunk_away = features_of(found_as) - features_of(case)
+        spare = [x for x in removals(found_as) if x in shrunk_away] + spare
     if spare:
         lines.append(f"It does not need {_joined(spare, 'or')}.")
     return [" ".join(lines)] if lines else []
@@ -55,7 +55,3 @@ def sentences(
 
 def _joined(names: list[str], word: str) -> str:
     return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-def _any(names: list[str]) -> str:
-    return "that" if len(names) == 1 else "either" if len(names) == 2 else "any one of them"

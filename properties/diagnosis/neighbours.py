@@ -19,6 +19,7 @@ from attncheck.properties.checked_case import CheckedCase, without_unused_backwa
 from attncheck.properties.readback import dropout
 from attncheck.properties.verdict.judge import Got, copied
 from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.base_case import Changes
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.errors import InputError, Unsupported
 from attncheck.reference.features import FEATURES, features_in
@@ -28,6 +29,7 @@ from attncheck.reference.problem import Problem
 _ROOMY_LENGTHS = ((37, 53), (53, 37), (45, 45))
 _MOST_NAMED = 2
 _IGNORED = "Implement it, or take it out of the signature so that it is not claimed."
+_Edit = Changes | Callable[[Case], Changes]  # for every case alike, or worked out from each
 
 
 @dataclass(frozen=True)
@@ -45,18 +47,13 @@ def sentences(checked: CheckedCase) -> list[str]:
     if all(_fits(checked, Neighbour(""), *each) for each in witnesses):
         return []
     witnesses.append((checked.problem, checked.got))
-    fitting = [
-        neighbour
-        for neighbour in (*_declarable(checked.kernel, checked.case), *_slips(checked))
-        if all(_fits(checked, neighbour, *each) for each in witnesses)
-    ]
+    neighbours = (*_declarable(checked.kernel, checked.case), *_slips(checked))
+    fitting = [x for x in neighbours if all(_fits(checked, x, *each) for each in witnesses)]
     fitting = [each for each in fitting if each.called] or fitting
     if len(fitting) > _MOST_NAMED:
         return []
-    return [
-        f"The results {'also ' * bool(n)}fit {each.fit}. {each.remedy}".strip()
-        for n, each in enumerate(fitting)
-    ]
+    fits = (f"{'also ' * bool(n)}fit {each.fit}. {each.remedy}" for n, each in enumerate(fitting))
+    return [f"The results {each}".strip() for each in fits]
 
 
 def _witnesses(checked: CheckedCase) -> Iterator[tuple[Problem, Got]]:
@@ -92,8 +89,9 @@ def _fits(checked: CheckedCase, neighbour: Neighbour, problem: Problem, got: Got
     return checked.judge.fits(without_unused_backward(problem, got), got)
 
 
-def _with(changes: Callable[[Case], dict[str, Any]], problem: Problem) -> Problem:
-    return dataclasses.replace(problem, case=problem.case.replace(**changes(problem.case)))
+def _with(changes: _Edit, problem: Problem) -> Problem:
+    fields = changes(problem.case) if callable(changes) else changes
+    return dataclasses.replace(problem, case=problem.case.replace(**fields))
 
 
 def _declare(declaration: str) -> str:
@@ -103,25 +101,21 @@ def _declare(declaration: str) -> str:
 def _declarable(kernel: Kernel, case: Case) -> Iterator[Neighbour]:
     if case.alignment_matters and "align" not in kernel.keywords:
         other = next(each for each in ALIGNMENTS if each != kernel.align)
-        instead = partial(_with, lambda _: {"align": other})
+        instead = partial(_with, {"align": other})
         yield Neighbour("the other alignment", _declare(f'align="{other}"'), instead)
     base, declared = ("2", "2") if kernel.lse_base == "e" else ("e", '"e"')
-    yield Neighbour(
-        f"an LSE in base {base}", _declare(f"lse_base={declared}"), called={"lse_base": base}
-    )
+    remedy = _declare(f"lse_base={declared}")
+    yield Neighbour(f"an LSE in base {base}", remedy, called={"lse_base": base})
     if case.gqa:
         heads = "head // group" if kernel.interleaved else "head % heads_kv"
-        yield Neighbour(
-            f"{'grouped' if kernel.interleaved else 'interleaved'} GQA heads, with KV head {heads}",
-            _declare("gqa=True" if kernel.interleaved else 'gqa="interleaved"'),
-            called={"interleaved": not kernel.interleaved},
-        )
+        order = "grouped" if kernel.interleaved else "interleaved"
+        fit = f"{order} GQA heads, with KV head {heads}"
+        remedy = _declare("gqa=True" if kernel.interleaved else 'gqa="interleaved"')
+        yield Neighbour(fit, remedy, called={"interleaved": not kernel.interleaved})
     if case.sink_logits:
-        yield Neighbour(
-            f"sink logits that are {'not ' * kernel.scaled_sinks}multiplied by the scale",
-            _declare(f"scaled_sinks={not kernel.scaled_sinks}"),
-            called={"scaled_sinks": not kernel.scaled_sinks},
-        )
+        fit = f"sink logits that are {'not ' * kernel.scaled_sinks}multiplied by the scale"
+        remedy = _declare(f"scaled_sinks={not kernel.scaled_sinks}")
+        yield Neighbour(fit, remedy, called={"scaled_sinks": not kernel.scaled_sinks})
     sides = [x for x in ("left", "right") if getattr(case, f"window_{x}") is not None]
     for side in [*sides, "both"] if len(sides) == 2 else sides:
         declared = side if kernel.exclusive_window == "none" else "both"
@@ -139,11 +133,11 @@ def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
     """Yield the mistakes that no declaration should excuse."""
     case, problem = checked.case, checked.problem
 
-    def of_case(fit: str, changes: Callable[[Case], dict[str, Any]], remedy: str = "") -> Neighbour:
+    def of_case(fit: str, changes: _Edit, remedy: str = "") -> Neighbour:
         return Neighbour(fit, remedy, partial(_with, changes))
 
     def ignored(keyword: str, **off: Any) -> Neighbour:
-        return of_case(f"a kernel that ignores {keyword}", lambda _: off, _IGNORED)
+        return of_case(f"a kernel that ignores {keyword}", off, _IGNORED)
 
     def wider(side: str, by: int, x: Case) -> dict[str, Any]:
         return {side: getattr(x, side) + by}
@@ -153,16 +147,12 @@ def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
             fit = f"a window that is one key too wide on the {side}"
             yield of_case(fit, partial(wider, name, 1), "Both of its bounds are inclusive.")
             remedy = f'Implement it, or declare @attncheck.kernel(accepts={{"{name}": None}}).'
-            off: dict[str, Any] = {name: None}
-            yield of_case(f"a window with no {side} bound", partial(_constant, off), remedy)
+            yield of_case(f"a window with no {side} bound", {name: None}, remedy)
     if case.window_left is not None or case.window_right is not None:
-        yield of_case(
-            "a right bound taken from the left one", lambda x: {"window_right": x.window_left}
-        )
-        yield of_case(
-            "a window whose sides are swapped",
-            lambda x: {"window_left": x.window_right, "window_right": x.window_left},
-        )
+        fit = "a right bound taken from the left one"
+        yield of_case(fit, lambda x: {"window_right": x.window_left})
+        fit = "a window whose sides are swapped"
+        yield of_case(fit, lambda x: {"window_left": x.window_right, "window_right": x.window_left})
     if case.window_left is not None and case.window_right is not None:
         yield ignored("window", window_left=None, window_right=None)
     features = features_in(problem)
@@ -170,7 +160,7 @@ def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
         yield ignored(name, **{name: DEFAULTS[name]})
     if case.alignment_matters and "align" in checked.kernel.keywords:
         yield ignored("align", align=next(each for each in ALIGNMENTS if each != case.align))
-    yield of_case("scores that are not scaled", lambda _: {"scale": 1.0})
+    yield of_case("scores that are not scaled", {"scale": 1.0})
     yield of_case("scores that are scaled twice", lambda x: {"scale": x.softmax_scale**2})
     for name in (x.tensor for x in features if x.tensor):
         yield Neighbour(f"a kernel that ignores {name}", _IGNORED, partial(_without, name))
@@ -179,13 +169,8 @@ def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
     if problem.mask is not None:
         yield Neighbour("an inverted mask", "True means visible.", _inverted)
     if problem.bias is not None and case.softmax_scale > 0:
-        yield Neighbour(
-            "a bias that is multiplied by the scale", "It is added after.", _scaled_bias
-        )
-
-
-def _constant(changes: dict[str, Any], _: Case) -> dict[str, Any]:
-    return changes
+        fit = "a bias that is multiplied by the scale"
+        yield Neighbour(fit, "It is added after.", _scaled_bias)
 
 
 def _without(name: str, problem: Problem) -> Problem:
@@ -199,12 +184,10 @@ def _unscaled(operand: str, problem: Problem) -> Problem:
 
 
 def _inverted(problem: Problem) -> Problem:
-    assert problem.mask is not None
-    return dataclasses.replace(problem, mask=~problem.mask)
+    return dataclasses.replace(problem, mask=~problem["mask"])
 
 
 def _scaled_bias(problem: Problem) -> Problem:
     """Return the problem with its bias scaled. dBias would be too, so it has no backward pass."""
-    assert problem.bias is not None
-    bias = problem.bias.double() * problem.case.softmax_scale
+    bias = problem["bias"].double() * problem.case.softmax_scale
     return dataclasses.replace(problem, bias=bias, dout=None)
