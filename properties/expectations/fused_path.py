@@ -114,11 +114,8 @@ def _sample(problem: Problem, rows: list[int], arithmetic: Arithmetic) -> dict[s
         dout, whole = torch.zeros_like(dout), dout
         dout[:, :, rows] = whole[:, :, rows]
     found = expect(dataclasses.replace(problem, case=case, dout=dout), arithmetic).tensors
-    return {
-        name: each.mapped(lambda tensor: tensor[:, :, rows])
-        for name, each in found.items()
-        if name in ("out", "lse", "dq")
-    }
+    by_query = (name for name in found if name in ("out", "lse", "dq"))
+    return {name: found[name].mapped(lambda tensor: tensor[:, :, rows]) for name in by_query}
 
 
 def _miniature(problem: Problem) -> Case:

@@ -56,9 +56,8 @@ class ExpectationSource:
     def quickest(self, problem: Problem, arithmetic: Arithmetic) -> Expectation:
         case, device = problem.case, self._device(problem)
         pays = case.scores >= LARGE and min(case.max_q, case.max_k) >= FEWEST_ROWS
-        wanted = self.options.path == "fused" or (
-            self.options.path == "auto" and device.type == "cuda" and pays
-        )
+        path = self.options.path
+        wanted = path == "fused" or (path == "auto" and device.type == "cuda" and pays)
         if not wanted or case.is_sampled:
             return self.plain(problem, arithmetic)
         lacking = (f"the fused path lacks {x.field}" for x in features_in(problem) if not x.fused)

@@ -11,12 +11,7 @@ from torch import Tensor
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Call
 from attncheck.properties.observer import Observer
-from attncheck.properties.readback.equal_scores import (
-    is_nonzero,
-    one_hot,
-    with_equal_scores,
-    with_values,
-)
+from attncheck.properties.readback import equal_scores
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.problem import Problem
 
@@ -34,12 +29,12 @@ def recover_keep(
     With equal scores and one-hot rows of V, each element of the output is one weight after
     dropout. A call reads `value_dim` keys.
     """
-    case, equal, parts = problem.case, with_equal_scores(problem), []
+    case, equal, parts = problem.case, equal_scores.with_equal_scores(problem), []
     for some in torch.arange(keys or case.max_k, device=problem.q.device).split(case.value_dim):
-        probe = with_values(equal, one_hot(some, case.max_k, case.value_dim))
-        call = Call(kernel, probe, observer)
+        code = equal_scores.one_hot(some, case.max_k, case.value_dim)
+        call = Call(kernel, equal_scores.with_values(equal, code), observer)
         call.reads_dropout = True
-        parts.append(is_nonzero(call.run(backward=False)["out"][..., : len(some)]))
+        parts.append(equal_scores.is_nonzero(call.run(backward=False)["out"][..., : len(some)]))
     return torch.cat(parts, 3)
 
 
@@ -65,9 +60,9 @@ def is_unlikely(dropped: ArrayLike, count: ArrayLike, p: float, slack: float) ->
 
 def rate_fault(problem: Problem) -> str | None:
     """Return why the mask cannot have come from `dropout_p`, or None if it can."""
-    assert problem.keep is not None
-    visible = Visibility(problem).visible(slice(None)).expand_as(problem.keep)
-    count, dropped = torch.stack([visible.sum(), (visible & ~problem.keep).sum()]).tolist()
+    keep = problem["keep"]
+    visible = Visibility(problem).visible(slice(None)).expand_as(keep)
+    count, dropped = torch.stack([visible.sum(), (visible & ~keep).sum()]).tolist()
     p = problem.case.dropout_p
     if not is_unlikely(dropped, count, p, RATE_STEP):
         return None

@@ -12,9 +12,8 @@ from attncheck.reference.problem import Problem
 
 def with_equal_scores(problem: Problem) -> Problem:
     """Return the problem with Q at 0, and nothing added to a score but a bias of -inf."""
-    changes: dict[str, Any] = {
-        x.tensor: x.with_equal_scores(problem[x.tensor]) for x in features_in(problem) if x.tensor
-    }
+    tensors = {x.tensor: x for x in features_in(problem) if x.tensor}
+    changes: dict[str, Any] = {x: y.with_equal_scores(problem[x]) for x, y in tensors.items()}
     q = stored_like(problem.q, torch.zeros(1, device=problem.q.device))
     descales = {name: torch.ones_like(each) for name, each in problem.descales.items()}
     return dataclasses.replace(problem, q=q, descales=descales, **changes)

@@ -16,13 +16,8 @@ import torch
 from torch import Tensor
 
 from attncheck.properties.checked_case import CheckedCase, require
-from attncheck.properties.readback.equal_scores import (
-    is_nonzero,
-    one_hot,
-    stored_like,
-    with_equal_scores,
-    with_values,
-)
+from attncheck.properties.readback import equal_scores
+from attncheck.properties.readback.equal_scores import is_nonzero, one_hot, stored_like, with_values
 from attncheck.properties.verdict import key_map
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.budget.roundings import Roundings
@@ -34,6 +29,7 @@ _SIZES = {"out": 64.0, "dq": 8.0, "dk": 1.0, "dv": 1.0}
 _LARGEST_GAIN = 2.0**11
 # What stands in place of a code's zeros, so that the budget does not take rows for copies.
 _DITHER = 2.0**-9
+_Place = tuple[int, int, Tensor, Tensor]  # a sequence, a head, and some queries and keys
 
 
 @dataclass(frozen=True)
@@ -63,14 +59,15 @@ class MaskReader:
         require(tensor in checked.got and (tensor == "out" or not case.shared_kv))
         changes: list[dict[str, object]] = [{"scale": None}, {} if dropout else {"dropout_p": 0}]
         # The codes of the backward pass differ from head to head.
-        require(
-            tensor == "out" or "broadcast" not in case.layout_do + case.layout_q * (tensor == "dk")
-        )
+        layouts = case.layout_do + case.layout_q * (tensor == "dk")
+        require(tensor == "out" or "broadcast" not in layouts)
         for each in changes:
             case = checked.kernel.changed(case, each) or case
         require(bool(case.dropout_p) == dropout and case.softmax_scale)
         self.case, self._noise = case, Noise(case.seed, checked.device)
-        self._equal = dataclasses.replace(with_equal_scores(checked.problem), case=case)
+        self._equal = dataclasses.replace(
+            equal_scores.with_equal_scores(checked.problem), case=case
+        )
         self.visibility = Visibility(self._equal)
         self.roundings = Roundings(checked.kernel.arithmetic, case)
         self.codes_keys = tensor in ("out", "dq")
@@ -114,14 +111,11 @@ class MaskReader:
         problem = dataclasses.replace(problem, k=k)
         if tensor == "out":
             return with_values(problem, code)
-        assert problem.dout is not None
         first_column = self._noise.positions(case.value_dim) == 0
         dout = self._gains * (code if tensor == "dv" else first_column)
-        return dataclasses.replace(
-            with_values(problem, self._pulls[:, None] * first_column),
-            q=stored_like(problem.q, code) if tensor == "dk" else problem.q,
-            dout=stored_like(problem.dout, dout),
-        )
+        q = stored_like(problem.q, code) if tensor == "dk" else problem.q
+        problem = with_values(problem, self._pulls[:, None] * first_column)
+        return dataclasses.replace(problem, q=q, dout=stored_like(problem["dout"], dout))
 
     def run(self, probe: Problem) -> Tensor:
         got = self.checked.call(probe).run(backward=self.tensor != "out")
@@ -130,7 +124,8 @@ class MaskReader:
 
     def read(self, batch: int, head: int, queries: Tensor, keys: Tensor) -> MaskReading | None:
         """Read the mask exactly, one position to a column. Return None if no mask fits."""
-        readings = self._readings(batch, head, queries, keys)
+        place = batch, head, queries, keys
+        readings = self._readings(place)
         everything = (self.case.batch, self.case.heads_q, len(queries), self.case.max_k)
         visible = self.visibility.visible(queries).expand(everything)[batch, head]
         each = self._reading_of_a_seen_key(batch, head, queries, visible)[:, keys]
@@ -148,8 +143,8 @@ class MaskReader:
         if twice.any() or (seen != visible).any():
             # What comes from a wrong column changes when the columns do, and what comes from
             # elsewhere is still there without a code.
-            flipped = self._readings(batch, head, queries, keys, flipped=True)
-            blank = self._readings(batch, head, queries, keys, size=0)
+            flipped = self._readings(place, flipped=True)
+            blank = self._readings(place, size=0)
             doubt = torch.maximum((flipped - readings).abs(), blank.abs())
             if not (doubt <= readings.abs().amax(1, True) / 4)[each != 0].all():
                 return None
@@ -161,18 +156,10 @@ class MaskReader:
             (key_map.TWICE, twice),
         ):
             marks[cells] = list(key_map.LEGEND).index(mark)
-        return MaskReading(batch, head, queries, keys, marks, strength)
+        return MaskReading(*place, marks, strength)
 
-    def _readings(
-        self,
-        batch: int,
-        head: int,
-        queries: Tensor,
-        keys: Tensor,
-        *,
-        flipped: bool = False,
-        size: int = 1,
-    ) -> Tensor:
+    def _readings(self, place: _Place, *, flipped: bool = False, size: int = 1) -> Tensor:
+        batch, head, queries, keys = place
         head_kv, member = divmod(head, self.case.group)
         coded, parts = keys if self.codes_keys else queries + member * self.case.max_q, []
         for some in coded.split(self.dim):
