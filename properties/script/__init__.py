@@ -8,9 +8,8 @@ from functools import partial
 from attncheck.properties.calling.call import Call
 from attncheck.properties.check import Setup
 from attncheck.properties.script import calls_text, kernel_text
-from attncheck.properties.script.calls_text import Step
 from attncheck.properties.script.data import Data
-from attncheck.properties.script.recording import Recording
+from attncheck.properties.script.recording import Pass, Recording
 from attncheck.properties.selection import TrialSelection
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
@@ -41,35 +40,30 @@ class Writer:
         v = f"k[..., : {case.value_dim}]" if case.shared_kv else "v"
         passes = [calls_text.PASSES.format(v=v), *[calls_text.BACKWARD] * ("backward(" in body)]
         function = "\n".join([data.helpers(), *passes, body])
-        return "\n".join(
-            [
-                FIRST_LINE,
-                *(f"# {x}".rstrip() for x in printable("\n".join(["", *self.notes])).splitlines()),
-                "",
-                source.code,
-                "",
-                f"def shows_the_failure(kernel, DATA, device={device.type!r}):",
-                "    import base64, zlib\n\n    import torch\n",
-                textwrap.indent(function, "    "),
-                "\n",
-                data.table().replace("DATA", "EXACT_INPUTS", 1),
-                '\nif __name__ == "__main__":',
-                f"    if shows_the_failure({source.name}, EXACT_INPUTS):",
-                f"        raise SystemExit({REPRODUCED!r})",
-                '    print("It did not fail.")\n',
-            ]
-        )
+        lines = [
+            FIRST_LINE,
+            *(f"# {x}".rstrip() for x in printable("\n".join(["", *self.notes])).splitlines()),
+            "",
+            source.code,
+            "",
+            f"def shows_the_failure(kernel, DATA, device={device.type!r}):",
+            "    import base64, zlib\n\n    import torch\n",
+            textwrap.indent(function, "    "),
+            "\n",
+            data.table().replace("DATA", "EXACT_INPUTS", 1),
+            '\nif __name__ == "__main__":',
+            f"    if shows_the_failure({source.name}, EXACT_INPUTS):",
+            f"        raise SystemExit({REPRODUCED!r})",
+            '    print("It did not fail.")\n',
+        ]
+        return "\n".join(lines)
 
 
 def _body(setup: Setup, case: Case, failure: Result, data: Data) -> Iterator[str]:
     kernel, device, recording = setup.kernel, setup.device, Recording(setup, case, failure)
 
-    def steps(*chosen: Call) -> list[Step]:
-        return [
-            Step(x.call, x.direction, calls_text.described(x.call, x.arguments, data), x.leaves)
-            for x in recording.passes
-            if x.call in chosen
-        ]
+    def steps(*chosen: Call) -> list[Pass]:
+        return [calls_text.described(x, data) for x in recording.passes if x.call in chosen]
 
     calls = list(dict.fromkeys(each.call for each in recording.passes))
     if failure.tensor == "dropout":

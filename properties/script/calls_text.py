@@ -1,9 +1,8 @@
 """The calls that a reproducer makes, and how it tells that they went wrong."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from attncheck.properties.calling.call import Call
 from attncheck.properties.readback.equal_scores import is_nonzero
 from attncheck.properties.script import reference_text
 from attncheck.properties.script.data import Data
+from attncheck.properties.script.recording import Pass
 from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
 from attncheck.reference.errors import InputError
 from attncheck.reference.tensors import GRADIENT_NAMES, RESULTS
@@ -51,43 +51,29 @@ for name, each in given.items():
         given[name] = earlier[name]"""
 
 
-@dataclass(frozen=True)
-class Step:
-    """One pass of a call, with its arguments as they were."""
-
-    call: Call
-    direction: str
-    arguments: dict[str, str]  # as expressions
-    leaves: tuple[str, ...]
-
-
-def described(call: Call, arguments: dict[str, Any], data: Data) -> dict[str, str]:
-    keys = call.translation.keys
+def described(step: Pass, data: Data) -> Pass:
+    """Return the pass with expressions for its arguments, as the functions below take it."""
+    keys = step.call.translation.keys
     pages = keys.page_count if keys.paged else None
-    return {
-        name: data.expression(name, each, pages if name in "kv" else None)
-        for name, each in arguments.items()
-        if each is not None or name not in ("v", "dout")
-    }
+    used = {x: y for x, y in step.arguments.items() if y is not None or x not in ("v", "dout")}
+    texts = {x: data.expression(x, y, pages if x in "kv" else None) for x, y in used.items()}
+    return dataclasses.replace(step, arguments=texts)
 
 
-def given(step: Step, name: str = "given") -> str:
-    return "\n".join(
-        [f"{name} = dict(", *(f"    {x}={y}," for x, y in step.arguments.items()), ")"]
-    )
+def given(step: Pass, name: str = "given") -> str:
+    lines = (f"    {x}={y}," for x, y in step.arguments.items())
+    return "\n".join([f"{name} = dict(", *lines, ")"])
 
 
-def running(step: Step, arguments: str, results: str) -> str:
+def running(step: Pass, arguments: str, results: str) -> str:
     if step.direction == "backward":
         return f"backward({results})"
     return f"{results} = forward({arguments}{f', {[*step.leaves]}' * bool(step.leaves)})"
 
 
-def making(steps: Sequence[Step], judged: Call, trial: str | None, device: str) -> Iterator[str]:
+def making(steps: Sequence[Pass], judged: Call, trial: str | None, device: str) -> Iterator[str]:
     """Yield the calls. The judged one has `given` and `results`; another may come between."""
-    names = {
-        x.call: ("given", "results") if x.call is judged else ("earlier", "other") for x in steps
-    }
+    names = {x.call: ("earlier", "other") for x in steps} | {judged: ("given", "results")}
     if trial == "graphs":
         yield from _in_a_graph(steps, judged)
         return
@@ -101,7 +87,7 @@ def making(steps: Sequence[Step], judged: Call, trial: str | None, device: str) 
         yield running(step, *names[step.call])
 
 
-def _in_a_graph(steps: Sequence[Step], judged: Call) -> Iterator[str]:
+def _in_a_graph(steps: Sequence[Pass], judged: Call) -> Iterator[str]:
     first = [each for each in steps if each.call is steps[0].call]
     passes = {x.direction: running(x, "earlier", "results") for x in first}.values()
     yield given(steps[0], "earlier")
@@ -163,7 +149,7 @@ def checking_form(call: Call) -> Iterator[str]:
     yield "return False"
 
 
-def checking_memory(steps: Sequence[Step]) -> Iterator[str]:
+def checking_memory(steps: Sequence[Pass]) -> Iterator[str]:
     yield given(steps[0])
     yield "memory = {name: x.untyped_storage() for name, x in given.items() if torch.is_tensor(x)}"
     yield "before = {name: each.tolist() for name, each in memory.items()}"
@@ -173,7 +159,7 @@ def checking_memory(steps: Sequence[Step]) -> Iterator[str]:
     yield "return bool(changed)"
 
 
-def checking_bits(steps: Sequence[Step], deterministic: str) -> Iterator[str]:
+def checking_bits(steps: Sequence[Pass], deterministic: str) -> Iterator[str]:
     gradients = [GRADIENT_NAMES[name] for name in steps[-1].leaves if len(steps) > 1]
     names = ["out", "lse", *gradients * (deterministic == "both")]
     yield given(steps[0])
@@ -186,7 +172,7 @@ def checking_bits(steps: Sequence[Step], deterministic: str) -> Iterator[str]:
     yield "return bool(differ)"
 
 
-def showing_dropout(steps: Sequence[Step], data: Data) -> Iterator[str]:
+def showing_dropout(steps: Sequence[Pass], data: Data) -> Iterator[str]:
     yield "# Q is 0 and V is one-hot, so an element of out is 0 where its weight is dropped."
     yield "same = True"
     for step in steps:

@@ -23,6 +23,8 @@ from attncheck.reference.tensors import DIFFERENTIABLE
 
 @dataclass(frozen=True)
 class Pass:
+    """One pass of a call."""
+
     call: Call
     direction: str
     arguments: dict[str, Any]  # as they were before the call
@@ -45,11 +47,9 @@ class Recording:
         recorded = setup._replace(observer=setup.observer._replace(on_pass=self._note))
         if not check.check_case(recorded, case, selection_of(failure.trial, failure.fits)).failed:
             raise InputError("the case did not fail again, so there is nothing to write")
-        self.passes = [  # a backward pass that the kernel declined would end the script
-            each
-            for each in self.passes
-            if each.direction == "forward" or "gradients" not in each.call.unchecked
-        ]
+        # A backward pass that the kernel declined would end the script.
+        declined = {x.call for x in self.passes if "gradients" in x.call.unchecked}
+        self.passes = [x for x in self.passes if x.direction == "forward" or x.call not in declined]
 
     def _note(self, call: Call, direction: str) -> None:
         earlier = next((each for each in self.passes if each.call is call), None)
