@@ -36,11 +36,7 @@ def text_of(kernel: Kernel) -> KernelText:
     place, _, name = (kernel.source or kernel.address).rpartition(":")
     if not place:  # a registered name
         place, name = kernel.function.__module__, kernel.function.__name__
-    if (
-        not place.endswith(".py")
-        and "." not in place
-        and not hasattr(sys.modules[place], "__path__")
-    ):
+    if "." not in place and not hasattr(sys.modules[place], "__path__"):
         place = inspect.getfile(sys.modules[place])
     if place.endswith(".py"):
         return _inlined(Path(place), name)
@@ -54,17 +50,11 @@ def _inlined(path: Path, name: str) -> KernelText:
         source = file.read()
     body = ast.parse(source).body
     imports = [node for node in body if _modules(node) & {"attncheck"}]
-    ours = {
-        (each.asname or each.name).partition(".")[0]
-        for node in imports
-        for each in getattr(node, "names", ())
-    }
+    aliases = (each for node in imports for each in getattr(node, "names", ()))
+    ours = {(each.asname or each.name).partition(".")[0] for each in aliases}
     is_adapter = path.parent == Path(adapters.__file__).parent
-    is_library = any(
-        text.startswith("attncheck.kernels")
-        for node in ast.walk(ast.parse(source))
-        for text in _paths(node)
-    )
+    paths = (text for node in ast.walk(ast.parse(source)) for text in _paths(node))
+    is_library = any(text.startswith("attncheck.kernels") for text in paths)
     kept = _needed([node for node in body if not _is_a_test(node, ours)], name.partition(".")[0])
     dropped: list[ast.stmt | ast.expr] = [node for node in body if node not in kept]
     for node in (x for each in kept for x in ast.walk(each) if isinstance(x, ast.FunctionDef)):
@@ -73,9 +63,8 @@ def _inlined(path: Path, name: str) -> KernelText:
         dropped += declarations
     imported = {module for node in kept for each in ast.walk(node) for module in _modules(each)}
     neighbours = not is_adapter and any(_is_beside(path, module) for module in imported)
-    is_used = any(_names(node) & ours for node in kept) or any(
-        "attncheck" in _modules(x) for node in kept for x in ast.walk(node) if x not in imports
-    )
+    inner = (_modules(x) for node in kept for x in ast.walk(node) if x not in imports)
+    is_used = any(_names(node) & ours for node in kept) or any("attncheck" in x for x in inner)
     dropped += imports * (not is_used)
 
     lines = source.split("\n")
@@ -115,9 +104,8 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _is_beside(path: Path, module: str) -> bool:
-    return any(path.with_name(x).exists() for x in (f"{module}.py", module)) or any(
-        path.parent.glob(f"{module}.*so")
-    )
+    is_source = any(path.with_name(x).exists() for x in (f"{module}.py", module))
+    return is_source or any(path.parent.glob(f"{module}.*so"))
 
 
 def _is_declaration(decorator: ast.expr, ours: set[str]) -> bool:

@@ -24,14 +24,11 @@ _POSITIONS = (
 def reference(kernel: Kernel, call: Call, tensor: str, data: Data) -> str:
     """Return code that defines `queries(x, b)`, `keys(x, b)` and `expected(b)` from `given`."""
     case, translation = call.problem.case, call.translation
-    parts = [
-        f"lengths_q, lengths_k = {_listed(case.lengths_q)}, {_listed(case.lengths_k)}",
-        _taking("queries", "lengths_q", translation.queries, call),
-        _taking("keys", "lengths_k", translation.keys, call),
-        "def expected(b):\n"
-        + textwrap.indent("\n".join(_steps(kernel, call, tensor, data)), "    "),
-    ]
-    return "\n\n".join(parts)
+    lengths = f"lengths_q, lengths_k = {_listed(case.lengths_q)}, {_listed(case.lengths_k)}"
+    queries = _taking("queries", "lengths_q", translation.queries, call)
+    keys = _taking("keys", "lengths_k", translation.keys, call)
+    body = textwrap.indent("\n".join(_steps(kernel, call, tensor, data)), "    ")
+    return "\n\n".join([lengths, queries, keys, f"def expected(b):\n{body}"])
 
 
 def taken(call: Call, tensor: str, of: str) -> str:
@@ -44,11 +41,8 @@ def taken(call: Call, tensor: str, of: str) -> str:
 
 
 def _listed(numbers: tuple[int, ...]) -> str:
-    return (
-        f"[{numbers[0]}] * {len(numbers)}"
-        if len({*numbers}) == 1 < len(numbers)
-        else f"{[*numbers]}"
-    )
+    is_uniform = len({*numbers}) == 1 < len(numbers)
+    return f"[{numbers[0]}] * {len(numbers)}" if is_uniform else f"{[*numbers]}"
 
 
 def _taking(name: str, lengths: str, storage: Storage, call: Call) -> str:
@@ -56,9 +50,8 @@ def _taking(name: str, lengths: str, storage: Storage, call: Call) -> str:
     turned = ".transpose(0, 1)" * (storage.head_axis > storage.token_axis)
     if storage.paged:
         lines.append(f"    pages = [x[page].double(){turned} for page in {_pages(call)}]")
-        lines.append(
-            f"    return torch.cat(pages or [x[0].double(){turned}], 1)[:, : {lengths}[b]]"
-        )
+        joined = f"torch.cat(pages or [x[0].double(){turned}], 1)"
+        lines.append(f"    return {joined}[:, : {lengths}[b]]")
     elif storage.flat:
         lines.append(f"    start = {storage.starts[:-1].tolist()}[b]")
         lines.append(f"    return x[start : start + {lengths}[b]].double(){turned}")
@@ -75,12 +68,8 @@ def _pages(call: Call) -> str:
 
 def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]:
     case, tensors = call.problem.case, call.tensors()
-    each_head = (
-        f".repeat({case.group}, 1, 1)"
-        if kernel.interleaved
-        else f".repeat_interleave({case.group}, 0)"
-    )
-    each_head *= case.gqa
+    repeat = ".repeat({}, 1, 1)" if kernel.interleaved else ".repeat_interleave({}, 0)"
+    each_head = repeat.format(case.group) * case.gqa
     for name in "qkv"[: 3 - case.shared_kv]:
         yield f'{name} = {"queries" if name == "q" else "keys"}(given["{name}"], b)'
         if f"{name}_descale" in tensors:
@@ -102,9 +91,8 @@ def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]
         yield f"sink = sink_logits[:, None, None]{scaled}"
         yield "scores = torch.cat([scores, sink.expand(-1, lengths_q[b], 1)], 2)"
     if tensor == "lse":
-        lse = "scores.logsumexp(2, keepdim=True)" + " / 0.6931471805599453" * (
-            kernel.lse_base == "2"
-        )
+        in_its_base = " / 0.6931471805599453" * (kernel.lse_base == "2")
+        lse = f"scores.logsumexp(2, keepdim=True){in_its_base}"
         if kernel.empty_lse is not None and not case.sink_logits:
             lse = f'({lse}).nan_to_num(neginf=float("{kernel.empty_lse}"))'
         yield f"return {lse}"
