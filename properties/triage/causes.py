@@ -39,11 +39,8 @@ def symptom(failure: Result) -> Symptom:
     place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
     # What a trial finds in memory is NaN in one case, and merely wrong in the next.
     kind = "wrong" if failure.trial and failure.kind == "nan" else failure.kind
-    return (
-        "empty row" if failure.in_empty_row and not failure.trial else kind,
-        place,
-        failure.broken,
-    )
+    is_empty = failure.in_empty_row and not failure.trial
+    return ("empty row" if is_empty else kind, place, failure.broken)
 
 
 def likely_arithmetics(causes: Sequence[Cause]) -> list[Arithmetic]:
@@ -54,10 +51,7 @@ class Causes:
     """The causes found in one kernel. `check` runs a case, to see if it fails like another."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        check: Callable[[BaseCase, Result], Result],
-        found: list[Cause],
+        self, kernel: Kernel, check: Callable[[BaseCase, Result], Result], found: list[Cause]
     ) -> None:
         self._kernel, self._check, self.found = kernel, check, found
 
@@ -90,9 +84,7 @@ class Causes:
         elif features_of(example.case) < features_of(cause.example.case):
             cause.example, cause.minimal = example, minimal
         cause.forms.append((symptom(example), features_of(example.case)))
-        self.found[:] = [
-            each for each in self.found if not (self._is_faint_echo(each) or self._is_blend(each))
-        ]
+        self.found[:] = [x for x in self.found if not (self._is_faint_echo(x) or self._is_blend(x))]
         return cause
 
     def _is_faint_echo(self, cause: Cause) -> bool:
@@ -116,13 +108,12 @@ class Causes:
             return True
         if failure.kind == "imprecise":
             return bool(cause.fits)
-        if symptom(failure)[0] not in ("wrong", "nan") and symptom(failure) == symptom(
-            cause.example
-        ):
+        seen = symptom(failure)
+        if seen[0] not in ("wrong", "nan") and seen == symptom(cause.example):
             return True
         for shown, needs in cause.forms:
             case = failure.case
-            if shown != symptom(failure) or not needs <= features_of(case):
+            if shown != seen or not needs <= features_of(case):
                 continue
             removals = CHECKS[self._kernel.op].removals
             for name in filter((features_of(case) - needs).__contains__, removals(case)):
@@ -141,11 +132,8 @@ def _echoes(cause: Cause, failure: Result) -> bool:
     example = cause.example
     if example.repeats in UNREPEATED:
         return False
-    has_its_features = any(
-        features_of(example.case) <= features_of(case)
-        for case in (failure.case, failure.variant)
-        if case
-    )
+    cases = filter(None, (failure.case, failure.variant))
+    has_its_features = any(features_of(example.case) <= features_of(case) for case in cases)
     if failure.kind == "imprecise":
         return example.kind == "wrong" and has_its_features
     if not failure.trial or example.trial or failure.tensor == "dropout":

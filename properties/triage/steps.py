@@ -88,15 +88,8 @@ def _plainer(kernel: Kernel, case: Case) -> Iterator[Changes]:
             yield {name: feature.plainest}
 
 
-SHRINKING = (
-    _fewer_sequences,
-    _fewer_heads,
-    _fewer_features,
-    _shorter,
-    _smaller_numbers,
-    _narrower,
-    _plainer,
-)
+_FEWER = (_fewer_sequences, _fewer_heads, _fewer_features)
+SHRINKING = (*_FEWER, _shorter, _smaller_numbers, _narrower, _plainer)
 
 
 def needs(case: Case) -> dict[str, Changes]:
@@ -112,13 +105,8 @@ def needs(case: Case) -> dict[str, Changes]:
 def probing(case: Case, generator: Random) -> list[Changes]:
     """Return changes that lengthen the sums, with which errors grow, or give other values."""
     queries, keys = (tuple(2 * n for n in each) for each in (case.lengths_q, case.lengths_k))
-    steps: list[Changes] = [
-        {"seq_q": queries},
-        {"seq_k": keys},
-        {"seq_q": queries, "seq_k": keys},
-        {"heads_q": 2 * case.heads_q},
-        {"values": generator.choice((*MODEL_VALUES, *EXTREME_VALUES))},
-        {"seed": generator.randrange(1000)},
-    ]
+    steps: list[Changes] = [{"seq_q": queries}, {"seq_k": keys}, {"seq_q": queries, "seq_k": keys}]
+    values, seed = generator.choice((*MODEL_VALUES, *EXTREME_VALUES)), generator.randrange(1000)
+    steps += [{"heads_q": 2 * case.heads_q}, {"values": values}, {"seed": seed}]
     generator.shuffle(steps)
     return steps
