@@ -11,13 +11,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.raised import is_from_a_call, result_of_raising
 from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial
 from attncheck.properties.expectations.memory import is_out_of_memory
-from attncheck.properties.selection import (
-    DRAWN_TRIALS,
-    TrialSelection,
-    members,
-    property_of,
-    read_names,
-)
+from attncheck.properties.selection import DRAWN_TRIALS, TrialSelection, members, read_names
 from attncheck.properties.trials import (
     independence,
     invariance,
@@ -32,15 +26,8 @@ from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported, about, unknown
 
 # `inputs` is not among them: it watches the call whose values are compared.
-TRIALS: dict[str, Trial] = {
-    **independence.TRIALS,
-    **readback.TRIALS,
-    **poison.TRIALS,
-    **invariance.TRIALS,
-    **views.TRIALS,
-    **state.TRIALS,
-    **offsets.TRIALS,
-}
+_MODULES = (independence, readback, poison, invariance, views, state, offsets)
+TRIALS: dict[str, Trial] = {name: x for module in _MODULES for name, x in module.TRIALS.items()}
 # The scores and elements that the trials of one case may go through, in some seconds.
 _WORK = {"cpu": 2**24, "cuda": 2**30}
 _WORTH_ALL_DRAWN = 32  # a drawn case that costs over this share of that gets one trial
@@ -73,9 +60,8 @@ def fitted(
     if selection.most is not None and selection.most >= len(TRIALS):
         selection = dataclasses.replace(selection, most=None)
     if selection.within:  # a drawn case, which is not worth another compilation
-        selection = dataclasses.replace(
-            selection, within=selection.within & kernel.configuration(case)
-        )
+        within = selection.within & kernel.configuration(case)
+        selection = dataclasses.replace(selection, within=within)
     if not (exempt := TrialSelection(names=exemptions(kernel))).names:
         return selection
     names = frozenset(x for x in (*TRIALS, "inputs") if selection.has(x) and not exempt.has(x))
@@ -100,13 +86,9 @@ def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> R
             done.append(name)
             left -= not always
             if failure and (failure.measurements or not compared.failed):
+                failure = dataclasses.replace(failure, case=checked.case, variant=checked.variant)
                 return dataclasses.replace(
-                    failure,
-                    case=checked.case,
-                    trials=tuple(done),
-                    trial=name,
-                    variant=checked.variant,
-                    unchecked=compared.unchecked,
+                    failure, trials=tuple(done), trial=name, unchecked=compared.unchecked
                 )
     finally:
         checked.begin(None)
@@ -137,6 +119,7 @@ def _make(checked: CheckedCase, name: str, trial: Trial) -> Result | None:
         if not is_from_a_call(error):
             raise
         failure = result_of_raising(checked.kernel.name, checked.case, error)
+        failure = dataclasses.replace(failure, trial=name)
         on = f", on {checked.variant}" if checked.variant else ""
-        when = f"That was in a further call for the {property_of(name)} property{on}."
+        when = f"That was in a further call for the {failure.broken} property{on}."
         return dataclasses.replace(failure, message=f"{failure.message}\n{when}")

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import fft
 from torch import Tensor
 
-from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial, require
+from attncheck.properties.checked_case import CheckedCase, Trial, require
 from attncheck.properties.readback import dropout
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.attention.masks import Visibility
@@ -54,11 +54,8 @@ def _rare(fates: Fates, p: float) -> NDArray[np.bool_]:
 
 
 def _evidence(dropped: int, count: int, p: float) -> str:
-    fate = "dropped" if p <= 0.5 else "kept"
-    return (
-        f"Of {count:,} weights whose counterpart is {fate}, {dropped / count:.0%} are dropped, "
-        f"at p={p}."
-    )
+    weights = f"{count:,} weights whose counterpart is {'dropped' if p <= 0.5 else 'kept'}"
+    return f"Of {weights}, {dropped / count:.0%} are dropped, at p={p}."
 
 
 def _go_together(dropped: ArrayLike, count: ArrayLike, p: float) -> NDArray[np.bool_]:
@@ -131,9 +128,8 @@ def _between_rows(fates: Fates, p: float) -> Iterator[str]:
 
 
 def _uneven(fates: Fates, p: float) -> Iterator[str]:
-    by_query, by_key = (
-        [each.sum(axis, np.int32, keepdims=True) for each in fates] for axis in (3, 2)
-    )
+    by_query = [each.sum(3, np.int32, keepdims=True) for each in fates]
+    by_key = [each.sum(2, np.int32, keepdims=True) for each in fates]
     for axis, name in enumerate(_AXES):
         width, rest = 1 if axis < 2 else _STRIPE, tuple({0, 1, 2, 3} - {axis})
         drops, counts = (
@@ -148,10 +144,8 @@ def _uneven(fates: Fates, p: float) -> Iterator[str]:
 
 
 def _independent(checked: CheckedCase) -> Result | None:
-    keep, p = checked.problem.keep, checked.case.dropout_p
-    if keep is None:
-        raise NotApplicable
-    fates = _fates(checked, keep)
+    require(checked.is_random)
+    fates, p = _fates(checked, checked.problem["keep"]), checked.case.dropout_p
     for find in (_along_axes, _between_rows, _along_diagonals, _between_planes, _uneven):
         if message := next(find(fates, p), None):
             return checked.failure("wrong", message, tensor="dropout")
@@ -160,10 +154,9 @@ def _independent(checked: CheckedCase) -> Result | None:
 
 def _reseeded(bit: int, checked: CheckedCase) -> Result | None:
     problem, case = checked.problem, checked.case
-    if problem.keep is None:
-        raise NotApplicable
+    require(checked.is_random)
     keys, other = min(case.max_k, case.value_dim), case.replace(seed=case.seed ^ (1 << bit))
-    first = _fates(checked, problem.keep[..., :keys])
+    first = _fates(checked, problem["keep"][..., :keys])
     reseeded = dataclasses.replace(problem, case=other)
     keep = dropout.recover_keep(checked.kernel, reseeded, checked.observer, keys)
     if evidence := _dependence(first, _fates(checked, keep), case.dropout_p):

@@ -4,7 +4,7 @@ Both results are held to the one expected value, so that each may round in its o
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,11 +52,8 @@ def _run_with_loud(checked: CheckedCase, keys: Tensor, factor: float) -> Got:
 
 
 def _only_where(checked: CheckedCase, got: Got, where: dict[str, Tensor]) -> Got:
-    return {
-        name: torch.where(chosen, got[name], checked.got[name])
-        for name, chosen in where.items()
-        if name in got and name in checked.got
-    }
+    names = (name for name in where if name in got and name in checked.got)
+    return {name: torch.where(where[name], got[name], checked.got[name]) for name in names}
 
 
 def _is_broadcast(case: Case, axis: str) -> bool:
@@ -172,16 +169,13 @@ def _halves(checked: CheckedCase) -> tuple[Problem, Problem]:
     """Split the keys. Causality hides none of the first half, and the second has the sink."""
     case = checked.case
     require("lse" in checked.got and not case.has_diagonal and not checked.is_random)
-    room = [
-        k - (q if case.causal else 1) for q, k in zip(case.lengths_q, case.lengths_k, strict=True)
-    ]
+    lengths = zip(case.lengths_q, case.lengths_k, strict=True)
+    room = [k - (q if case.causal else 1) for q, k in lengths]
     require(not (case.causal and case.align == "top_left"))
     step = case.page_size if case.fp8_scale == "page" else 1
     require((cut := min(*room, case.max_k // 2) // step * step) > 0)
-    return (
-        part(checked, ALL, ALL, slice(cut), {"causal": False, "sink_logits": False}),
-        part(checked, ALL, ALL, slice(cut, None), {}),
-    )
+    first = part(checked, ALL, ALL, slice(cut), {"causal": False, "sink_logits": False})
+    return first, part(checked, ALL, ALL, slice(cut, None), {})
 
 
 def _merge(checked: CheckedCase) -> Result | None:
@@ -196,10 +190,7 @@ def _merge(checked: CheckedCase) -> Result | None:
 
 
 def _merged(
-    checked: CheckedCase,
-    halves: tuple[Problem, Problem],
-    results: list[Got],
-    owns: list[Expectation],
+    checked: CheckedCase, halves: Sequence[Problem], results: list[Got], owns: list[Expectation]
 ) -> Result | None:
     whole = checked.expectation
     out, lse = (whole.tensors[name].value for name in ("out", "lse"))

@@ -107,9 +107,8 @@ def _stretch(along: str, bits: int, checked: CheckedCase, call: Call) -> str:
 def _raise_pages(bits: int, checked: CheckedCase, call: Call) -> str:
     """Put the pages at the end of a contiguous pool."""
     tensors = call.tensors()
-    require(
-        checked.case.paging != "none" and checked.kernel.choices.allows("layout_k", "contiguous")
-    )
+    require(checked.case.paging != "none")
+    require(checked.kernel.choices.allows("layout_k", "contiguous"))
     pools = {name: tensors[name] for name in "kv" if name in tensors}
     shift = _rounded_up(2**bits // max(x[0].numel() for x in pools.values()) + 1, _ALIGNMENT)
     by_page = [name for name in tensors if name.endswith("_page_descale")]

@@ -39,10 +39,8 @@ class Snapshot:
             own.fill_(False)
             if beside := int(differs.sum()):
                 distance = int(differs.int().argmax()) - tensor.storage_offset()
-                return (
-                    f"The kernel wrote beside its input {name}.\n"
-                    f"{count(beside, 'element')} changed, the first at offset {distance}."
-                )
+                changed = f"{count(beside, 'element')} changed, the first at offset {distance}"
+                return f"The kernel wrote beside its input {name}.\n{changed}."
         return None
 
 
@@ -73,11 +71,8 @@ def _blame_freed(checked: CheckedCase) -> Result | None:
     """Run a failed case again with NaN in unwritten memory, since garbage would not repeat."""
 
     def nans(got: Got) -> int:
-        expected = checked.expectation.tensors
-        judged = (
-            got[name].isnan() & x.sigma.isfinite() for name, x in expected.items() if name in got
-        )
-        return sum(int(each.sum()) for each in judged)
+        sigmas = {name: x.sigma for name, x in checked.expectation.tensors.items() if name in got}
+        return sum(int((got[name].isnan() & x.isfinite()).sum()) for name, x in sigmas.items())
 
     poisoned = _with_fresh_memory_of(checked, 0xFF)
     require((found := nans(poisoned)) and found > nans(_with_fresh_memory_of(checked, 0)))

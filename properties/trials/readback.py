@@ -65,11 +65,8 @@ def suspicions(reader: MaskReader) -> Iterator[tuple[Result, MaskReading]]:
         terms, one = positions[positions % reader.dim == column], positions.new_tensor([place])
         reads = [(head, one, some) for some in terms.split(max(reader.dim, _WINDOW[1]))]
         if not reader.codes_keys:
-            members = terms // case.max_q
-            reads = [
-                (head * case.group + x, terms[members == x] % case.max_q, one)
-                for x in members.unique().tolist()
-            ]
+            members, rows, first = terms // case.max_q, terms % case.max_q, head * case.group
+            reads = [(first + x, rows[members == x], one) for x in members.unique().tolist()]
         for head, queries, keys in (each for each in reads if len(terms)):
             if reading := reader.read(batch, head, queries, keys):
                 yield result, _widened(reader, reading)
@@ -88,24 +85,16 @@ def _widened(reader: MaskReader, reading: MaskReading) -> MaskReading:
     if wider and wider.wrong.any():
         return wider
     cell = slice(row, row + 1), slice(column, column + 1)
-    return dataclasses.replace(
-        reading,
-        queries=reading.queries[cell[0]],
-        keys=reading.keys[cell[1]],
-        marks=reading.marks[cell],
-    )
+    queries, keys = reading.queries[cell[0]], reading.keys[cell[1]]
+    return dataclasses.replace(reading, queries=queries, keys=keys, marks=reading.marks[cell])
 
 
 def _read_back(tensor: str, checked: CheckedCase) -> Result | None:
     reader = MaskReader(checked, tensor)
     for result, reading in suspicions(reader):
         if reading.wrong.any():
-            return dataclasses.replace(
-                result,
-                kind="wrong",
-                message=wording.sentence(reader, reading),
-                key_map=wording.picture(reader, reading),
-            )
+            message, picture = wording.sentence(reader, reading), wording.picture(reader, reading)
+            return dataclasses.replace(result, kind="wrong", message=message, key_map=picture)
     return None
 
 

@@ -38,11 +38,9 @@ def _repeat(checked: CheckedCase) -> Result | None:
             same |= ~checked.expectation.tensors[name].sigma.isfinite()
             if differing := int((~same).sum()):
                 largest = float((first.double() - again.double())[~same].abs().max())
-                return checked.failure(
-                    "nondeterministic",
-                    f"The same call gave other bits in {name}.\n"
-                    f"{count(differing, 'element')} differed, by up to {largest:.2g}.",
-                )
+                extent = f"{count(differing, 'element')} differed, by up to {largest:.2g}"
+                message = f"The same call gave other bits in {name}.\n{extent}."
+                return checked.failure("nondeterministic", message)
     return checked.unchanged(got, "in a second call with the same inputs")
 
 

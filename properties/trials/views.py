@@ -17,10 +17,8 @@ from attncheck.reference.tensors import GRADIENT_NAMES
 
 
 def _corner_of_a_larger_one(tensor: Tensor, filler: float) -> Tensor:
-    spare = 2 * ALIGNMENT
-    larger = tensor.new_full(
-        (*(n + 1 for n in tensor.shape[:-1]), tensor.shape[-1] + spare), filler
-    )
+    shape = (*(n + 1 for n in tensor.shape[:-1]), tensor.shape[-1] + 2 * ALIGNMENT)
+    larger = tensor.new_full(shape, filler)
     return larger[tuple(map(slice, tensor.shape))].copy_(tensor)
 
 
