@@ -32,8 +32,7 @@ class Judge:
     name: str
     arithmetic: Arithmetic
     empty_lse: float | None = None  # in natural log
-    #: Looser arithmetics to try first on a failure.
-    likely: Sequence[Arithmetic] = ()
+    likely: Sequence[Arithmetic] = ()  # looser arithmetics to try first on a failure
     source: ExpectationSource = field(default_factory=ExpectationSource)
 
     def expect(self, problem: Problem) -> Expectation:
@@ -52,14 +51,9 @@ class Judge:
 
     def verdict(self, problem: Problem, got: Got, expectation: Expectation) -> Result:
         """Return a pass, an uninformative pass, or a failure of the kind wrong or nan."""
-        found = measured(got, expectation, problem.case)
-        result = partial(
-            Result,
-            kernel=self.name,
-            case=problem.case,
-            measurements=found,
-            empty_rows=bool(expectation.empty_rows.any()),
-        )
+        case, found = problem.case, measured(got, expectation, problem.case)
+        empty = bool(expectation.empty_rows.any())
+        result = partial(Result, kernel=self.name, case=case, measurements=found, empty_rows=empty)
         if not (failing := [name for name, each in found.items() if not each.passed]):
             if "out" in found and not found["out"].informative:
                 message = "an all-zero output would have passed"

@@ -4,16 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attncheck.properties.verdict import measurement
 from attncheck.properties.verdict.error_sums import ErrorSums, error_sums, errors
-from attncheck.properties.verdict.measurement import (
-    HEAT_CELLS,
-    HEAT_LEVELS,
-    MEAN_LIMIT,
-    RMS_LIMIT,
-    WORST_LIMIT,
-    HeatMap,
-    Measurement,
-)
+from attncheck.properties.verdict.measurement import RMS_LIMIT, WORST_LIMIT, HeatMap, Measurement
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.expected import Expected
 from attncheck.reference.family import FAMILIES
@@ -23,10 +16,8 @@ from attncheck.reference.tensors import TensorSpec
 def measure_all(
     results: dict[str, tuple[Tensor, Expected]], case: BaseCase
 ) -> dict[str, Measurement]:
-    return {
-        name: _measurement(name, sums, results[name][1].value.shape, case)
-        for name, sums in zip(results, error_sums(list(results.values())), strict=True)
-    }
+    sums = zip(results, error_sums(list(results.values())), strict=True)
+    return {name: _measurement(name, x, results[name][1].value.shape, case) for name, x in sums}
 
 
 def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: BaseCase) -> Measurement:
@@ -34,7 +25,7 @@ def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: BaseCase) 
     independent = FAMILIES[case.schema.op].independent_errors
     slack = independent(case, name, int(sums.live_rows), shape[-1]) ** -0.5
     # LSE's sigma already adds its errors as if all had one sign, so its mean may use all of it.
-    least_mean_limit = RMS_LIMIT if name == "lse" else MEAN_LIMIT
+    least_mean_limit = RMS_LIMIT if name == "lse" else measurement.MEAN_LIMIT
     return Measurement(
         worst=sums.worst,
         rms=sums.z_norm / count**0.5,
@@ -62,8 +53,8 @@ def heat_map(spec: TensorSpec, got: Tensor, expected: Expected, worst: tuple[int
         z = z[..., 0]
     elif len(axes) == 1:
         z, axes = z[None], ("", *axes)
-    levels = torch.bucketize(z.contiguous(), z.new_tensor(HEAT_LEVELS)) + z.isinf()
-    size = [min(each, HEAT_CELLS) for each in z.shape]
+    levels = torch.bucketize(z.contiguous(), z.new_tensor(measurement.HEAT_LEVELS)) + z.isinf()
+    size = [min(each, measurement.HEAT_CELLS) for each in z.shape]
     cells = torch.nn.functional.adaptive_max_pool2d(levels.float()[None], size)[0].int().tolist()
     return HeatMap(
         place=", ".join(f"{axis} {n}" for axis, n in zip(spec.axes, place, strict=False)),

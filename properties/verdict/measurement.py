@@ -30,8 +30,7 @@ class Measurement:
     max_abs_error: float
     rms_abs_error: float
     max_abs_value: float  # of the expected tensor
-    #: An all-zero answer would have failed, so passing means something.
-    informative: bool
+    informative: bool  # an all-zero answer would have failed, so passing means something
     # The worst element:
     index: tuple[int, ...] = ()
     got: float = math.nan

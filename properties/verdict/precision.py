@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from attncheck.reference.arithmetic import Arithmetic
@@ -64,16 +65,15 @@ def _matters(declared: Arithmetic, case: Case, key: str) -> bool:
     return case.dtype != "fp32"
 
 
+def _steps(declared: Arithmetic, looser: Arithmetic) -> dict[str, Any]:
+    return {key: value for key, value in vars(looser).items() if value != getattr(declared, key)}
+
+
 def common(
     declared: Arithmetic, first: Sequence[Arithmetic], second: Sequence[Arithmetic]
 ) -> tuple[Arithmetic, ...]:
     """Return the arithmetics that fit two sets of cases, given those that fit each."""
-
-    def steps(looser: Arithmetic) -> dict[str, Any]:
-        return {
-            key: value for key, value in vars(looser).items() if value != getattr(declared, key)
-        }
-
+    steps = partial(_steps, declared)
     unions = [dataclasses.replace(one, **steps(other)) for one in first for other in second]
     fewest = min(len(steps(each)) for each in unions)
     return tuple(dict.fromkeys(each for each in unions if len(steps(each)) == fewest))
@@ -81,12 +81,8 @@ def common(
 
 def described(declared: Arithmetic, looser: Arithmetic) -> str:
     """Name the shortcuts that the looser arithmetic takes."""
-    taken = (
-        text
-        for (key, value), text in _SHORTCUTS.items()
-        if getattr(looser, key) == value != getattr(declared, key)
-    )
-    return " with ".join(taken)
+    taken = _steps(declared, looser).items()
+    return " with ".join(text for step, text in _SHORTCUTS.items() if step in taken)
 
 
 def advice(declared: Arithmetic, fits: Sequence[Arithmetic]) -> str:

@@ -121,10 +121,8 @@ def replay_command(failure: Result, address: str | None, device: str) -> str:
 def explain(name: str, axes: tuple[str, ...], measured: Measurement) -> str:
     """Say where a failing tensor is worst, what it holds there, and what was allowed."""
     place = ", ".join(f"{axis} {n}" for axis, n in zip(axes, measured.index, strict=False))
-    element = (
-        f"{place}: got {measured.got:.7g}, expected {measured.expected:.7g}, "
-        f"allowed ±{measured.allowed:.2g}"
-    )
+    values = f"got {measured.got:.7g}, expected {measured.expected:.7g}"
+    element = f"{place}: {values}, allowed ±{measured.allowed:.2g}"
     if math.isinf(measured.worst) or measured.worst > 1e6:
         return f"{name} at {element}"
     if measured.worst > WORST_LIMIT:
