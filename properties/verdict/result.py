@@ -39,43 +39,29 @@ class Result:
     #: pass, fail, known (a failure that adiffs entries cover), declined (by the kernel),
     #: uninformative (zeros would pass), or oom.
     status: str
-    #: For a failure: a key of KINDS.
-    kind: str | None = None
-    #: For a failure: the first tensor at fault, if there is one.
-    tensor: str | None = None
+    kind: str | None = None  # for a failure: a key of KINDS
+    tensor: str | None = None  # for a failure: the first tensor at fault, if there is one
     message: str = ""
     measurements: dict[str, Measurement] = field(default_factory=dict)
     #: Results that the case could have had and the kernel did not give, each with the reason.
     unchecked: dict[str, str] = field(default_factory=dict)
     #: For an imprecise result: the looser arithmetics that it fits, the tightest first.
     fits: tuple[Arithmetic, ...] = ()
-    #: The trials that were made after the comparison of values.
-    trials: tuple[str, ...] = ()
-    #: The one that failed. The measurements are then its own.
-    trial: str | None = None
-    #: The case that this trial gave the kernel, if it was another.
-    variant: BaseCase | None = None
-    #: Sentences on what is wrong, as far as further calls showed it.
-    diagnosis: tuple[str, ...] = ()
+    trials: tuple[str, ...] = ()  # the trials that were made after the comparison of values
+    trial: str | None = None  # the one that failed; the measurements are then its own
+    variant: BaseCase | None = None  # the case that this trial gave the kernel, if it was another
+    diagnosis: tuple[str, ...] = ()  # sentences on what is wrong, as far as further calls showed it
     key_map: KeyMap | None = None
-    #: Where the first tensor at fault is wrong.
-    heat_map: HeatMap | None = None
-    #: Some query of the case sees no key.
-    empty_rows: bool = False
-    #: The worst element is in a row that sees no key.
-    in_empty_row: bool = False
-    #: The results would be right under the other alignment.
-    misaligned: bool = False
-    #: The names of the adiffs entries that cover a known failure.
-    known: tuple[str, ...] = ()
-    #: One of them is a defect, and not a gap.
-    under_defect: bool = False
+    heat_map: HeatMap | None = None  # where the first tensor at fault is wrong
+    empty_rows: bool = False  # some query of the case sees no key
+    in_empty_row: bool = False  # the worst element is in a row that sees no key
+    misaligned: bool = False  # the results would be right under the other alignment
+    known: tuple[str, ...] = ()  # the names of the adiffs entries that cover a known failure
+    under_defect: bool = False  # one of them is a defect, and not a gap
     #: "fused" or "shared", if the values passed against an expectation that came that way.
     reference: str | None = None
-    #: Why the reference did not take its usual path or device.
-    fallback: str | None = None
-    #: For oom: whether the kernel or the harness ran out.
-    ran_out: str | None = None
+    fallback: str | None = None  # why the reference did not take its usual path or device
+    ran_out: str | None = None  # for oom: whether the kernel or the harness ran out
     #: What a fresh process showed of a failure: confirmed, flaky or order.
     repeats: str | None = None
     #: For the last two: cases that ran before it in its process, the earliest first.
