@@ -73,7 +73,7 @@ class ExpectationSource:
         return found
 
     def cached(self, problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
-        """Return a stored expectation, if any. Its writer ran a kernel, which may have harmed it."""
+        """Return any stored expectation. Its writer ran a kernel, which may have damaged it."""
         if self.options.cache and (found := self.options.cache.load(problem, arithmetic)):
             found.recompute_plain = partial(self.plain, problem, arithmetic)
             return found
