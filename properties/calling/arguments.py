@@ -34,13 +34,12 @@ class Translation:
     def arguments(self) -> dict[str, Any]:
         """Return the keywords that it names, with q, k, v and dout. V is None when K holds it."""
         problem, case, keywords = self._problem, self._case, self._keywords()
-        if (dout := problem.dout) is not None:
-            dout = self.queries.put(dout, case.layout_do, zero_gaps=True)
+        put, dout = self.queries.put, problem.dout
         return {
-            "q": self.queries.put(problem.q, case.layout_q),
+            "q": put(problem.q, case.layout_q),
             "k": self.keys.put(problem.k, case.layout_k),
             "v": None if case.shared_kv else self.keys.put(problem.v, case.layout_v),
-            "dout": dout,
+            "dout": None if dout is None else put(dout, case.layout_do, zero_gaps=True),
             **keywords,
         }
 
