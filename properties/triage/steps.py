@@ -9,6 +9,12 @@ from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.features import BY_FIELD, FEATURES, removals
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 
+# Shrinking resets these first, in this order, and then any other field that qualifies a feature.
+_QUALIFIERS = (
+    *("mask_dims", "bias_dims", "bias_dtype", "page_layout", "page_size"),
+    *("fp8_scale", "fp8_operands"),
+)
+
 
 def _below(size: int, least: int = 1) -> list[int]:
     """Return smaller sizes, the smallest first: powers of 2, their neighbours, and steps down."""
@@ -77,8 +83,8 @@ def _smaller_numbers(kernel: Kernel, case: Case) -> Iterator[Changes]:
 
 def _plainer(kernel: Kernel, case: Case) -> Iterator[Changes]:
     """Yield the defaults that are easiest to think about, though they take no feature away."""
-    qualifiers = (name for name in case.schema.qualifiers if name not in BY_FIELD)
-    yield from ({x: DEFAULTS[x]} for x in ("values", *qualifiers, "dtype", "seed") if case.uses(x))
+    names = dict.fromkeys(("values", *_QUALIFIERS, *case.schema.qualifiers, "dtype", "seed"))
+    yield from ({x: DEFAULTS[x]} for x in names if x not in BY_FIELD and case.uses(x))
     if not case.is_sampled:
         yield {"sample_rows": None}
     if case.window_right is not None:
