@@ -61,6 +61,9 @@ class Schema:
         self.numeric = {name for name in hints if kinds[name] & {int, float}} | {*counts}
         self.prefix = "" if self.op == DEFAULT_OP else f"op={self.op} "
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.case, "schema")  # a worker finds its own, since readers are closures
+
     def read(self, name: str, value: object) -> Any:
         """Return the canonical value of a field or trait, from text, Python or TOML."""
         try:
