@@ -8,13 +8,11 @@ from attncheck.reference.case import READERS
 from attncheck.reference.choices import Choices
 from attncheck.reference.features import BY_FIELD
 
-FIELDS = (
-    *(name for name in READERS if name not in ("seed", "values", "sample_rows")),
-    "group",
-    "gqa",
-)
-# The values that a feature takes while its presence is held fixed.
-WHEN_ON = {name: feature.when_on for name, feature in BY_FIELD.items() if feature.when_on}
+_NEVER_COMPILED_IN = ("seed", "values", "sample_rows")
+FIELDS = (*(name for name in READERS if name not in _NEVER_COMPILED_IN), "group", "gqa")
+# The values that a feature takes while its presence is held fixed. Messages list numbers first.
+_WHEN_ON = [(name, feature.when_on) for name, feature in BY_FIELD.items() if feature.when_on]
+WHEN_ON = dict(sorted(_WHEN_ON, key=lambda each: isinstance(each[1][0], str)))
 
 
 def like(case: BaseCase, fields: Iterable[str], features: Iterable[str]) -> Choices:

@@ -8,7 +8,7 @@ import torch
 
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, unknown
-from attncheck.reference.features import FEATURES
+from attncheck.reference.features import BY_FIELD, FEATURES
 
 # A keyword is of no use without one from each of its groups of companions.
 KEYWORDS = {name: needs for feature in FEATURES for name, needs in feature.keywords().items()}
@@ -51,10 +51,13 @@ def read_signature(function: Callable[..., Any]) -> tuple[frozenset[str], tuple[
 
 def expressible(named: frozenset[str]) -> Choices:
     """Return every case that can be told to a kernel with these keywords."""
-    return Choices({x: y for feature in FEATURES for x, y in feature.expressible(named).items()})
+    limits = {x: y for feature in FEATURES for x, y in feature.expressible(named).items()}
+    # Refusals and fitted cases follow this order, in which `ragged_q` comes just before FP8.
+    order = sorted(limits, key=lambda field: (field.startswith("fp8"), field == "ragged_q"))
+    return Choices({field: limits[field] for field in order})
 
 
 def claimed(named: frozenset[str]) -> Choices:
     """Return what those keywords claim unless the kernel says otherwise. Storage is never off."""
-    limits = {x: y for feature in FEATURES for x, y in feature.claimed(named).items()}
+    limits = {x: y for feature in BY_FIELD.values() for x, y in feature.claimed(named).items()}
     return expressible(named) | Choices(limits)
