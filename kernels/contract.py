@@ -1,27 +1,20 @@
 """A kernel: a function, with what it declares about itself."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 import torch
 
 from attncheck.kernels import configuration, keywords
+from attncheck.reference import fields
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import BaseCase, Changes
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, about, brief, unknown
-from attncheck.reference.fields import (
-    ALIGNMENTS,
-    LAYOUT_FIELDS,
-    LAYOUTS,
-    choice,
-    flag,
-    integer,
-    word,
-)
+from attncheck.reference.fields import Reader, choice, flag, integer, word
 from attncheck.reference.formats import DTYPES, FP8_FORMATS, format_name
 from attncheck.reference.tensors import DIFFERENTIABLE
 
@@ -30,8 +23,8 @@ AnyCase = TypeVar("AnyCase", bound=BaseCase)
 
 _STRIDES = {
     "contiguous": ("contiguous",),
-    "free": tuple(each for each in LAYOUTS if each not in ("unaligned", "column_major")),
-    "any": LAYOUTS,
+    "free": tuple(each for each in fields.LAYOUTS if each not in ("unaligned", "column_major")),
+    "any": fields.LAYOUTS,
 }
 
 
@@ -142,33 +135,49 @@ def kernel(
         return _declare(function, name, declarations)
 
 
-_DEFAULTS: dict[str, Any] = {
-    "dtypes": ("bf16", "fp16"),
-    "head_dims": (32, 64, 128),
-    "value_dims": None,
-    "layout": "bhsd",
-    "align": "bottom_right",
-    "exclusive_window": "none",
-    "gqa": True,
-    "scaled_sinks": False,
-    "unequal_lengths": True,
-    "strides": "free",
-    "accepts": {},
-    "gradients": None,
-    "lse_base": "e",
-    "empty_rows": True,
-    "empty_lse": None,
-    "arithmetic": Arithmetic(),
-    "deterministic": False,
-    "cuda_graphs": False,
-    "exempt": (),
-    "devices": ("cpu", "cuda"),
-    "cases_per_shape": 1,
-    "compiles_for": (),
-    "compiles_with": (),
-    "cases_per_configuration": 300,
-    "versions": {},
+def _arithmetic(value: object) -> Arithmetic:
+    if isinstance(value, Mapping):
+        return Arithmetic(**{word(key): each for key, each in value.items()})
+    if not isinstance(value, Arithmetic):
+        raise InputError(f"expected attncheck.Arithmetic(...), got {brief(value)}")
+    return value
+
+
+def _each(reader: Reader) -> Reader:
+    """Return a reader of one value or several, which gives a tuple."""
+    return lambda x: tuple(map(reader, [x] if isinstance(x, str | torch.dtype) else list(x)))
+
+
+# Each declaration's default and, if it alone makes the `Kernel` field of its name, its reader.
+_DECLARATIONS: dict[str, tuple[Any, Reader | None]] = {
+    "dtypes": (("bf16", "fp16"), None),
+    "head_dims": ((32, 64, 128), None),
+    "value_dims": (None, None),
+    "layout": ("bhsd", choice("bhsd", "bshd")),
+    "align": ("bottom_right", None),
+    "exclusive_window": ("none", choice("none", "left", "right", "both")),
+    "gqa": (True, None),
+    "scaled_sinks": (False, flag),
+    "unequal_lengths": (True, None),
+    "strides": ("free", None),
+    "accepts": ({}, None),
+    "gradients": (None, None),
+    "lse_base": ("e", choice("e", "2")),
+    "empty_rows": (True, flag),
+    "empty_lse": (None, lambda value: None if value is None else float(value)),
+    "arithmetic": (Arithmetic(), _arithmetic),
+    "deterministic": (False, choice("none", "forward", "both", on="both")),
+    "cuda_graphs": (False, flag),
+    "exempt": ((), _each(word)),
+    "devices": (("cpu", "cuda"), _each(choice("cpu", "cuda"))),
+    "cases_per_shape": (1, integer(1, 1000)),
+    "compiles_for": ((), _each(choice(*configuration.FIELDS))),
+    "compiles_with": ((), _each(choice(*configuration.WHEN_ON))),
+    "cases_per_configuration": (300, integer(1, 10**6)),
+    "versions": ({}, lambda given: {word(k): str(v) for k, v in dict(given).items()}),
 }
+_DEFAULTS = {key: default for key, (default, _) in _DECLARATIONS.items()}
+_READERS = {key: reader for key, (_, reader) in _DECLARATIONS.items() if reader}
 
 
 def _inherited(function: Any) -> Mapping[str, Any]:
@@ -182,29 +191,28 @@ def _inherited(function: Any) -> Mapping[str, Any]:
 def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Kernel:
     declared = _DEFAULTS | declarations
 
-    def read(key: str, reader: Callable[[Any], Any]) -> Any:
+    def read(key: str, reader: Reader) -> Any:
         try:
             return reader(declared[key])
         except (TypeError, ValueError) as error:
             raise InputError(f"{key}: {error}") from None
 
-    def each_of(*names: str) -> Callable[[Any], tuple[str, ...]]:
-        return lambda values: tuple(map(choice(*names), _listed(values)))
-
     named, unused = keywords.read_signature(function)
-    align = read("align", choice(*ALIGNMENTS))
+    align = read("align", choice(*fields.ALIGNMENTS))
     gradients = None
     if declared["gradients"] is not None:
-        gradients = read("gradients", each_of(*DIFFERENTIABLE[:3], *named & {*DIFFERENTIABLE}))
+        gradients = read(
+            "gradients", _each(choice(*DIFFERENTIABLE[:3], *named & {*DIFFERENTIABLE}))
+        )
 
     interleaved = word(declared["gqa"]) == "interleaved"
     declared["gqa"] = interleaved or declared["gqa"]
-    formats = read("dtypes", lambda values: [format_name(each) for each in _listed(values)])
+    formats = read("dtypes", _each(format_name))
     fp8 = [each for each in formats if each in FP8_FORMATS]
     limits: dict[str, Any] = {
         "dtype": [each for each in formats if each in DTYPES] or (["bf16"] if fp8 else []),
         "head_dim": declared["head_dims"],
-        **dict.fromkeys(LAYOUT_FIELDS, _STRIDES[read("strides", choice(*_STRIDES))]),
+        **dict.fromkeys(fields.LAYOUT_FIELDS, _STRIDES[read("strides", choice(*_STRIDES))]),
         **{trait: False for trait in ("gqa", "unequal_lengths") if not read(trait, flag)},
     }
     if fp8:
@@ -225,26 +233,11 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
         keywords=named,
         unused_parameters=unused,
         choices=choices,
-        layout=read("layout", choice("bhsd", "bshd")),
         align=align,
-        lse_base=read("lse_base", choice("e", "2")),
-        empty_lse=read("empty_lse", lambda value: None if value is None else float(value)),
-        empty_rows=read("empty_rows", flag),
         gradients=gradients,
-        arithmetic=read("arithmetic", _arithmetic),
-        devices=read("devices", each_of("cpu", "cuda")),
-        cases_per_shape=read("cases_per_shape", integer(1, 1000)),
-        compiles_for=read("compiles_for", each_of(*configuration.FIELDS)),
-        compiles_with=read("compiles_with", each_of(*configuration.WHEN_ON)),
-        cases_per_configuration=read("cases_per_configuration", integer(1, 10**6)),
         interleaved=interleaved,
-        exclusive_window=read("exclusive_window", choice("none", "left", "right", "both")),
-        scaled_sinks=read("scaled_sinks", flag),
-        deterministic=read("deterministic", choice("none", "forward", "both", on="both")),
-        cuda_graphs=read("cuda_graphs", flag),
-        exempt=read("exempt", lambda values: tuple(map(word, _listed(values)))),
-        versions=read("versions", lambda given: {word(k): str(v) for k, v in dict(given).items()}),
         declarations=declarations,
+        **{key: read(key, _READERS[key]) for key in Kernel.__annotations__ if key in _READERS},
     )
 
 
@@ -259,15 +252,3 @@ def _reject_inexpressible(choices: Choices, expressible: Choices) -> None:
     operands = choices.allowed.get("fp8_operands", ("kv",))
     if all("q" in each for each in operands) and not choices.allows("dtype", "bf16"):
         raise InputError("an FP8 q gives a bfloat16 output, so dtypes must include bfloat16")
-
-
-def _arithmetic(value: object) -> Arithmetic:
-    if isinstance(value, Mapping):
-        return Arithmetic(**{word(key): each for key, each in value.items()})
-    if not isinstance(value, Arithmetic):
-        raise InputError(f"expected attncheck.Arithmetic(...), got {brief(value)}")
-    return value
-
-
-def _listed(values: Any) -> Iterable[Any]:
-    return [values] if isinstance(values, str | torch.dtype) else list(values)
