@@ -61,8 +61,5 @@ class Earlier:
 
 def _trials(record: Record) -> Trials:
     """Return the trials to repeat, or None if the case stopped early and may now go further."""
-    return (
-        tuple(map(str, record.get("trials", ())))
-        if record["status"] == "pass" or "trial" in record
-        else None
-    )
+    is_whole = record["status"] == "pass" or "trial" in record
+    return tuple(map(str, record.get("trials", ()))) if is_whole else None

@@ -20,6 +20,11 @@ from attncheck.suites.files import write_whole
 
 RUN_VERSION = 1
 DEFAULT_PARENT = Path("attncheck-runs")
+# The fields of a result that follow its unit in a line, in their order there.
+_FIELDS = (
+    *("kind", "tensor", "message", "trials", "trial", "variant", "diagnosis", "key_map"),
+    *("reference", "fallback", "ran_out", "repeats", "before", "fits", "unchecked", "known"),
+)
 
 
 class RunFolder:
@@ -86,43 +91,26 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            raise OSError(
-                f"cannot write to {self.path}: {error.strerror}. The results so far are kept, and "
-                "--resume goes on from them"
-            ) from None
+            remedy = "The results so far are kept, and --resume goes on from them"
+            raise OSError(f"cannot write to {self.path}: {error.strerror}. {remedy}") from None
 
 
 def record_of(result: Result, *, unit: int | None = None, **place: Any) -> dict[str, Any]:
     """Return the result as a line of `results.jsonl`."""
+    given = {name: getattr(result, name) for name in _FIELDS}
     optional = {
-        "kind": result.kind,
-        "tensor": result.tensor,
-        "message": result.message,
-        "trials": list(result.trials),
-        "trial": result.trial,
+        **{name: list(x) if isinstance(x, tuple) else x for name, x in given.items()},
         "variant": result.variant and str(result.variant),
-        "diagnosis": list(result.diagnosis),
         "key_map": result.key_map and dataclasses.asdict(result.key_map),
-        "reference": result.reference,
-        "fallback": result.fallback,
-        "ran_out": result.ran_out,
-        "repeats": result.repeats,
-        "before": list(result.before),
         "fits": [each.departures() for each in result.fits],
-        "unchecked": result.unchecked,
-        "known": list(result.known),
         **place,
         "empty_rows": result.empty_rows,
         "heat_map": result.heat_map and dataclasses.asdict(result.heat_map),
         "measurements": {name: _stored(each) for name, each in result.measurements.items()},
     }
-    return {
-        "kernel": result.kernel,
-        "case": str(result.case),
-        "status": result.status,
-        **({} if unit is None else {"unit": unit}),
-        **{key: value for key, value in optional.items() if value},
-    }
+    record = {"kernel": result.kernel, "case": str(result.case), "status": result.status}
+    number = {} if unit is None else {"unit": unit}
+    return {**record, **number, **{key: value for key, value in optional.items() if value}}
 
 
 def _claim(path: Path, *, resume: bool) -> io.FileIO:
@@ -135,9 +123,8 @@ def _claim(path: Path, *, resume: bool) -> io.FileIO:
             raise FileExistsError
         file = io.FileIO(path / "results.jsonl", "a+" if resume else "x+")
     except FileExistsError:
-        raise InputError(
-            f"{path} already holds a run; choose another folder, or --resume it"
-        ) from None
+        remedy = "choose another folder, or --resume it"
+        raise InputError(f"{path} already holds a run; {remedy}") from None
     try:
         import fcntl
 

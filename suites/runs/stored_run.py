@@ -23,6 +23,7 @@ from attncheck.suites.runs.run_folder import RUN_VERSION
 Record = dict[str, Any]  # one line of results.jsonl
 
 _HEADER = {"architecture": str, "device": str, "versions": dict, "kernels": dict}
+_AS_STORED = ("kind", "tensor", "unchecked", "trial", "reference", "fallback", "ran_out", "repeats")
 
 
 @dataclass(eq=False)
@@ -123,9 +124,7 @@ def missing_shards(runs: Iterable[StoredRun]) -> Iterator[tuple[StoredRun, list[
     divided: dict[str, list[StoredRun]] = {}
     for run in runs:
         if run.header.get("shard"):
-            same = [
-                run.header.get(key) for key in ("architecture", "suite_digest", "seed", "cases")
-            ]
+            same = [*map(run.header.get, ("architecture", "suite_digest", "seed", "cases"))]
             same.append(run.header["versions"].get("hypothesis"))  # another draws other cases
             kernels = sorted(map(short_name, run.header["kernels"]))
             divided.setdefault(str([same, kernels, run.header["shard"][1]]), []).append(run)
@@ -178,29 +177,21 @@ def result_of(record: Record, case: BaseCase, *, failing_only: bool = False) -> 
         for name, stored in record.get("measurements", {}).items()
         if "index" in stored or not failing_only
     }
-    picture = record.get("heat_map")
     return Result(
         kernel=record["kernel"],
         case=case,
         status=status,
-        kind=record.get("kind"),
-        tensor=record.get("tensor"),
         message=str(record.get("message", "")),
         measurements=measurements,
-        unchecked=record.get("unchecked", {}),
         trials=tuple(record.get("trials", ())),
-        trial=record.get("trial"),
         variant=stored_case(record["variant"]) if "variant" in record else None,
         diagnosis=tuple(map(str, record.get("diagnosis", ()))),
         key_map=KeyMap(**record["key_map"]) if "key_map" in record else None,
-        reference=record.get("reference"),
-        fallback=record.get("fallback"),
-        ran_out=record.get("ran_out"),
-        repeats=record.get("repeats"),
         before=tuple(record.get("before", ())),
         fits=tuple(_arithmetic(tuple(each.items())) for each in record.get("fits", ())),
-        heat_map=HeatMap(**picture) if picture else None,
+        heat_map=HeatMap(**record["heat_map"]) if record.get("heat_map") else None,
         empty_rows=bool(record.get("empty_rows")),
+        **{key: record[key] for key in _AS_STORED if key in record},
     )
 
 
