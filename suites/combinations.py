@@ -14,9 +14,7 @@ def labels_of(case: BaseCase) -> set[str]:
 
 def possible_labels(choices: Choices) -> list[str]:
     def may_be_on(name: str) -> bool:
-        return any(
-            each != choices.schema.off[name] for each in choices.allowed.get(name, [...])[:2]
-        )
+        return any(x != choices.schema.off[name] for x in choices.allowed.get(name, [...])[:2])
 
     return sorted({label for name, label in choices.schema.labels.items() if may_be_on(name)})
 
@@ -47,11 +45,8 @@ class Combinations:
         ]
 
     def summary(self) -> dict[str, object]:
-        return {
-            "pairs": self.reached(2),
-            "triples": self.reached(3),
-            "not_reached": self.unreached(),
-        }
+        pairs, triples = self.reached(2), self.reached(3)
+        return {"pairs": pairs, "triples": triples, "not_reached": self.unreached()}
 
     def __str__(self) -> str:
         text = "{:,} of {:,} pairs of features".format(*self.reached(2))

@@ -65,9 +65,8 @@ class Stream:
         for _ in range(_STEERED_IN_A_PAGE if 0 < number < STEERED_PAGES else 0):
             if missing := sorted(self._combinations.missing):  # two at once, as far as they can be
                 wanted = {*generator.choice(missing), *generator.choice(missing)}
-                yield from plain(
-                    [x for x, label in choices.schema.labels.items() if label in wanted]
-                )
+                labels = choices.schema.labels
+                yield from plain([name for name in labels if labels[name] in wanted])
         long = self._checks.long_fields  # these are too costly to be drawn often by chance
         if number % 2 and number < 2 * len(long):
             yield from plain([long[number // 2]])
@@ -99,13 +98,8 @@ class Stream:
         self, generator: random.Random, choices: Choices, wanted: Sequence[str] = ()
     ) -> Iterator[BaseCase]:
         """Yield one case, unless its early choices leave a later field no value."""
-        pick = Picker(
-            generator.randrange,
-            choices,
-            self._suite.max_elements,
-            wanted,
-            self._suite.usual_elements,
-        )
+        most, usual = self._suite.max_elements, self._suite.usual_elements
+        pick = Picker(generator.randrange, choices, most, wanted, usual)
         with contextlib.suppress(InputError):
             if not choices.refusal(case := self._checks.draw(pick)):
                 yield case
@@ -114,9 +108,8 @@ class Stream:
 def require_possible(suite: Suite) -> None:
     """Raise `InputError` if the suite's own constraints contradict each other."""
     with about(f"{suite.name}: draw"):
-        _batch(
-            drawn(CHECKS[suite.draw.schema.op].draw, suite.draw, suite.max_elements), "0", size=10
-        )
+        draw = CHECKS[suite.draw.schema.op].draw
+        _batch(drawn(draw, suite.draw, suite.max_elements), "0", size=10)
 
 
 def mismatch(suite: Suite, kernel: Kernel) -> str | None:

@@ -33,9 +33,8 @@ class Shard:
     def parse(cls, text: str) -> "Shard":
         match = re.fullmatch(r"\s*(\d{1,5})\s*/\s*(\d{1,5})\s*", text)
         if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise InputError(
-                f"shard: expected I/N with I from 1 to N, as in 2/8, got {brief(text)}"
-            )
+            wanted = "I/N with I from 1 to N, as in 2/8"
+            raise InputError(f"shard: expected {wanted}, got {brief(text)}")
         return cls(int(match[1]), int(match[2]))
 
     def owns(self, turn: int) -> bool:
@@ -62,12 +61,9 @@ def units(
     for page, start in enumerate(range(first, end, size)):
         steered = page < STEERED_PAGES
         # Shards take turns by shape at first, so that a short run divides evenly, then by page.
-        numbers = {
-            number
-            for number in range(start, min(start + size, end))
-            if shard.owns(first + (number - first) // copies if steered else page)
-            and number not in done
-        }
+        on_page = range(start, min(start + size, end))
+        turns = {x: first + (x - first) // copies if steered else page for x in on_page}
+        numbers = {x for x, turn in turns.items() if shard.owns(turn) and x not in done}
         if numbers or steered:
             cases = stream.page(page)
             for number, case in zip(itertools.count(start), cases):

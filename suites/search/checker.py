@@ -139,7 +139,8 @@ class Checker:
                     start = failure if plain.case == failure.case else plain
                     start = self._variant_alone(runner, start) or start
                     example, minimal = self._shrunk(runner, causes, start)
-                    example = self._diagnosed(runner, example, start.case)
+                    if seconds := self.suite.shrink_time:
+                        example = explained(runner, example, time.monotonic() + seconds, start.case)
                     if example.case != failure.case or example.diagnosis:
                         store(example, shrunk=True)
                     cause = causes.add(example, minimal, start.fits)
@@ -168,12 +169,6 @@ class Checker:
             return None
         alone = self._check(runner, variant, selection_of(None, failure.fits))
         return dataclasses.replace(alone, repeats=failure.repeats) if alone.failed else None
-
-    def _diagnosed(self, runner: Runner, example: Result, found_as: BaseCase) -> Result:
-        if not self.suite.shrink_time:
-            return example
-        deadline = time.monotonic() + self.suite.shrink_time
-        return explained(runner, example, deadline, found_as)
 
     def _needs_confirming(self, failure: Result, cause: Cause | None) -> bool:
         """Return whether to repeat it: if its cause is new, or earlier calls may be to blame."""
@@ -208,11 +203,10 @@ class Checker:
         # Shrinking shared a process, and the smallest case must fail without one.
         runner.retire()
         again = self._again(runner, example.case, example)
-        if again.failed:
-            return dataclasses.replace(
-                again if example.kind in FATAL else example, repeats="confirmed"
-            ), minimal
-        return failure, False
+        if not again.failed:
+            return failure, False
+        shown = again if example.kind in FATAL else example
+        return dataclasses.replace(shown, repeats="confirmed"), minimal
 
     def _unrepeated_like(self, failure: Result) -> Cause | None:
         unsteady = (each for each in self.tally.causes if each.example.repeats in UNREPEATED)

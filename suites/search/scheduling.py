@@ -32,10 +32,9 @@ class Search:
 
     def run(self) -> None:
         tally = self.checker.tally
+        jobs = [partial(self._work, *each) for each in enumerate(self.runners)]
         try:
-            side_by_side(
-                [partial(self._work, *each) for each in enumerate(self.runners)], self.stop
-            )
+            side_by_side(jobs, self.stop)
         except Unavailable as error:
             tally.note, tally.cut_short = str(error), bool(tally.counts.total())
         except Poisoned:
@@ -53,9 +52,8 @@ class Search:
 
     def _work(self, number: int, runner: Runner) -> None:
         if self.folder:
-            runner.note = partial(
-                self.folder.note_launch, number, runner.kernel.name, str(runner.device)
-            )
+            name, device = runner.kernel.name, str(runner.device)
+            runner.note = partial(self.folder.note_launch, number, name, device)
         runner.start()
         while unit := self._next():
             self.checker.do(runner, unit, partial(self._store, number, unit))
@@ -82,20 +80,12 @@ class Search:
         return self.spent + time.monotonic() - self._began
 
     def _store(
-        self,
-        slot: int,
-        unit: Unit,
-        result: Result,
-        *,
-        shrunk: bool = False,
-        unconfirmed: bool = False,
+        self, slot: int, unit: Unit, result: Result, shrunk: bool = False, unconfirmed: bool = False
     ) -> None:
-        device, seconds = str(self.runners[slot].device), round(self._elapsed(), 2)
+        place = {"device": str(self.runners[slot].device), "seconds": round(self._elapsed(), 2)}
         with self._results:
             if self.folder:
-                record = record_of(
-                    result, unit=unit.number, shrunk=shrunk, device=device, seconds=seconds
-                )
+                record = record_of(result, unit=unit.number, shrunk=shrunk, **place)
                 if not unconfirmed:
                     self.folder.append(record)
                 if result.failed:

@@ -31,9 +31,8 @@ class Tally:
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
     properties: Counter[str] = field(default_factory=Counter)  # cases that each was tried on
     asked: Sequence[str] = ()  # properties that were chosen by name
-    known: dict[str, tuple[int, BaseCase]] = field(
-        default_factory=dict
-    )  # how many, and the smallest
+    #: For each entry: how many cases it covered, and the smallest.
+    known: dict[str, tuple[int, BaseCase]] = field(default_factory=dict)
     sound: int = 0  # cases that passed, or were within a known gap
     probes: int = 0  # cases that were tried near a limit, and did not fail
     load: float = 0.0  # the largest share of a limit that a passing case used

@@ -7,6 +7,7 @@ The figures are those of FlashAttention 2.8.4's and AOTriton 0.12b's tests.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -81,11 +82,8 @@ class Peer:
 
     def check_fault(self, setup: Setup, case: Case, selection: TrialSelection) -> Result:
         """Check a planted fault. It is not caught if the rule fails a sound kernel there too."""
-        result, sound = (
-            self.check_case(setup, case, selection),
-            setup._replace(kernel=tiled.attention),
-        )
-        case = self._with_its_inputs(setup.kernel, case)
+        result = self.check_case(setup, case, selection)
+        sound, case = setup._replace(kernel=tiled.attention), cast(Case, result.case)
         if result.kind == "wrong" and self.check_case(sound, case, selection).failed:
             return Result(kernel=setup.kernel.name, case=case, status="uninformative")
         return result
