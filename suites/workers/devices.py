@@ -25,9 +25,8 @@ def resolve(given: str | torch.device | None) -> torch.device:
         return available()[0]
     match = re.fullmatch(r"(cpu)(?::0)?|cuda(?::(\d{1,2}))?", str(given).strip().lower())
     if not match:
-        raise InputError(
-            f"unknown device {brief(given)}; write cpu, cuda, cuda:N or, for a run, all"
-        )
+        remedy = "write cpu, cuda, cuda:N or, for a run, all"
+        raise InputError(f"unknown device {brief(given)}; {remedy}")
     device = torch.device("cpu") if match[1] else torch.device("cuda", int(match[2] or 0))
     if device not in available():
         here = ", ".join(map(str, available()))
@@ -74,11 +73,9 @@ def versions(device: torch.device) -> dict[str, str]:
 
 
 def _driver() -> str | None:
-    file = Path(
-        "/sys/module/amdgpu/version" if torch.version.hip else "/proc/driver/nvidia/version"
-    )
+    file = "/sys/module/amdgpu/version" if torch.version.hip else "/proc/driver/nvidia/version"
     try:
-        match = re.search(r"\d+\.\d+(\.\d+)*", file.read_text())
+        match = re.search(r"\d+\.\d+(\.\d+)*", Path(file).read_text())
     except OSError:
         return None
     return match[0] if match else None

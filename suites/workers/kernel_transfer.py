@@ -41,9 +41,8 @@ def load(forms: Sequence[Form], device: torch.device) -> Kernel:
     """Load the kernel from the first form that serves. If none does, raise the first error."""
     first, *others = forms
     try:
-        return registry.resolve(
-            first if isinstance(first, str) else cloudpickle.loads(first), device
-        )
+        given = first if isinstance(first, str) else cloudpickle.loads(first)
+        return registry.resolve(given, device)
     except (InputError, ImportError):
         if others:
             with contextlib.suppress(InputError, ImportError):

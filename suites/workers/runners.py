@@ -1,13 +1,13 @@
 """Where cases run: in a supervised worker process, or in this one."""
 
 import contextlib
-import dataclasses
 import multiprocessing
 import os
 import signal
 import tempfile
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
@@ -80,7 +80,7 @@ class Worker:
 
         gpus = [x for x in dict.fromkeys((device, options.device)) if x and x.type == "cuda"]
         if options.device in gpus:
-            options = dataclasses.replace(options, device=torch.device("cuda", len(gpus) - 1))
+            options = replace(options, device=torch.device("cuda", len(gpus) - 1))
         self.kernel, self.device, self._timeouts = kernel, device, timeouts
         self.note: Callable[[BaseCase], None] = lambda _: None
         #: The cases that the last process has been sent, the latest last.
@@ -118,9 +118,8 @@ class Worker:
             problem = self._receive(live, None)
         except (EOFError, TimeoutError):
             how = exit_reports.described(self.retire(seconds=2))
-            raise Unavailable(
-                self._with_output(f"its worker {how} while it loaded the kernel")
-            ) from None
+            message = self._with_output(f"its worker {how} while it loaded the kernel")
+            raise Unavailable(message) from None
         if problem:
             self.retire()
             raise Unavailable(f"its worker could not load it: {problem}")
@@ -132,10 +131,8 @@ class Worker:
         limit = timeouts.limit(first_call=not self.history, hurried=self.hurried)
         result = self._attempt(case, selection, limit)
         if self._clock.fused and result.kind in FATAL and not self._job.options.obstacle:
-            options = dataclasses.replace(
-                self._job.options, obstacle="the fused path crashed or hung"
-            )
-            self._job = dataclasses.replace(self._job, options=options)
+            options = replace(self._job.options, obstacle="the fused path crashed or hung")
+            self._job = replace(self._job, options=options)
             return self.check(case, selection)
         if (took := self._clock.longest) > timeouts.timeout and not result.failed:
             result = self._attempt(case, selection, timeouts.timeout)
@@ -191,31 +188,28 @@ class Worker:
             self.retire(seconds=1)
             late = f"A call did not return in {self._timeouts.timeout:g} s."
             message = self._with_output(late if inside else "The worker stalled outside the call.")
-            return dataclasses.replace(
-                failure, kind="hang", message=message.replace(exit_reports.ABORTED, "")
-            )
+            return replace(failure, kind="hang", message=message.replace(exit_reports.ABORTED, ""))
         except EOFError:
             status, inside = self.retire(seconds=5), bool(self._clock.entered)
             failure = self._unanswered(case)
             if status == -signal.SIGKILL and exit_reports.kills_for_memory() > kills:
                 who = "kernel" if inside else "harness"
                 message = f"the {who} ran out of memory, and the system killed its worker"
-                return dataclasses.replace(failure, status="oom", ran_out=who, message=message)
-            when = (
-                "" if inside else " after the call" if self._clock.longest else " before the call"
-            )
+                return replace(failure, status="oom", ran_out=who, message=message)
+            side = "after" if self._clock.longest else "before"
+            when = "" if inside else f" {side} the call"
             message = self._with_output(f"The worker {exit_reports.described(status)}{when}.")
-            return dataclasses.replace(failure, kind="crash", message=message)
+            return replace(failure, kind="crash", message=message)
         except BaseException:  # or its late answer would be taken for the next case's
             self.retire()
             raise
         if self._clock.fused:  # it left the GPU unusable
-            result = dataclasses.replace(self._unanswered(case), kind="crash")
+            result = replace(self._unanswered(case), kind="crash")
         if not isinstance(result, Result):
             raise RuntimeError(f"in a worker, on {case}:\n{result}")
         if result.kind == "crash":
             self.retire()
-            return dataclasses.replace(result, message=self._with_output(result.message))
+            return replace(result, message=self._with_output(result.message))
         return result
 
     def _unanswered(self, case: BaseCase) -> Result:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import faulthandler
 import io
 import multiprocessing
@@ -13,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -72,19 +71,16 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
     _keep_freed_memory()
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(
-            _Log(each, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
-        )
-        for each in (1, 2)
-    )
+    as_text = partial(io.TextIOWrapper, encoding="utf-8", errors="backslashreplace")
+    logs = (_Log(each, "w", closefd=False) for each in (1, 2))
+    sys.stdout, sys.stderr = (as_text(each, write_through=True) for each in logs)
     faulthandler.enable()
     os.environ.clear()
     os.environ.update(job.environment)
     torch.set_num_threads(job.threads)
     device = torch.device(job.device)
     try:
-        kernel = dataclasses.replace(kernel_transfer.load(job.kernel, device), name=job.name)
+        kernel = replace(kernel_transfer.load(job.kernel, device), name=job.name)
         torch.zeros(1, device=device)  # a device that does not work is no case's fault
     except Exception as error:
         connection.send(f"{type(error).__name__}: {error}".removeprefix("InputError: "))
@@ -133,10 +129,8 @@ def check_with_faults(
             raise
         result = Result(kernel=kernel.name, case=kernel.adopt(case), status="fail")
     # Whichever call happened to come next raised some error of its own, which says less.
-    message = f"{fault}\nIt left the GPU unusable in its process."
-    return dataclasses.replace(
-        result, status="fail", kind="crash", tensor=None, measurements={}, message=message
-    )
+    text = f"{fault}\nIt left the GPU unusable in its process."
+    return replace(result, status="fail", kind="crash", tensor=None, measurements={}, message=text)
 
 
 def _announce(clock: Clock, trial: str | None, variant: BaseCase | None) -> None:
