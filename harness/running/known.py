@@ -1,6 +1,6 @@
 """The adiffs entries for this machine, applied while a run goes on."""
 
-import dataclasses
+from dataclasses import replace
 
 import torch
 
@@ -22,9 +22,8 @@ class KnownHere:
     def entries(self, kernel: Kernel) -> list[Entry]:
         if kernel.name not in self._by_kernel:
             versions = {**self._versions, **kernel.versions}
-            self._by_kernel[kernel.name] = [
-                x for x in self._all if x.applies(kernel.name, versions)
-            ]
+            entries = [x for x in self._all if x.applies(kernel.name, versions)]
+            self._by_kernel[kernel.name] = entries
         return self._by_kernel[kernel.name]
 
     def mark(self, kernel: Kernel, result: Result) -> Result:
@@ -32,6 +31,4 @@ class KnownHere:
         if not result.failed or not (ruling := rule(result, self.entries(kernel))).covered:
             return result
         names = tuple(entry.name for entry in ruling.entries)
-        return dataclasses.replace(
-            result, status="known", known=names, under_defect=ruling.has_defect
-        )
+        return replace(result, status="known", known=names, under_defect=ruling.has_defect)

@@ -67,17 +67,15 @@ class Plan:
         self.known = KnownHere(Adiffs(Path(request.adiffs) if request.adiffs else None), device)
         if request.like is not None and request.suite is not None:
             raise InputError("--like gives the cases, so leave out the suite")
-        self.earlier = (
-            None if request.like is None else Earlier(Path(request.like), architecture(device))
-        )
+        like = request.like
+        self.earlier = None if like is None else Earlier(Path(like), architecture(device))
         self.suite, self._most_fixed = self._settings(device)
         if self.suite.cases:
             stream.require_possible(self.suite)
         include, room = self.suite.include, self.reference.device or device
         if include and all(memory.shortage(x, room) for x in include):
-            raise InputError(
-                f"{self.suite.name}: {include[0]}: {memory.shortage(include[0], room)}"
-            )
+            first = include[0]
+            raise InputError(f"{self.suite.name}: {first}: {memory.shortage(first, room)}")
         given = request.kernels or (self.earlier.kernels() if self.earlier else ())
         kernels = [registry.resolve(x, device) for x in given or registry.defaults(device)]
         if not given and self.suite.cases:  # of the defaults, those that the suite is for
@@ -87,25 +85,17 @@ class Plan:
             trials.exemptions(kernel)
 
     def _settings(self, device: torch.device) -> tuple[Suite, int | None]:
-        request = self.request
+        request, is_gpu = self.request, device.type == "cuda"
         if self.earlier:
-            suite = Suite(
-                name=f"like {request.like}",
-                cases=0,
-                draw=Choices(),
-                timeout=self.earlier.timeout,
-                trials=DRAWN_TRIALS,
-            )
+            name, timeout = f"like {request.like}", self.earlier.timeout
+            suite = Suite(name=name, cases=0, draw=Choices(), timeout=timeout, trials=DRAWN_TRIALS)
         else:
-            suite = load(
-                "smoke" if request.suite is None else request.suite, gpu=device.type == "cuda"
-            )
+            suite = load("smoke" if request.suite is None else request.suite, gpu=is_gpu)
         most = _read("cases", request.cases, integer(0, 10**9), None)
         time = _read("time", request.time, read_seconds, None)
-        changes = {"timeout": _read("timeout", request.timeout, read_seconds, suite.timeout)}
-        changes["properties"] = _read(
-            "property", request.properties, trials.read_selection, suite.properties
-        )
+        timeout = _read("timeout", request.timeout, read_seconds, suite.timeout)
+        properties = _read("property", request.properties, trials.read_selection, suite.properties)
+        changes: dict[str, Any] = {"timeout": timeout, "properties": properties}
         draws = suite.cases or not (self.earlier or suite.include)
         if most is not None or time is not None:  # either one lifts the suite's other limit
             changes["time"] = math.inf if time is None else time
@@ -119,18 +109,16 @@ class Plan:
         fixed: Sequence[BaseCase] = [*earlier] or self.suite.include
         if self.suite.fit:
             fixed = list(dict.fromkeys(fitted(kernel, case) for case in self.suite.include))
-        found = units.units(
-            self.suite, kernel, fixed[: self._most_fixed], self.seed, self.shard, done
-        )
+        fixed = fixed[: self._most_fixed]
+        found = units.units(self.suite, kernel, fixed, self.seed, self.shard, done)
         return (dataclasses.replace(x, trials=earlier[x.case]) for x in found) if earlier else found
 
     def runners(self, kernel: Kernel, sharers: int = 1, cache: Path | None = None) -> list[Runner]:
         """Return the kernel's runners. `sharers` counts the processes that divide the CPU."""
         options, places = self.reference, [*self.devices] * self.workers
         if cache:
-            options = dataclasses.replace(
-                options, cache=ExpectationCache(cache, ROOM * self._is_followed_by_its_like(kernel))
-            )
+            room = ROOM * self._is_followed_by_its_like(kernel)
+            options = dataclasses.replace(options, cache=ExpectationCache(cache, room))
         if not self.workers:
             return [InProcess(kernel, self.devices[0], options)]
         timeouts = TimeoutPolicy(self.suite.timeout)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -41,10 +42,8 @@ def replay(
     show_output: Callable[[str], None] = lambda _: None,
 ) -> Report:
     """Check one case, in a worker if there is a timeout. The cases in `after` run first."""
-    earlier, case = (
-        [*map(parse_case, after)],
-        case if isinstance(case, BaseCase) else parse_case(case),
-    )
+    earlier = [*map(parse_case, after)]
+    case = case if isinstance(case, BaseCase) else parse_case(case)
     with about("property"):
         asked = () if properties is None else trials.read_selection(properties)
     if script:
@@ -57,10 +56,9 @@ def replay(
     trials.exemptions(found)
     runner: Runner = InProcess(found, chosen, options)
     if timeout is not None and processes.AVAILABLE:
-        runner = Worker(
-            found, chosen, TimeoutPolicy(timeout), torch.get_num_threads(), options=options
-        )
-    try:
+        threads = torch.get_num_threads()
+        runner = Worker(found, chosen, TimeoutPolicy(timeout), threads, options=options)
+    with closing(runner):
         for each in earlier:
             runner.check(each)
         result = runner.check(case, selection=TrialSelection(names=members(asked or ["all"])))
@@ -68,14 +66,11 @@ def replay(
             show_output(runner.output())
         if result.failed and not earlier:
             result = explained(runner, result, time.monotonic() + _DIAGNOSIS_SECONDS)
-    finally:
-        runner.close()
     if result.status == "oom":
         raise InputError(result.message)
     # Entries are named, but one case gets its plain verdict, so that it can be bisected.
-    entries = (
-        rule(result, KnownHere(Adiffs(), chosen).entries(found)).entries if result.failed else ()
-    )
+    known = KnownHere(Adiffs(), chosen).entries(found) if result.failed else []
+    entries = rule(result, known).entries if known else ()
     verdict = text.verdict(found, result, entries)
     if untried := unmet(asked, result.trials) if result.status == "pass" else []:
         verdict += f"\nNOT TESTED: {text.untried(found, untried[0])}."

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from attncheck.properties.script.kernel_text import text_of
 from attncheck.properties.selection import VALUES_ONLY
 from attncheck.properties.verdict.result import FATAL, Result
 from attncheck.reference.errors import InputError
+from attncheck.running.text import diagnosis
 from attncheck.suites import files
 from attncheck.suites.workers import devices, processes
 from attncheck.suites.workers.runners import Worker
@@ -46,11 +48,8 @@ def write(
     if failure.kind == "hang":
         return f"Wrote {path}. It was not run, since it should hang."
     is_ours = text_of(kernel).needs_attncheck
-    command = [
-        sys.executable,
-        *(() if is_ours else ("-c", _WITHOUT_ATTNCHECK)),
-        str(path.resolve()),
-    ]
+    flags = () if is_ours else ("-c", _WITHOUT_ATTNCHECK)
+    command = [sys.executable, *flags, str(path.resolve())]
     try:
         ran = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_LONGEST_RUN
@@ -67,24 +66,19 @@ def _written(
     kernel: Kernel, failure: Result, device: torch.device, timeout: float | None
 ) -> Result:
     versions = {**devices.versions(device), **kernel.versions}
-    libraries = ", ".join(
-        f"{x} {y}" for x, y in versions.items() if x not in ("attncheck", "hypothesis")
-    )
+    libraries = [f"{x} {y}" for x, y in versions.items() if x not in ("attncheck", "hypothesis")]
     notes = [
         f"{failure.title[0].upper()}{failure.title[1:]}: {failure.message}",
-        *failure.diagnosis,
-        *(failure.key_map.lines() if failure.key_map else ()),
+        *diagnosis(failure),
         f"Case: {failure.case}",
-        f"Seen on {devices.name(device)}, with {libraries}.",
+        f"Seen on {devices.name(device)}, with {', '.join(libraries)}.",
     ]
     check_case: CheckCase = script.Writer(failure, notes).check_case
     if timeout is None or not processes.AVAILABLE:
         return check_case(Setup(kernel, device), failure.case, VALUES_ONLY)
     worker = Worker(kernel, device, TimeoutPolicy(timeout), torch.get_num_threads(), check_case)
-    try:
+    with closing(worker):
         return worker.check(failure.case)
-    finally:
-        worker.close()
 
 
 def _has_reproduced(ran: subprocess.CompletedProcess[str], failure: Result) -> bool:
@@ -93,7 +87,6 @@ def _has_reproduced(ran: subprocess.CompletedProcess[str], failure: Result) -> b
     if failure.kind == "error":
         return failure.message.partition(":")[0].partition("\n")[0] in ran.stderr
     if failure.kind in FATAL:
-        return (
-            "Traceback" not in ran.stderr or "CUDA error" in ran.stderr or "HIP error" in ran.stderr
-        )
+        is_device_error = "CUDA error" in ran.stderr or "HIP error" in ran.stderr
+        return is_device_error or "Traceback" not in ran.stderr
     return script.REPRODUCED in ran.stderr

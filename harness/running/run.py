@@ -90,7 +90,7 @@ class Part:
             started, progress = time.monotonic(), self._progress[tally.kernel.name]
             on_progress(self, tally)
             try:
-                self._search_one(tally, progress, share, partial(on_progress, self, tally), cache)
+                self._search_one(tally, share, partial(on_progress, self, tally), cache)
             except Unavailable as error:
                 tally.note = str(error)
             if self._is_stopped:
@@ -109,26 +109,19 @@ class Part:
             self._search.stop()
 
     def _search_one(
-        self,
-        tally: Tally,
-        progress: Progress,
-        seconds: float,
-        on_progress: Callable[[], None],
-        cache: Path | None,
+        self, tally: Tally, seconds: float, on_progress: Callable[[], None], cache: Path | None
     ) -> None:
-        plan, kernel = self.plan, tally.kernel
+        plan, kernel, progress = self.plan, tally.kernel, self._progress[tally.kernel.name]
         remembered = Remembered(kernel, plan.suite)
 
         def on_result(unit: Unit, result: Result) -> None:
             if unit.number is None and result.status == "pass":
                 remembered.forget(unit.case)
 
-        retried = self._failed_before(tally, remembered)
+        retried = (Unit(None, case) for case in self._failed_before(tally, remembered))
         self._search = Search(
             checker=Checker(tally, plan.suite, partial(plan.known.mark, kernel), on_progress),
-            units=itertools.chain(
-                (Unit(None, x) for x in retried), plan.units(kernel, progress.done)
-            ),
+            units=itertools.chain(retried, plan.units(kernel, progress.done)),
             runners=plan.runners(kernel, cache=cache),
             folder=self.folder,
             seconds=seconds,
@@ -152,19 +145,11 @@ class Part:
             entries = (each for each in self.plan.known.entries(tally.kernel) if not each.shipped)
             examples = (parse_case(text) for each in entries for text in each.examples)
             cases = dict.fromkeys([*remembered.cases(), *filter(self.plan.suite.admits, examples)])
-            yield from (
-                case
-                for case in cases
-                if case not in done and not tally.kernel.choices.refusal(case)
-            )
+            yield from (x for x in cases if x not in done and not tally.kernel.choices.refusal(x))
 
     def known(self) -> list[tuple[Tally, Entry]]:
-        return [
-            (tally, entry)
-            for tally in self.tallies
-            for entry in self.plan.known.entries(tally.kernel)
-            if entry.name in tally.known
-        ]
+        pairs = ((x, entry) for x in self.tallies for entry in self.plan.known.entries(x.kernel))
+        return [(tally, entry) for tally, entry in pairs if entry.name in tally.known]
 
     def unaccepted(self) -> list[BaseCase]:
         return [tally.known[entry.name][1] for tally, entry in self.known() if entry.blocks]
@@ -237,9 +222,7 @@ class Run:
         return "\n\n".join(f"On {architecture(x.device)}:\n{x.summary()}" for x in self.parts)
 
     def report(self) -> Report:
-        found = [
-            (x, tally, cause) for x in self.parts for tally in x.tallies for cause in tally.causes
-        ]
+        found = [(part, x, y) for part in self.parts for x in part.tallies for y in x.causes]
         cases = [cause.example.case for _, _, cause in found]
         cases += [case for part in self.parts for case in part.unaccepted()]
         failures = [text.failure(tally.kernel, cause, part.device) for part, tally, cause in found]

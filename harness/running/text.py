@@ -29,7 +29,7 @@ def opening(plan: Plan) -> str:
 
 def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
     example = cause.example
-    lines = [example.message, *_diagnosis(example)]
+    lines = [example.message, *diagnosis(example)]
     if cause.fits:
         lines.append(precision.advice(kernel.arithmetic, cause.fits))
     if example.repeats in UNREPEATED:
@@ -42,7 +42,7 @@ def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
     return paragraph(f"FAIL {kernel.name}: {example.title}", lines)
 
 
-def _diagnosis(failure: Result) -> list[str]:
+def diagnosis(failure: Result) -> list[str]:
     return [*failure.diagnosis, *(failure.key_map.lines() if failure.key_map else ())]
 
 
@@ -72,11 +72,10 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
     headline = f"{result.status.upper()} {kernel.name}"
     if result.kind:
         headline += f": {result.title}"
-    lines = [f"Case: {result.case}", *filter(None, [result.message]), *_diagnosis(result)]
+    lines = [f"Case: {result.case}", *filter(None, [result.message]), *diagnosis(result)]
     if result.trials and not result.kind:
-        lines.append(
-            f"Properties that hold: {', '.join(dict.fromkeys(map(property_of, result.trials)))}."
-        )
+        held = dict.fromkeys(map(property_of, result.trials))
+        lines.append(f"Properties that hold: {', '.join(held)}.")
     lines += [f"Not checked: {name}; {reason}." for name, reason in result.unchecked.items()]
     if result.reference:
         lines.append(f"The reference was {result.reference}.")
@@ -92,30 +91,23 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
 
 def errors_table(measurements: Mapping[str, Measurement]) -> str:
     rows = [("tensor", "worst (limit)", "RMS (limit)", "mean (limit)", "largest error", "")]
-    rows += [
-        (
-            name,
-            f"{each.worst:.3g} ({WORST_LIMIT:g})",
-            f"{each.rms:.3g} ({each.rms_limit:.2f})",
-            f"{each.mean:+.2g} ({each.mean_limit:.2f})",
-            f"{each.max_abs_error:.2e}",
-            "FAIL" if not each.passed else "ok" if each.informative else "uninformative",
-        )
-        for name, each in measurements.items()
-    ]
+    for name, each in measurements.items():
+        worst = f"{each.worst:.3g} ({WORST_LIMIT:g})"
+        rms = f"{each.rms:.3g} ({each.rms_limit:.2f})"
+        mean = f"{each.mean:+.2g} ({each.mean_limit:.2f})"
+        mark = "FAIL" if not each.passed else "ok" if each.informative else "uninformative"
+        rows.append((name, worst, rms, mean, f"{each.max_abs_error:.2e}", mark))
     return f"Errors in sigmas, and the largest as a plain number:\n{table(rows)}"
 
 
 def summary(tallies: Sequence[Tally], unaccepted: int) -> str:
-    rows: list[tuple[str, ...]] = [
-        ("kernel", "tested", "failed", "known", "declined", "uninformative", "checked")
-    ]
+    rows = [["kernel", "tested", "failed", "known", "declined", "uninformative", "checked"]]
     notes = []
     for tally in tallies:
         others = (tally.counts[x] for x in ("fail", "known", "declined", "uninformative"))
         numbers = (f"{number:,}" for number in (tally.tested, *others))
         checked = " ".join(name for name in TENSORS if tally.tensors[name])
-        rows.append((tally.kernel.name, *numbers, checked or "nothing"))
+        rows.append([tally.kernel.name, *numbers, checked or "nothing"])
         notes += [f"{tally.kernel.name}: {each}" for each in _coverage(tally)] + caveats(tally)
     return "\n".join([table(rows), *notes, _conclusion(tallies, unaccepted)])
 
@@ -148,9 +140,8 @@ def caveats(tally: Tally) -> list[str]:
     for fallback, cases in tally.fallbacks.most_common():
         notes.append(f"in {count(cases, 'case')} the reference {fallback}")
     if tally.reasons and tally.reasons.total() >= tally.tested:
-        notes.append(
-            f"most cases were not run, chiefly because: {tally.reasons.most_common()[0][0]}"
-        )
+        chief, _ = tally.reasons.most_common()[0]
+        notes.append(f"most cases were not run, chiefly because: {chief}")
     for (name, reason), cases in tally.unchecked.most_common():
         if name != "lse" or tally.tensors["lse"]:  # having no LSE at all is ordinary
             notes.append(f"{name} not checked in {count(cases, 'case')}: {reason}")
@@ -174,7 +165,6 @@ def _conclusion(tallies: Sequence[Tally], unaccepted: int) -> str:
         return f"NOT TESTED: {', '.join(untested)}."
     load = max(tally.load for tally in tallies)
     known = sum(tally.counts["known"] for tally in tallies)
-    cases = count(tested - known, "case") + (
-        f", beside {count(known, 'known failure')}" if known else ""
-    )
+    beside = f", beside {count(known, 'known failure')}" if known else ""
+    cases = count(tested - known, "case") + beside
     return f"PASSED: {cases}; the closest used {load:.0%} of its limit."
