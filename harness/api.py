@@ -110,13 +110,8 @@ def as_tests(
         __tracebackhide__ = True
         attncheck_unit()
 
-    vars(test)["attncheck"] = {
-        "kernels": [kernel],
-        "suite": suite,
-        "cases": cases,
-        "seed": seed,
-        "properties": properties,
-    }
+    given = {"suite": suite, "cases": cases, "seed": seed, "properties": properties}
+    vars(test)["attncheck"] = {"kernels": [kernel], **given}
     return test
 
 

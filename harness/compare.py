@@ -1,6 +1,6 @@
 """Judging tensors that a kernel gave somewhere else: in a model, or in another language."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -83,13 +83,10 @@ def assert_attention_close(
         raise InputError(f"arithmetic must be an attncheck.Arithmetic, got {brief(arithmetic)}")
     if device is None:
         device = q.device if isinstance(q, Tensor) and q.is_cuda else "cpu"
+    arrays = {x: given[x] for x in TENSOR_NAMES if x in REQUIRED or given[x] is not None}
+    settings = {name: given[name] for name in SETTINGS}
     try:
-        report = compare(
-            {x: given[x] for x in TENSOR_NAMES if x in REQUIRED or given[x] is not None},
-            {name: given[name] for name in SETTINGS},
-            arithmetic or Arithmetic(),
-            devices.resolve(device),
-        )
+        report = compare(arrays, settings, arithmetic or Arithmetic(), devices.resolve(device))
     except (InputError, Unavailable) as error:
         raise InputError(str(error)) from None  # without this package's frames
     if not report.passed:
@@ -119,10 +116,8 @@ def compare(
             f"large for the memory of {device}; give fewer sequences or heads at a time"
         ) from None
 
-    lines = [
-        f"Read as: {_described(cast(Case, result.case), tensors)}",
-        *filter(None, [result.message]),
-    ]
+    read_as = _described(cast(Case, result.case), tensors)
+    lines = [f"Read as: {read_as}", *filter(None, [result.message])]
     if result.fits:
         matches = ", or ".join(precision.described(arithmetic, each) for each in result.fits)
         lines += [
@@ -145,16 +140,13 @@ def _headline(result: Result) -> str:
 
 
 def _described(case: Case, tensors: Mapping[str, Tensor]) -> str:
-    def items() -> Iterator[str]:
-        for name, value in case.written().items():
-            if name not in _NOT_SHOWN and (name != "align" or case.alignment_matters):
-                many = isinstance(value, tuple) and len(value) > 8
-                yield f"{name}={write_value((*value[:8], '...') if many else value)}"
-        for name in ("mask", "bias"):
-            if name in tensors:
-                yield f"{name}=({write_value(tuple(tensors[name].shape))})"
-
-    return " ".join(items())
+    items = []
+    for name, value in case.written().items():
+        if name not in _NOT_SHOWN and (name != "align" or case.alignment_matters):
+            many = isinstance(value, tuple) and len(value) > 8
+            items.append(f"{name}={write_value((*value[:8], '...') if many else value)}")
+    shapes = {name: tuple(tensors[name].shape) for name in ("mask", "bias") if name in tensors}
+    return " ".join([*items, *(f"{name}=({write_value(x)})" for name, x in shapes.items())])
 
 
 def _as_keyword(name: str, value: Any) -> str:

@@ -22,26 +22,10 @@ from attncheck.reference.features import BY_FIELD, drawing, sizes
 from attncheck.reference.features.storage.layouts import draw_layouts
 from attncheck.reference.picker import DEFAULT_MAX_ELEMENTS, Picker
 
-__all__ = [
-    "alibis",
-    "biases",
-    "cases",
-    "causal_masks",
-    "dropouts",
-    "fp8_caches",
-    "layouts",
-    "masks",
-    "paged_caches",
-    "scales",
-    "shapes",
-    "sink_logits",
-    "sink_tokens",
-    "softcaps",
-    "splits",
-    "values",
-    "varlens",
-    "windows",
-]
+__all__ = ["cases", "shapes"]
+__all__ += ["causal_masks", "masks", "sink_tokens", "windows"]
+__all__ += ["alibis", "biases", "dropouts", "scales", "sink_logits", "softcaps"]
+__all__ += ["fp8_caches", "layouts", "paged_caches", "splits", "values", "varlens"]
 
 Cases = SearchStrategy[Case]
 
@@ -151,7 +135,5 @@ def values(case: Case, **allowed: Any) -> Cases:
 
 def _unbroadcast(case: Case) -> Case:
     """Return the case without `broadcast_batch`, since varlen and paging have no batch axis."""
-    written = case.written().items()
-    return case.replace(
-        **{name: "contiguous" for name, each in written if each == "broadcast_batch"}
-    )
+    broadcast = [name for name, each in case.written().items() if each == "broadcast_batch"]
+    return case.replace(**dict.fromkeys(broadcast, "contiguous"))

@@ -1,8 +1,7 @@
 """The pytest plugin, where tests run: a suite's units as items, and each item's outcome."""
 
-import dataclasses
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +27,6 @@ _OPTIONS = ("cases", "seed", "timeout", "shard", "like", "adiffs", "properties",
 class _Test:
     """What one call of `as_tests` stands for."""
 
-    name: str
     plan: Plan
     checker: Checker
     about: dict[str, Any]  # what the controller needs to write the run folder
@@ -49,12 +47,9 @@ class Items:
         try:
             plan = Plan(request, [self._device()])
             (kernel,) = plan.kernels
-            if self._functions.setdefault(
-                kernel.name, kernel.function
-            ) is not kernel.function and not isinstance(arguments["kernels"][0], str):
-                kernel = dataclasses.replace(
-                    kernel, name=f"{kernel.name} in {name.rpartition(':')[2]}"
-                )
+            first = self._functions.setdefault(kernel.name, kernel.function)
+            if first is not kernel.function and not isinstance(arguments["kernels"][0], str):
+                kernel = replace(kernel, name=f"{kernel.name} in {name.rpartition(':')[2]}")
                 plan.kernels = [kernel]
             if plan.suite.cases > MOST_ITEMS * plan.shard.count:
                 raise InputError(f"pass cases= of at most {MOST_ITEMS:,} for {plan.suite.name}")
@@ -63,9 +58,8 @@ class Items:
         except (InputError, Unavailable) as error:
             return {"not-tested": (f"attncheck tested nothing: {error}", None)}
         checker = Checker(plan.tally(kernel), plan.suite, partial(plan.known.mark, kernel))
-        test = _Test(
-            name, plan, checker, {"test": name, "units": len(units), "header": plan.header()}
-        )
+        about = {"test": name, "units": len(units), "header": plan.header()}
+        test = _Test(plan, checker, about)
         return {f"{unit.number}-{str(unit.case).replace(' ', '-')}": (test, unit) for unit in units}
 
     def run(self, test: _Test | str, unit: Unit, sent: dict[str, Any]) -> None:
@@ -79,9 +73,8 @@ class Items:
         def store(result: Result, *, shrunk: bool = False, unconfirmed: bool = False) -> None:
             if unconfirmed:  # results leave only as the item ends
                 return
-            sent["records"].append(
-                record_of(result, unit=unit.number, shrunk=shrunk, device=str(device))
-            )
+            record = record_of(result, unit=unit.number, shrunk=shrunk, device=str(device))
+            sent["records"].append(record)
             if not shrunk:
                 results.append(result)
                 sent["accurate"] += is_accurate(result, under_defect=result.under_defect)
@@ -91,9 +84,8 @@ class Items:
         except Poisoned:
             cause = test.checker.tally.causes[-1]
         except (InputError, Unavailable) as error:
-            raise pytest.fail.Exception(
-                f"attncheck tested nothing: {error}", pytrace=False
-            ) from None
+            message = f"attncheck tested nothing: {error}"
+            raise pytest.fail.Exception(message, pytrace=False) from None
         result = results[-1]
         if cause:
             own = [] if cause.example.case == result.case else [text.verdict(kernel, result, ())]

@@ -70,10 +70,8 @@ class RunWriter:
             folder.header["kernels"] |= header["kernels"]
             folder.header["suite"] = " and ".join(suites)
             folder.write_header()
-        unit, failed = (
-            (sent["test"], sent["unit"]),
-            any(x["status"] == "fail" for x in sent["records"]),
-        )
+        unit = sent["test"], sent["unit"]
+        failed = any(x["status"] == "fail" for x in sent["records"])
         if unit in kernel.done and not failed:  # it was run again
             return
         kernel.accurate += sent["accurate"]
@@ -109,12 +107,8 @@ class RunWriter:
             summary = {}
             for name, kernel in kernels.items():
                 note = f"{kernel.left:,} of its cases have no result" if kernel.left else None
-                summary[name] = {
-                    **kernel.counts,
-                    "note": note,
-                    "cut_short": bool(note),
-                    **kernel.combinations.summary(),
-                }
+                ending = {"note": note, "cut_short": bool(note)}
+                summary[name] = {**kernel.counts, **ending, **kernel.combinations.summary()}
                 if note or len(kernel.combinations.labels) > 1:
                     self._lines.append(f"{name}: {note or f'reached {kernel.combinations}'}")
                 for untried in () if kernel.left else unmet(sorted(kernel.asked), kernel.trials):
