@@ -55,11 +55,8 @@ class Condition:
         if self.values is not None:
             values = ["none" if each is None else each for each in self.values]
             return values[0] if len(values) == 1 else values
-        parts = (
-            *(self.low, self.high, self.modulo),
-            self.remainder if self.modulo else None,
-            self.excluded and self.excluded.written(),
-        )
+        remainder, excluded = self.remainder if self.modulo else None, self.excluded
+        parts = self.low, self.high, self.modulo, remainder, excluded and excluded.written()
         return {key: part for key, part in zip(_KEYS, parts, strict=True) if part is not None}
 
     def __str__(self) -> str:
@@ -121,13 +118,9 @@ def _read(name: str, entry: object) -> Condition:
     if "remainder" in entry and "modulo" not in entry:
         raise InputError("remainder needs modulo")
     modulo = integer(2, 2**31)(entry["modulo"]) if "modulo" in entry else None
-    return Condition(
-        low=low,
-        high=high,
-        modulo=modulo,
-        remainder=integer(0, (modulo or 1) - 1)(entry.get("remainder", 0)),
-        excluded=_read(name, entry["not"]) if "not" in entry else None,
-    )
+    remainder = integer(0, (modulo or 1) - 1)(entry.get("remainder", 0))
+    excluded = _read(name, entry["not"]) if "not" in entry else None
+    return Condition(low=low, high=high, modulo=modulo, remainder=remainder, excluded=excluded)
 
 
 def _number(value: object) -> float:

@@ -133,9 +133,8 @@ class ResultTable:
         rows, numbers = self._measured[tensor]
         column = np.full(len(self.cases), math.nan)
         if rows:
-            column[np.frombuffer(rows, np.int64)] = np.frombuffer(numbers)[
-                _NUMBERS.index(name) :: len(_NUMBERS)
-            ]
+            figures = np.frombuffer(numbers).reshape(-1, len(_NUMBERS))
+            column[np.frombuffer(rows, np.int64)] = figures[:, _NUMBERS.index(name)]
         return column
 
     def checked(self, tensor: str) -> Rows:
@@ -184,9 +183,8 @@ class ResultTable:
         """Mark the results that had one of these properties or trials. With none named, all."""
         if not names:
             return np.ones(len(self.cases), bool)
-        made = set(
-            filter(TrialSelection(names=members(names)).has, {*itertools.chain(*self._trials)})
-        )
+        selection = TrialSelection(names=members(names))
+        made = set(filter(selection.has, {*itertools.chain(*self._trials)}))
         return np.array([not made.isdisjoint(each) for each in self._trials], bool)
 
     @cached_property

@@ -87,12 +87,8 @@ def is_gross(measured: Measurement) -> bool:
 
 
 def figures_of(measured: Measurement) -> dict[str, float]:
-    return {
-        "worst": measured.worst,
-        "rms": measured.rms,
-        "mean": abs(measured.mean),
-        "absolute": measured.max_abs_error,
-    }
+    in_sigmas = {"worst": measured.worst, "rms": measured.rms, "mean": abs(measured.mean)}
+    return in_sigmas | {"absolute": measured.max_abs_error}
 
 
 def is_within(measured: Measurement, gap: Mapping[str, float]) -> bool:
