@@ -69,12 +69,7 @@ def _format(value: object) -> str:
 _READERS: dict[str, Reader] = {
     "rounding": choice("nearest", "truncate"),
     "matmul": choice("ieee", "tf32", "tf32x3"),
-    "prescaled": flag,
-    "dequantised": flag,
-    "rounded_sum": flag,
-    "flush_subnormals": flag,
-    "fast_exp": flag,
-    "fast_tanh": flag,
+    **{each.name: flag for each in dataclasses.fields(Arithmetic) if each.type is bool},
     "fp8_accumulator_bits": integer(8, 23),
     "fp8_weight_scale": integer(1, 57344),
 }

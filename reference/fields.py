@@ -25,29 +25,14 @@ PAGINGS = ("none", "block_table", "csr")
 PAGE_LAYOUTS = ("nhd", "hnd")
 FP8_SCALES = ("tensor", "head", "page")
 LAYOUTS = (
-    "contiguous",
-    "transposed",
-    "sliced",
-    "offset",
-    "fused",
-    "broadcast_heads",
-    "broadcast_batch",
-    "unaligned",
-    "column_major",
+    *("contiguous", "transposed", "sliced", "offset", "fused"),
+    *("broadcast_heads", "broadcast_batch", "unaligned", "column_major"),
 )
 LAYOUT_FIELDS = ("layout_q", "layout_k", "layout_v", "layout_do")
 MODEL_VALUES = ("normal", "uniform", "peaked", "outliers", "offset", "first_key", "rising", "flat")
 EXTREME_VALUES = (
-    "negative",
-    "sunken",
-    "huge_equal",
-    "sharp",
-    "spikes",
-    "ties",
-    "signs",
-    "tiny",
-    "large",
-    "abyss",
+    *("negative", "sunken", "huge_equal", "sharp", "spikes"),
+    *("ties", "signs", "tiny", "large", "abyss"),
 )
 
 _YES = ("true", "yes", "on", "1")

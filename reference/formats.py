@@ -40,27 +40,20 @@ class Format:
         return values.clamp(-self.largest, self.largest).float().to(self.dtype)
 
 
-FORMATS = {
-    each.name: each
-    for each in (
-        Format("fp32", "float32", 23, -126, (2 - 2.0**-23) * 2.0**127),
-        Format("fp16", "float16", 10, -14, 65504.0),
-        Format("bf16", "bfloat16", 7, -126, (2 - 2.0**-7) * 2.0**127),
-        Format("e4m3fn", "float8_e4m3fn", 3, -6, 448.0),
-        Format("e4m3fnuz", "float8_e4m3fnuz", 3, -7, 240.0),
-        Format("e5m2", "float8_e5m2", 2, -14, 57344.0),
-    )
-}
+_FORMATS = (
+    Format("fp32", "float32", 23, -126, (2 - 2.0**-23) * 2.0**127),
+    Format("fp16", "float16", 10, -14, 65504.0),
+    Format("bf16", "bfloat16", 7, -126, (2 - 2.0**-7) * 2.0**127),
+    Format("e4m3fn", "float8_e4m3fn", 3, -6, 448.0),
+    Format("e4m3fnuz", "float8_e4m3fnuz", 3, -7, 240.0),
+    Format("e5m2", "float8_e5m2", 2, -14, 57344.0),
+)
+FORMATS = {each.name: each for each in _FORMATS}
 DTYPES = ("bf16", "fp16", "fp32")
 FP8_FORMATS = ("e4m3fn", "e4m3fnuz", "e5m2")
 
-_SPELLINGS = {
-    **{name: name for name in FORMATS},
-    **{each.torch_name: name for name, each in FORMATS.items()},
-    "float": "fp32",
-    "half": "fp16",
-    "e4m3": "e4m3fn",
-}
+_SPELLINGS = {spelling: x.name for x in _FORMATS for spelling in (x.name, x.torch_name)}
+_SPELLINGS |= {"float": "fp32", "half": "fp16", "e4m3": "e4m3fn"}
 
 
 def format_name(spelling: object) -> str:
