@@ -34,9 +34,7 @@ class Block(NamedTuple):
         matrix[self._index(matrix)] = part + term.sum_to_size(part.shape)
 
     def _index(self, matrix: Tensor) -> tuple[Positions, ...]:
-        rows, keys = (
-            x if size > 1 else EVERY for x, size in zip(self, matrix.shape[2:], strict=True)
-        )
+        rows, keys = (x if n > 1 else EVERY for x, n in zip(self, matrix.shape[2:], strict=True))
         if isinstance(rows, Tensor) and isinstance(keys, Tensor):
             rows = rows[:, None]
         return EVERY, EVERY, rows, keys

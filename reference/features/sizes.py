@@ -3,6 +3,7 @@
 import bisect
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 from attncheck.reference.base_case import Changes
 from attncheck.reference.case import Case
@@ -79,17 +80,9 @@ def draw_shape(pick: Picker) -> Case:
     turns = [sizes.draw_lengths, sizes.draw_heads, sizes.draw_batch]
     for draw in turns[::-1] if pick.chance(50) else turns:
         draw()
-    return Case(
-        dtype=pick.field("dtype", (*DTYPES, "bf16", "fp16")),
-        head_dim=head_dim,
-        value_dim=value_dim,
-        shared_kv=shared,
-        batch=sizes.now["batch"],
-        heads_q=sizes.now["heads_q"],
-        heads_kv=sizes.heads_kv,
-        seq_q=sizes.now["seq_q"],
-        seq_k=sizes.now["seq_k"],
-    )
+    dtype = pick.field("dtype", (*DTYPES, "bf16", "fp16"))
+    axes: dict[str, Any] = {**sizes.now, "heads_kv": sizes.heads_kv}
+    return Case(dtype=dtype, head_dim=head_dim, value_dim=value_dim, shared_kv=shared, **axes)
 
 
 def _with_room(pick: Picker, field: str, size: int) -> Picker:
@@ -140,16 +133,14 @@ def _dims(pick: Picker) -> tuple[int, int, bool]:
     if not dims:
         raise pick.impossible("head_dim")
     head_dim = pick.one_of(dims)
-    may_be_equal = pick.choices.allows("value_dim", head_dim) and not pick.must_be_on(
-        "unequal_dims"
-    )
-    if pick.wants("unequal_dims", 60 if shared else 15) or not may_be_equal:
+    must_differ = pick.must_be_on("unequal_dims") or not pick.choices.allows("value_dim", head_dim)
+    if pick.wants("unequal_dims", 60 if shared else 15) or must_differ:
         most = head_dim if pick.must_be_on("shared_kv") else MAX_AXIS
         if others := dim("value_dim", most, avoid=head_dim):
             mla = head_dim == 576 and 512 in others
             value_dim = 512 if mla and shared else pick.one_of(others)
             return head_dim, value_dim, shared and value_dim <= head_dim
-        if not may_be_equal:
+        if must_differ:
             raise pick.impossible("value_dim")
     return head_dim, head_dim, shared
 
@@ -171,26 +162,19 @@ class _Sizes:
         self._fixed: set[str] = set()
 
     def _head_pairs(self, gqa: bool) -> list[tuple[int, int]]:
-        pick = self._pick
+        pick, allows = self._pick, self._pick.choices.allows
         groups = (*_GROUPS, 1)
         if "group" in pick.choices.allowed:
             groups = (*pick.options("group", groups),)
         favoured = [(kv * group, kv) for kv in _COUNTS["heads_kv"] for group in groups]
-        pairs = [
-            (q, kv)
-            for q, kv in favoured
-            if pick.choices.allows("heads_q", q) and pick.choices.allows("heads_kv", kv)
-        ]
-        listed = any(
-            isinstance(pick.choices.allowed.get(x), tuple) for x in ("heads_q", "heads_kv")
-        )
-        if listed or not pairs:
+        pairs = [(q, kv) for q, kv in favoured if allows("heads_q", q) and allows("heads_kv", kv)]
+        given = map(pick.choices.allowed.get, ("heads_q", "heads_kv"))
+        if any(isinstance(each, tuple) for each in given) or not pairs:
             queries = pick.options("heads_q", [q for q, _ in favoured])
             keys = pick.options("heads_kv", [*_COUNTS["heads_kv"], *queries])
             queries += pick.choices.among("heads_q", (kv * n for kv in keys for n in groups))
             pairs = sorted({(q, kv) for q in queries for kv in keys if q % kv == 0})
-        pairs = [(q, kv) for q, kv in pairs if pick.choices.allows("gqa", q > kv)]
-        pairs = [(q, kv) for q, kv in pairs if pick.choices.allows("group", q // kv)]
+        pairs = [(q, kv) for q, kv in pairs if allows("gqa", q > kv) and allows("group", q // kv)]
         if not pairs:
             raise pick.impossible("heads_q")
         return [(q, kv) for q, kv in pairs if (q > kv) == gqa] or pairs
@@ -243,9 +227,8 @@ class _Sizes:
             size = length(pick, "seq_q", self._room(*free), least=now["seq_q"])
             shared = [size] if pick.choices.allows("seq_k", size) else []
             if not shared and self._equal:
-                shared = pick.options(
-                    "seq_k", [size], lambda n: n and pick.choices.allows("seq_q", n)
-                )
+                allows = pick.choices.allows
+                shared = pick.options("seq_k", [size], lambda n: n and allows("seq_q", n))
                 if not shared:
                     raise pick.impossible("seq_k")
             if shared:
@@ -253,9 +236,8 @@ class _Sizes:
                 return
         decodes = pick.chance(10)
         for field in free[::-1] if pick.chance(50) else free:
-            now[field] = length(
-                pick, field, 1 if decodes and field == "seq_q" else self._room(field)
-            )
+            most = 1 if decodes and field == "seq_q" else self._room(field)
+            now[field] = length(pick, field, most)
         if now["seq_q"] == now["seq_k"] and pick.must_be_on("unequal_lengths"):
             field = "seq_k" if len(_allowed(pick, "seq_k")) > 1 else "seq_q"
             others = [each for each in _allowed(pick, field)[:2] if each != now[field]]

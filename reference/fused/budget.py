@@ -12,17 +12,11 @@ from torch import Tensor
 
 from attncheck.reference.attention.grouped import fold_heads
 from attncheck.reference.attention.values import Attention
+from attncheck.reference.budget import roundings as constants
 from attncheck.reference.budget import totals
 from attncheck.reference.budget.duplicates import DuplicateRows
 from attncheck.reference.budget.products import SumFactors, dot_additions, sum_factors
-from attncheck.reference.budget.roundings import (
-    FAST_EXP,
-    FAST_TANH,
-    FP32,
-    SCORE_REACH,
-    TRUNCATED_STEP,
-    Roundings,
-)
+from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.fused import budget_kernels as kernels
 from attncheck.reference.fused.arguments import Costs, Errors
 from attncheck.reference.fused.launch import Launcher
@@ -74,7 +68,7 @@ class Budget:
         roundings, values, case, copies = self._roundings, self._values, self._case, self._copies
         accumulator, results = roundings.arithmetic.gradient_accumulator, values.results
         prescale = bool(roundings.prescaled and case.softmax_scale) * roundings.result.unit**2
-        self._set(lse=self._lse, log_lift=SCORE_REACH * (self._row_error + self._lse))
+        self._set(lse=self._lse, log_lift=constants.SCORE_REACH * (self._row_error + self._lse))
 
         factors = sum_factors(roundings, values.keys_seen, accumulator)
         (noise, drift, pulls, *mass), (keys,), loss = self._sweep("dq", factors, prescale, totals=1)
@@ -92,9 +86,8 @@ class Budget:
             self._set(query_copies=getattr(copies, alike))
             sums, _, loss = self._sweep(name, factors, more)
             noise, *rest = (fold_heads(x, case.group) if case.gqa else x for x in sums)
-            self.variances[name] = _variance(
-                noise, rest[:2], rest[2:], loss, results[name], factors
-            )
+            signed, mass = rest[:2], rest[2:]
+            self.variances[name] = _variance(noise, signed, mass, loss, results[name], factors)
         totals.add_last_roundings(roundings, self.variances, values.per_head)
 
         summed = self._bias_sums(results["dbias"]) if "dbias" in results else {}
@@ -110,12 +103,10 @@ class Budget:
         if dbias.shape[3] == 1:
             self._set(agreement=ones)
         else:
-            self._errors = self._errors._replace(
-                key_copies=torch.ones_like(self._errors.key_copies)
-            )
-        sums, _ = self._launcher.sweep(
-            kernels.bias_gradient, "dbias", *self._constants, self._errors, sums=4
-        )
+            single = torch.ones_like(self._errors.key_copies)
+            self._errors = self._errors._replace(key_copies=single)
+        arguments = *self._constants, self._errors
+        sums, _ = self._launcher.sweep(kernels.bias_gradient, "dbias", *arguments, sums=4)
         names = ("noise", "drift", "delta", "mass")
         return {f"dbias_{name}": _finite(each) for name, each in zip(names, sums, strict=True)}
 
@@ -131,9 +122,8 @@ class Budget:
         log_gain = (kernels.LOG_PEAK.value - log_peaks).clamp_max(kernels.LARGEST_LOG_GAIN.value)
         own = {"log_gain": log_gain, "squares": factors.squares + more_squares}
         repeats = self._case.heads_q // log_gain.shape[1]
-        errors = self._errors._replace(
-            **{name: launcher.per_row(x.repeat_interleave(repeats, 1)) for name, x in own.items()}
-        )
+        laid = {name: launcher.per_row(x.repeat_interleave(repeats, 1)) for name, x in own.items()}
+        errors = self._errors._replace(**laid)
         kernel: Any = kernels.forward if result == "out" else kernels.gradient
         count = 4 if self._case.dtype == "fp32" else 3
         found = launcher.sweep(kernel, result, *self._constants, errors, sums=count, totals=totals)
@@ -171,12 +161,12 @@ def _costs(roundings: Roundings) -> Costs:
         score_squares=2 * scale**2 * (operand**2 + prescale),
         score_value=operand**2 + alike * prescale + 2 * unit**2,
         dp_steps=dot_additions(roundings, case.value_dim),
-        own_steps=FP32 * (2 + TRUNCATED_STEP * own_steps),
+        own_steps=constants.FP32 * (2 + constants.TRUNCATED_STEP * own_steps),
         operand_unit=operand,
         score_unit=unit,
         narrow_unit=roundings.scores.is_narrow * unit,
-        tanh_unit=2 * unit + arithmetic.fast_tanh * FAST_TANH,
-        exp_unit=(arithmetic.fast_exp and case.dtype != "fp32") * FAST_EXP,
+        tanh_unit=2 * unit + arithmetic.fast_tanh * constants.FAST_TANH,
+        exp_unit=(arithmetic.fast_exp and case.dtype != "fp32") * constants.FAST_EXP,
         weight_unit=roundings.weight_unit,
         weight_normal=roundings.weights.normal,
         weight_tiny=roundings.weights.tiny,

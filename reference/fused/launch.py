@@ -50,9 +50,8 @@ class Launcher:
         )
         scales = Scales(case.softmax_scale, case.softcap or 1, 1 / case.keep_p)
         slopes = problem.alibi_slopes
-        self._extras = slopes is not None or any(
-            (sizes.mask_group, sizes.has_bias, sizes.has_cap, sizes.has_dropout)
-        )
+        extras = sizes.mask_group, sizes.has_bias, sizes.has_cap, sizes.has_dropout
+        self._extras = slopes is not None or any(extras)
         bias = None if problem.bias is None else problem.bias.float().contiguous()
         self._scales = self.table(scales, torch.float64)
         self._job = Job(
@@ -70,13 +69,9 @@ class Launcher:
 
     def for_budget(self, *, rounded_operands: bool) -> None:
         """Make later launches give the budget's float32 sums. Only 16-bit operands stay narrow."""
-        case, job = self._case, self._job
-        self._budget = {
-            "budget": True,
-            "rounded_operands": rounded_operands,
-            "fp32": case.dtype == "fp32",
-        }
-        if case.dtype != "fp32" and case.fp8 == "none":
+        case, job, is_fp32 = self._case, self._job, self._case.dtype == "fp32"
+        self._budget = {"budget": True, "rounded_operands": rounded_operands, "fp32": is_fp32}
+        if not is_fp32 and case.fp8 == "none":
             dtype = torch.float32 if INTERPRETED else self._attention.problem.q.dtype
             job = job._replace(**self._operands(dtype))
         self._job = job._replace(slopes=job.slopes.float(), scales=Scales(*self._scales.float()))

@@ -15,9 +15,8 @@ class Values:
 
     def __init__(self, attention: Attention, launcher: Launcher) -> None:
         self._attention, self._launcher = attention, launcher
-        (out,), (largest, total, self.keys_seen) = launcher.sweep(
-            value_kernels.forward, "out", totals=3
-        )
+        (out,), by_row = launcher.sweep(value_kernels.forward, "out", totals=3)
+        largest, total, self.keys_seen = by_row
         sink = torch.full_like(largest, -torch.inf)
         if (logits := attention.problem.sink_logits) is not None:
             sink = logits.double()[:, None, None].expand_as(largest)
