@@ -194,6 +194,10 @@ class Case(BaseCase):
         return float(self.head_dim**-0.5) if self.scale is None else self.scale
 
     @property
+    def has_dropout(self) -> bool:
+        return self.dropout_p > 0
+
+    @property
     def keep_p(self) -> float:
         """The chance that a weight is kept. Those that are kept are divided by it."""
         return 1 - self.dropout_p

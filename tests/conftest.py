@@ -23,7 +23,17 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)  # xdist supplies the parallelism
 
 
-@pytest.fixture(params=devices.available(), ids=str)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(x, marks=[pytest.mark.gpu] * (x.type == "cuda")) for x in devices.available()
+    ],
+    ids=str,
+)
 def device(request):
     return request.param
 

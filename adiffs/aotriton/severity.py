@@ -30,7 +30,7 @@ def size(case: Case, tensor: str) -> float:
         "dv": weight / 2,
         "dbias": dweight if case.causal else dweight / keys,
     }
-    return sizes[tensor] / (1 - case.dropout_p)
+    return sizes[tensor] / case.keep_p
 
 
 def sound_error(case: Case, tensor: str) -> float:

@@ -131,7 +131,7 @@ def _miniature(problem: Problem) -> Case:
 def with_some_keep(problem: Problem) -> Problem:
     """Return the problem with some dropout mask, if it needs one."""
     case = problem.case
-    if case.keep_p == 1:
+    if not case.has_dropout:
         return problem
     keep = Noise(0, problem.q.device).chance("keep", case.shape_of("bhqk"), case.keep_p)
     return dataclasses.replace(problem, keep=keep)

@@ -63,7 +63,7 @@ class Attention:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.case = problem, problem.case
-        if self.case.keep_p < 1 and problem.keep is None:
+        if self.case.has_dropout and problem.keep is None:
             raise ValueError("a case with dropout needs the keep mask")
         self.visibility = Visibility(problem)
         self._functions = [x for x in self.visibility.features if isinstance(x, ScoreFunction)]
@@ -108,7 +108,7 @@ class Attention:
         weights = log_weights.exp()
 
         dropout: Tensor | float = 1.0
-        if case.keep_p < 1:
+        if case.has_dropout:
             dropout = block.of(problem["keep"]).double() / case.keep_p
         return Rows(
             rows=rows,

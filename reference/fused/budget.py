@@ -80,7 +80,7 @@ class Budget:
         self.variances["dq"] = _variance(noise, signed, mass, loss, results["dq"], factors)
 
         factors = sum_factors(roundings, values.queries_seen, accumulator)
-        rounded_twice = (case.keep_p < 1) * 3 * roundings.weight_unit**2
+        rounded_twice = case.has_dropout * 3 * roundings.weight_unit**2
         self._set(delta=delta, agreement=copies.agreement)
         for name, alike, more in (("dv", "dout", rounded_twice), ("dk", "queries", prescale)):
             self._set(query_copies=getattr(copies, alike))

@@ -46,7 +46,7 @@ class Launcher:
             mask_group=mask_group,
             has_bias=problem.bias is not None,
             has_cap=case.softcap is not None,
-            has_dropout=case.dropout_p > 0,
+            has_dropout=case.has_dropout,
         )
         scales = Scales(case.softmax_scale, case.softcap or 1, 1 / case.keep_p)
         slopes = problem.alibi_slopes

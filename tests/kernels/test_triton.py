@@ -17,7 +17,6 @@ from attncheck.kernels.triton import attention, hardware
 from attncheck.suites.workers import devices
 
 DEVICE = devices.available()[0]
-on_a_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 # The interpreter's numpy warns of what a GPU does silently, such as -inf times 0 in a dead lane.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -209,7 +208,7 @@ def test_dims_past_the_limit_are_declined():
         attention(*[randn(1, 1, 1, 640)] * 3)
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("keywords", [{}, {"softcap": 9.0}])
 def test_gradients_repeat_bit_for_bit(keywords):
     tensors = randn(2, 8, 1000, 128), randn(2, 2, 1000, 128, seed=1), randn(2, 2, 1000, 128, seed=2)
@@ -217,7 +216,7 @@ def test_gradients_repeat_bit_for_bit(keywords):
     assert all(map(torch.equal, first, second))
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("keywords", [{}, {"softcap": 9.0}])
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_offsets_past_32_bits(axis, keywords):

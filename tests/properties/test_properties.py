@@ -246,7 +246,7 @@ def test_an_error_in_a_trial_is_the_kernels_and_a_refusal_is_not():
     assert (declined.status, declined.trials) == ("pass", ())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_cuda_graph_is_replayed_on_new_contents():
     kept = {}
 

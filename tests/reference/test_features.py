@@ -1,11 +1,15 @@
 """The features, the band and the tensors' descriptions agree with the case and the reference."""
 
+import dataclasses
+import pickle
+
 import pytest
 import torch
 from hypothesis import given
 from judging import CPU, problem_of
 
 from attncheck import Arithmetic, Case, strategies
+from attncheck.kernels import tiled
 from attncheck.kernels.keywords import KEYWORDS
 from attncheck.properties.expectations.source import ExpectationSource, ReferenceOptions
 from attncheck.reference.attention.masks import Visibility
@@ -80,3 +84,14 @@ def test_a_feature_that_the_fused_path_lacks_takes_the_plain_one(monkeypatch):
     monkeypatch.setattr(feature, "fused", False)
     assert source.quickest(problem, Arithmetic()).recompute_plain is None
     assert source.fallback == "took the plain path, since the fused path lacks alibi"
+
+
+def test_dropout_too_rare_to_change_the_keep_probability_still_applies_its_mask():
+    problem = problem_of(Case(seq_q=3, seq_k=3, dropout_p=1e-20))
+    dropped = dataclasses.replace(problem, keep=torch.zeros(problem.case.shape_of("bhqk")).bool())
+    assert not expect(dropped, Arithmetic()).tensors["out"].value.any()
+
+
+def test_a_kernels_choices_reach_another_process_whole():
+    choices = tiled.attention.choices
+    assert pickle.loads(pickle.dumps(choices)) == choices

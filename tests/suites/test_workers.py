@@ -157,7 +157,7 @@ def test_workers_are_long_lived_and_in_process_has_none(run, tmp_path):
     }
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_device_side_assert_on_cuda_leaves_the_following_cases_passing(run, tmp_path):
     small_suite(tmp_path, shrink_time=8)
     code, out, records = run("asserts_on_the_device", device="all")
