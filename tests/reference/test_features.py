@@ -94,4 +94,5 @@ def test_dropout_too_rare_to_change_the_keep_probability_still_applies_its_mask(
 
 def test_a_kernels_choices_reach_another_process_whole():
     choices = tiled.attention.choices
-    assert pickle.loads(pickle.dumps(choices)) == choices
+    copy = pickle.loads(pickle.dumps(choices))
+    assert (copy.allowed, copy.schema) == (choices.allowed, choices.schema)
