@@ -81,7 +81,7 @@ TILEGYM = Library("tilegym", "pip install 'tilegym[tileiras]'", "NVIDIA")
 AOTRITON = Library("torch", "torch for ROCm", "AMD", has_run=False)
 # The name `aiter` on PyPI is another project's.
 AITER = Library("aiter.ops.mha", "AITER, from github.com/ROCm/aiter", "AMD", has_run=False)
-TORCH_ON_A_GPU = Library("torch.nn.attention.flex_attention", "torch 2.6 or later", "any")
+TORCH_ON_A_GPU = Library("torch.nn.attention.flex_attention", "torch 2.9 or later", "any")
 TORCH_VARLEN = Library("torch.nn.attention.varlen", "torch 2.11 or later", "any")
 TORCH = Library("torch", "torch", None)
 JAX = Library("jax", "pip install jax", None)

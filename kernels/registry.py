@@ -34,7 +34,7 @@ def _triton(device: torch.device) -> Kernel:
 
 REGISTERED: dict[str, tuple[str, Callable[[torch.device], Kernel]]] = {
     "tiled": ("Online softmax in plain torch, with every feature", lambda _: tiled.attention),
-    "triton": ("FlashAttention in Triton, with every feature", _triton),
+    "triton": ("FlashAttention in Triton", _triton),
     "sdpa-math": ("PyTorch SDPA, unfused", sdpa.math),
     "sdpa-flash": ("PyTorch SDPA, FlashAttention", sdpa.flash),
     "sdpa-efficient": ("PyTorch SDPA, memory-efficient", sdpa.efficient),

@@ -1,4 +1,4 @@
-"""FlashAttention in Triton, with every feature of the contract. `docs/triton.md` describes it.
+"""FlashAttention in Triton. `docs/triton.md` describes it.
 
 Importing this needs Triton.
 """

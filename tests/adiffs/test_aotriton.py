@@ -78,6 +78,7 @@ def test_the_closed_form_sizes_follow_the_reference(text):
         assert tensors[name].value.abs().max() < 2.5 * severity.size(case, name)
 
 
+@pytest.mark.slow
 def test_import_accounts_for_every_line_and_its_suite_runs(command, tmp_path):
     saved = "\ufeff" + TEXT.replace("\n", "\r\n\r\n").replace("CausalOn", "causalon").replace(
         "\t", "  "

@@ -143,6 +143,7 @@ def grown(path, factor, seed=0, cases=CASES, **versions):
     return store(path, results, **versions)
 
 
+@pytest.mark.slow
 def test_drift_says_what_grew_where_and_what_changed(base, tmp_path):
     run = grown(tmp_path / "run", lambda case: 1.5 if case.dropout_p else 1, torch="2.12.0")
     (finding,) = Gate([run], [base], Adiffs()).findings
@@ -218,6 +219,7 @@ def test_a_shrunk_case_needs_an_entry_too(tmp_path):
     assert findings([run], folder=adiffs_file(tmp_path / "adiffs", GAP)) == [("new failure", True)]
 
 
+@pytest.mark.slow
 def test_the_gate_and_the_report_need_no_torch(base, tmp_path):
     program = "import sys; sys.modules['torch'] = None; from attncheck.cli import main; main()"
     for words in (["gate", base, "--baseline", base], ["report", base], ["adiffs", "check", base]):

@@ -84,6 +84,7 @@ def test_markdown_keeps_text(report, command, tmp_path):
         assert "Known problems" in html
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(report, tmp_path):
     text = report("r.html")
     assert not re.search(r"<script|<link|src=\"(?!data:)|url\(|\x00", text)
@@ -135,6 +136,7 @@ def test_a_run_with_no_result_has_a_report(form, command, tmp_path):
     assert "nothing was tested" in (tmp_path / "report").read_text()
 
 
+@pytest.mark.slow
 def test_aotritons_figures_are_marked(command, tmp_path):
     store(
         tmp_path / "run",

@@ -40,6 +40,7 @@ def fresh(*words, **options):
     return subprocess.run(line, text=True, **{"capture_output": True} | options)
 
 
+@pytest.mark.slow
 def test_the_default_run_passes_and_prints_no_progress_into_a_pipe(tmp_path):
     done = fresh("run", "--cases", "12", "--device", "cpu", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
@@ -51,6 +52,7 @@ def test_the_default_run_passes_and_prints_no_progress_into_a_pipe(tmp_path):
     assert kernels == ["tiled"] * 12 + ["sdpa-math"] * 12
 
 
+@pytest.mark.slow
 def test_a_terminal_sees_progress_before_torch_loads(tmp_path):
     ours, theirs = pty.openpty()
     line = [sys.executable, "-m", "attncheck", "run", "--cases", "30", "--kernel", "tiled"]
@@ -65,6 +67,7 @@ def test_a_terminal_sees_progress_before_torch_loads(tmp_path):
     assert seen.index(b"Loading torch") < seen.index(b"tested, 0 failed") < seen.index(b"PASSED")
 
 
+@pytest.mark.slow
 def test_numbers_in_the_kernels_file_do_not_change_the_cases(tmp_path):
     drawn = []
     for number, table in enumerate(([], list(range(100, 1000, 7)))):
@@ -97,6 +100,7 @@ def test_no_arguments_print_the_help(command):
     assert (out + err).strip() == command("--help")[1].strip()
 
 
+@pytest.mark.slow
 def test_the_printed_replay_works_in_a_fresh_process_elsewhere(command):
     code, out, _ = command("""run --cases 30 --kernel "it's mine.py:attention" """)
     assert code == 1
@@ -128,6 +132,7 @@ def test_an_interrupted_run_keeps_its_results_and_does_not_pass(command):
     assert Path("r/results.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_is_never_overwritten(command):
     assert command("run --cases 2 --out r")[0] == 0
     before = Path("r/results.jsonl").read_text()
@@ -143,6 +148,7 @@ def test_list_says_why_a_kernel_is_unavailable(command):
     assert {"tiled", "smoke", "stress", "cpu"} <= set(out.split())
 
 
+@pytest.mark.slow
 def test_without_triton_the_rest_works(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['triton'] = None")
     options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "cwd": tmp_path}

@@ -25,6 +25,7 @@ def blocks(language):
     return [each for path in PAGES.values() for each in re.findall(pattern, path.read_text(), re.S)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"), ids=range(len(blocks("python"))))
 def test_python_examples_run(code):
     if "triton" in code:
@@ -32,6 +33,7 @@ def test_python_examples_run(code):
     exec(code, {"__name__": "example"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", [each for each in blocks("sh") if each.startswith("attncheck")])
 def test_commands_pass(line, monkeypatch, tmp_path):
     words = shlex.split(line)

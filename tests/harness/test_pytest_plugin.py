@@ -45,6 +45,7 @@ def run_pytest(*words):
     return done.returncode, done.stdout
 
 
+@pytest.mark.slow
 def test_items_are_the_commands_units_and_survive_a_crash(project, command):
     project("segfaults")
     code, out = run_pytest("-n", "2")
@@ -63,6 +64,7 @@ def test_items_are_the_commands_units_and_survive_a_crash(project, command):
     assert "already holds a run" in subprocess.run(line(), capture_output=True, text=True).stderr
 
 
+@pytest.mark.slow
 def test_known_problems_are_xfails(project, command):
     project("raises")
     command(f"run small.toml --kernel {unruly.__file__}:raises --device cpu --out first")
@@ -73,6 +75,7 @@ def test_known_problems_are_xfails(project, command):
     assert command("gate r --baseline first")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_kernel_in_the_test_file_and_a_partial_run(command, tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import attncheck\nfrom attncheck.kernels import tiled\n"
@@ -84,6 +87,7 @@ def test_a_kernel_in_the_test_file_and_a_partial_run(command, tmp_path):
     assert "of its cases have no result" in command("gate r")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "said"), [("tells_where", "NOT TESTED"), ("nothing", "tested nothing")]
 )
@@ -111,6 +115,7 @@ class TestInside:
 """
 
 
+@pytest.mark.slow
 def test_awkward_layouts_load_and_a_kernel_that_cannot_run_blocks(command, tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep/test_mine.py").write_text(AWKWARD)
@@ -144,6 +149,7 @@ server.startserver(listener, loop=False)
 """
 
 
+@pytest.mark.slow
 def test_losing_one_of_two_machines_loses_no_finished_result(project, command, tmp_path):
     project("plain", cases=600)
     servers = []

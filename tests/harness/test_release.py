@@ -47,6 +47,7 @@ def release(command, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_defect_from_regression_to_stale_entry(release, command, tmp_path):
     assert release("2", diagonal=2)[0] == 1
     code, out, _ = command("gate v2 --baseline v1")
@@ -77,6 +78,7 @@ def test_a_defect_from_regression_to_stale_entry(release, command, tmp_path):
     assert "Sees one token ahead" not in (tmp_path / "notes.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_gap_is_known_until_it_becomes_a_wrong_answer(release, command):
     assert release("2", scores="q.dtype")[0] == 1
     code, out, _ = command("adiffs record v2 --reason 'Scores are 16-bit, for speed'")
@@ -87,6 +89,7 @@ def test_a_gap_is_known_until_it_becomes_a_wrong_answer(release, command):
     assert "BLOCKS gap grew" in command("gate v4 --baseline v3")[1]
 
 
+@pytest.mark.slow
 def test_drift_inside_the_budget_blocks_and_reordering_does_not(command, tmp_path):
     kernels = Path(__file__).parents[2] / "benchmarks" / "drifting_kernels.py"
     (tmp_path / "suite.toml").write_text(SUITE.replace("60", "200", 1))
@@ -97,6 +100,7 @@ def test_drift_inside_the_budget_blocks_and_reordering_does_not(command, tmp_pat
         assert (code, "out: RMS error +2" in out) == (expected, bool(expected))
 
 
+@pytest.mark.slow
 def test_time_that_cuts_fixed_cases_short_leaves_the_run_unfinished(release, command):
     assert "fixed cases left" in command("run --like v1 --device cpu --time 1e-9 --out short")[1]
     assert "BLOCKS unfinished run" in command("gate short")[1]

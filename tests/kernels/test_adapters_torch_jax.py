@@ -48,6 +48,7 @@ def flex():
     torch._dynamo.utils.counters.clear()
 
 
+@pytest.mark.slow
 def test_flex_compiles_once_for_other_lengths_windows_and_caps(flex):
     shared = "dtype=fp32 batch=2 heads_q=4 heads_kv=2 head_dim=16 bias=normal bias_dims=hk"
     graphs = []
@@ -61,6 +62,7 @@ def test_flex_compiles_once_for_other_lengths_windows_and_caps(flex):
     assert graphs[0] == graphs[-1] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("varlen", ["packed", "padded"])
 def test_flex_keeps_sequences_apart_whatever_the_recompile_limit(flex, varlen):
     case = (

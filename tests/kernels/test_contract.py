@@ -74,6 +74,7 @@ def through_numpy(q, k, v):
     return dense(q32, k32, v32)[0].to(q.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "checked"),
     [
@@ -196,6 +197,7 @@ def test_an_error_in_backward_fails_unless_it_declines(error, declared, status):
     assert ("gradients" in result.unchecked) == (status == "pass")
 
 
+@pytest.mark.slow
 def test_gradients_that_only_some_cases_get_are_pointed_out():
     with pytest.warns(UserWarning, match=r"gradients not checked in \d+ cases: backward raised"):
         attncheck.check(raising_in_backward(NotImplementedError()), cases=25, device="cpu")
@@ -206,6 +208,7 @@ def test_gradients_are_checked_under_inference_mode():
         assert "dk" in judge(tunable, "seq_q=9").measurements
 
 
+@pytest.mark.slow
 def test_the_other_alignment_is_suggested_once():
     def attention(q, k, v, *, causal):
         return tiled.attention(q, k, v, causal=causal, align="top_left")

@@ -42,6 +42,7 @@ def test_a_package_adds_a_name_through_an_entry_point(command, tmp_path, monkeyp
     assert "From plugged" in command("list")[1]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_compiles_gets_many_cases_on_few_configurations():
     kernel = attncheck.kernel(
         tiled.attention,

@@ -49,6 +49,7 @@ def test_a_silent_fallback_is_noticed(monkeypatch):
     assert "did not run" in result.message
 
 
+@pytest.mark.slow
 def test_a_check_does_not_import_the_compiler():
     code = (
         "import sys, attncheck\n"

@@ -58,6 +58,7 @@ INFERENCE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", TRAINING)
 def test_forward_and_backward(case):
     result = judge("triton", case, DEVICE)
@@ -65,6 +66,7 @@ def test_forward_and_backward(case):
     assert {"out", "lse", "dq", "dk"} <= result.measurements.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", INFERENCE)
 def test_forward_only(case):
     if Case.parse(case).fp8 not in ("none", *hardware.of(DEVICE).fp8_formats):
@@ -73,6 +75,7 @@ def test_forward_only(case):
     assert result.status == "pass", result.message
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU runs its own tiles")
 @pytest.mark.parametrize("case", [TRAINING[0], TRAINING[3], TRAINING[-1]])
 def test_hoppers_tiles_and_tensor_descriptors(case, monkeypatch):
@@ -80,6 +83,7 @@ def test_hoppers_tiles_and_tensor_descriptors(case, monkeypatch):
     assert judge("triton", case, DEVICE).status == "pass"
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.data())
 def test_drawn_cases(data):
@@ -100,6 +104,7 @@ def out_and_gradients(q, k, v, **keywords):
     return out, *torch.autograd.grad(out, leaves, randn(*out.shape, seed=9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_mask", [False, True])
 def test_hidden_tiles_are_not_visited(by_mask):
     q, k, v = randn(1, 1, 8, 16), randn(1, 1, 512, 16, seed=1), randn(1, 1, 512, 16, seed=2)
@@ -111,6 +116,7 @@ def test_hidden_tiles_are_not_visited(by_mask):
     assert all(map(torch.equal, clean, out_and_gradients(q, k, v, **keywords)))
 
 
+@pytest.mark.slow
 def test_dropout_follows_its_seed_and_differs_between_heads():
     q, v = randn(2, 2, 16, 16) * 0, torch.eye(16).to(DEVICE, torch.float16).expand(2, 2, 16, 16)
     first, again, other = (attention(q, q, v, dropout_p=0.5, seed=n)[0] for n in (1, 1, 2**40 + 1))
@@ -193,6 +199,7 @@ def test_a_mask_that_changes_before_backward_is_noticed(function):
         out.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_dout_that_is_broadcast_along_the_tokens():
     q = randn(1, 2, 150, 64).requires_grad_()
     out, dout = attention(q, q, q)[0], randn(1, 2, 1, 64, seed=1).expand_as(q)
@@ -230,12 +237,14 @@ def test_offsets_past_32_bits(axis, keywords):
     assert all(map(torch.equal, *results))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", triton_compile.TARGETS)
 def test_each_kernel_compiles_and_fits(target):
     built = {line.split()[1] for line in compiling("triton_compile.py", target).splitlines()}
     assert built == {"attend", "merge_splits", "along_keys", "along_queries"}
 
 
+@pytest.mark.slow
 def test_sizes_strides_and_windows_share_one_variant():
     cases = [
         "seq_q=64 head_dim=128",

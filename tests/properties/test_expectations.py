@@ -107,6 +107,7 @@ def test_a_damaged_cache_fails_no_sound_kernel(tmp_path):
         file.write_bytes(file.read_bytes()[:-9])
 
 
+@pytest.mark.slow
 def test_a_run_of_two_kernels_shares_and_says_so(command):
     Path("two.py").write_text(
         "import attncheck\nfrom torch.nn.functional import scaled_dot_product_attention as sdpa\n"
@@ -124,6 +125,7 @@ def test_a_run_of_two_kernels_shares_and_says_so(command):
     assert f"second: the reference was shared in {len(shared)} cases" in out
 
 
+@pytest.mark.slow
 def test_the_fused_path_on_a_cpu_falls_back_and_a_resumed_run_remembers(command, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     line = "run --kernel tiled --device cpu --reference fused --cases 3 --in-process --out run"

@@ -132,6 +132,7 @@ def test_a_trial_rejects_what_the_values_let_through(trial, kernel, case, says):
     assert (sound.status, sound.trials) == ("pass", (trial,))
 
 
+@pytest.mark.slow
 def test_every_trial_can_be_made_and_accepts_tiled(device):
     cases = [
         f"{TALL} sink_logits=true bias=normal",
@@ -148,6 +149,7 @@ def test_every_trial_can_be_made_and_accepts_tiled(device):
     assert {*map(property_of, TRIALS), "inputs"} == {*PROPERTIES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_kernels_hold_every_property(name):
     kernel, selection = SOUND[name], TrialSelection(most=4)
@@ -173,6 +175,7 @@ def blind_to(key, *, in_forward=True):
     return attncheck.kernel(attention, accepts={"fp8": ["none", "e4m3fn"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fp8", ["none", "e4m3fn"])
 def test_one_key_among_128k_is_named(fp8):
     case = f"seq_q=1 seq_k=131072 head_dim=32 values=flat grad=false fp8={fp8}"
@@ -182,6 +185,7 @@ def test_one_key_among_128k_is_named(fp8):
     assert failure.key_map.cells == "#" * 32 + "-" + "#" * 31
 
 
+@pytest.mark.slow
 def test_one_key_is_named_in_the_pass_for_dq():
     case = "seq_q=1 seq_k=30000 head_dim=32 values=offset seed=1"
     failure = tried(blind_to(20_001, in_forward=False), case, "mask")
@@ -189,6 +193,7 @@ def test_one_key_is_named_in_the_pass_for_dq():
     assert "in the pass for dQ, query 0 misses key 20001." in failure.message
 
 
+@pytest.mark.slow
 def test_read_back_does_not_need_exact_products():
     result = tried(SOUND["inexact_products"], "seq_q=2 seq_k=9000 head_dim=16 causal=true", "mask")
     assert (result.status, len(result.trials)) == ("pass", 4)

@@ -84,6 +84,7 @@ def test_a_wrong_lse_or_dtype_is_shown(varlen):
 _SHOWN = [x[:3] for x in BROKEN if x[1] is not faults.writes_past_output and ":order" not in x[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trial", "kernel", "case"), _SHOWN, ids=[x[0] for x in _SHOWN])
 def test_a_trial_is_repeated(trial, kernel, case):
     assert shows(kernel, tried(kernel, case, trial)) == [True, False]
@@ -104,6 +105,7 @@ def test_a_declined_backward_pass_is_left_out():
     assert shows(kernel, failure) == [True, False]
 
 
+@pytest.mark.slow
 def test_a_users_file_runs_without_attncheck(command):
     Path("mine.py").write_text(MINE)
     Path("neighbour.py").write_text(
@@ -127,6 +129,7 @@ def test_a_users_file_runs_without_attncheck(command):
     assert (code, Path("other.py").exists()) == (0, False)
 
 
+@pytest.mark.slow
 def test_an_sdpa_script_names_only_torch(command):
     line = "replay 'seq_q=1 seq_k=2 scale=-1 causal=true' --kernel sdpa-flash --device cpu"
     code, out, _ = command(f"{line} --script bug.py")

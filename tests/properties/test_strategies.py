@@ -57,6 +57,7 @@ EDGES = {
 }
 
 
+@pytest.mark.slow
 def test_stress_reaches_every_value_and_edge():
     cases = sample("stress", 3000)
     assert [name for name, edge in EDGES.items() if not any(map(edge, cases))] == []
@@ -83,12 +84,14 @@ def test_stress_reaches_every_value_and_edge():
     assert [trio for trio in trios if not any(trio <= each for each in present)] == []
 
 
+@pytest.mark.slow
 def test_smoke_keeps_to_model_values():
     cases = sample("smoke", 400)
     assert {case.values for case in cases} == set(fields.MODEL_VALUES)
     assert all(0 < case.softmax_scale <= 1 for case in cases)
 
 
+@pytest.mark.slow
 def test_a_long_list_of_dims_does_not_drown_the_usual_ones():
     kernel = attncheck.kernel(lambda q, k, v: q, head_dims=list(range(8, 257)))
     cases = itertools.islice(drawn(kernel), 200)
@@ -97,6 +100,7 @@ def test_a_long_list_of_dims_does_not_drown_the_usual_ones():
     assert sum(dim % 8 != 0 for dim in dims) > 10
 
 
+@pytest.mark.slow
 def test_cases_shrink_to_the_plainest():
     plainest = Case(seq_q=1, head_dim=8, grad=False)
     assert smallest(strategies.cases()) == plainest
@@ -105,6 +109,7 @@ def test_cases_shrink_to_the_plainest():
     assert found == plainest.replace(heads_q=2, bias="normal")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "plainest", "far"),
     [
@@ -140,6 +145,7 @@ def test_each_feature_shrinks_and_reaches(name, plainest, far):
 FEATURES = sorted(set(strategies.__all__) - {"cases", "shapes"})
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=150)
 @given(st.lists(st.sampled_from(FEATURES), min_size=2, max_size=6, unique=True), st.data())
 def test_features_compose_in_any_order(names, data):

@@ -47,6 +47,7 @@ def test_the_rule(counts, accurate, words):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "codes"), [(GAP, (0, 0, 0)), (DEFECT, (125, 1, 1))], ids=["gap", "defect"]
 )

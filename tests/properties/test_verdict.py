@@ -191,6 +191,7 @@ def test_the_rms_and_the_mean_catch_what_the_worst_element_misses():
     assert not shrunk.passed
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(strategies.cases(max_elements=30_000))
 def test_tiled_meets_the_budget_on_any_case(case):
@@ -198,6 +199,7 @@ def test_tiled_meets_the_budget_on_any_case(case):
     assert result.status in ("pass", "uninformative"), result.message
 
 
+@pytest.mark.slow
 def test_tiled_on_each_device_with_every_feature(device):
     case = (
         "heads_q=4 heads_kv=2 seq_q=70,0,130 seq_k=200,9,65 head_dim=40 value_dim=24 causal=true "

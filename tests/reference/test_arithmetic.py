@@ -133,6 +133,7 @@ def test_a_loose_declaration_does_not_hide_a_wrong_mask():
     assert judge(broken, "seq_q=32 causal=true window_left=3").kind == "wrong"
 
 
+@pytest.mark.slow
 def test_plain_pytorch_is_told_about_its_scores():
     def attention(q, k, v):
         return narrow_scores(q, k, v)
@@ -146,6 +147,7 @@ def test_plain_pytorch_is_told_about_its_scores():
     assert 'arithmetic=attncheck.Arithmetic(scores="input")' in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fp32_softmax", "eager", "prescaled", "online"])
 @given(data=st.data())
 def test_plain_kernels_meet_what_they_declare(name, data):
@@ -175,6 +177,7 @@ def test_equal_elements_of_a_key_are_dequantised_alike():
     assert judge(sound.fp8_cache, f"{case} values=huge_equal").measurements["lse"].passed
 
 
+@pytest.mark.slow
 def test_weights_may_be_rounded_again_when_dropout_rescales_them():
     """As in SDPA's efficient backend. Near-equal weights can then part by two steps."""
 
@@ -194,6 +197,7 @@ def test_heads_that_round_alike_add_their_errors():
     assert judge("tiled", f"{case} layout_do=broadcast_heads seed=289").status == "pass"
 
 
+@pytest.mark.slow
 def test_dropped_keys_that_round_alike_add_their_errors():
     case = "batch=3 heads_q=2 seq_q=2387 seq_k=31 value_dim=72 causal=true align=top_left"
     result = judge("tiled", f"{case} dropout_p=0.9 values=ties seed=204")
@@ -239,6 +243,7 @@ class RoundsWeightsInBackward(torch.autograd.Function):
         return (ds @ k).half(), (ds.mT @ q).half(), (p.mT @ dout).half(), None
 
 
+@pytest.mark.slow
 def test_equal_keys_round_their_subnormal_weights_alike():
     def attention(q, k, v, *, scale):
         return RoundsWeightsInBackward.apply(q, k, v, scale)
@@ -248,6 +253,7 @@ def test_equal_keys_round_their_subnormal_weights_alike():
     assert judge(attncheck.kernel(attention, value_dims=[192]), case).measurements["dq"].worst < 3
 
 
+@pytest.mark.slow
 def test_dropped_keys_of_near_equal_weight_round_alike():
     """dS is subnormal here. Without its term, sound rounding reaches 3 sigma, and on a GPU 6."""
     text = "dtype=fp16 seq_q=600 seq_k=900 head_dim=576 scale=0.0001 dropout_p=0.5 values=outliers"

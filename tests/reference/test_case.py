@@ -8,6 +8,7 @@ from attncheck import Case, InputError, strategies
 from attncheck.reference.choices import Choices
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(strategies.cases())
 def test_the_text_form_reads_back(case):

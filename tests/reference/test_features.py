@@ -37,6 +37,7 @@ def test_a_removal_switches_its_feature_off(case):
             assert name not in features_of(case.replace(**changes))
 
 
+@pytest.mark.slow
 @given(SMALL)
 def test_tensors_have_the_axes_that_are_declared(case):
     problem = problem_of(case)

@@ -26,7 +26,9 @@ from attncheck.properties.expectations import fused_path
 from attncheck.properties.expectations.cache import ExpectationCache
 from attncheck.properties.expectations.source import ReferenceOptions
 from attncheck.properties.selection import TrialSelection
+from attncheck.reference.case import OFF
 from attncheck.reference.expected import expect
+from attncheck.reference.features import FEATURES
 from attncheck.reference.fused import budget, launch
 from attncheck.reference.fused import expected as fused
 from attncheck.suites.workers import devices
@@ -64,6 +66,7 @@ def both(case, arithmetic=ARITHMETICS[0]):
     return fast.tensors, plain.tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [
@@ -92,12 +95,14 @@ def test_the_values_agree_and_the_budget_is_near_the_plain_one(text):
         assert name != "dv" or ratios.min() > 0.5
 
 
+@pytest.mark.slow
 @settings(max_examples=300 if ON_A_GPU else 10)
 @given(st.data(), st.sampled_from(ARITHMETICS))
 def test_drawn_cases_agree(data, arithmetic):
     few = {"batch": [1, 2], "heads_q": [1, 2], "seq_q": range(33), "seq_k": range(50)}
     sizes = {"max_elements": 2**22} if ON_A_GPU else {"head_dim": 16, "value_dim": [8, 16], **few}
-    case = data.draw(strategies.cases(**sizes))
+    unfused = {x.field: OFF[x.field] for x in FEATURES if not x.fused and x.field in OFF}
+    case = data.draw(strategies.cases(**sizes, **unfused))
     fast, plain = both(case, arithmetic)
     for name, right in plain.items():
         assert largest(fast[name].value - right.value) <= 1e-12 * scale_of(right, case), name
@@ -108,6 +113,7 @@ def test_rows_that_the_plain_budget_gives_up_are_no_disagreement():
     assert not plain["dq"].sigma.isfinite().any()
 
 
+@pytest.mark.slow
 def test_scores_that_rise_far_along_a_row_agree():
     problem = inputs.build(Case.parse("seq_q=3 seq_k=200 head_dim=8 grad=false"), DEVICE)
     bias = 7.0 * torch.arange(200, device=DEVICE).view(1, 1, 1, -1)  # past the range of exp
@@ -117,6 +123,7 @@ def test_scores_that_rise_far_along_a_row_agree():
         assert largest(fast[name].value - right.value) <= 1e-12 * largest(right.value), name
 
 
+@pytest.mark.slow
 def test_hidden_tiles_are_not_visited(monkeypatch):
     if ON_A_GPU:
         pytest.skip("it counts the interpreter's steps")
@@ -137,6 +144,7 @@ def test_hidden_tiles_are_not_visited(monkeypatch):
     assert products("mask=document", documents) == products("mask=document", documents | True) / 3
 
 
+@pytest.mark.slow
 def test_a_sound_kernel_passes_and_the_result_says_how():
     report = attncheck.check_case(
         tiled.attention, SMALL, device=DEVICE, properties="values", reference="fused"
@@ -145,6 +153,7 @@ def test_a_sound_kernel_passes_and_the_result_says_how():
     assert "The reference was fused." in report.text
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_probed")
 def test_a_failure_is_the_plain_paths():
     kernel = tiled_with(lambda given: {"k": scaled_gradient(given["k"], 1.2)})
@@ -177,6 +186,7 @@ def miscompiled(monkeypatch, result, factor, *, in_budget=False, where=...):
     monkeypatch.setattr(launch, "run", run)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_probed")
 @pytest.mark.parametrize(
     ("result", "factor", "in_budget", "words"),
@@ -209,6 +219,7 @@ def test_a_wrong_row_outside_the_sample_is_found_when_it_would_fail_a_kernel(mon
     assert "values of out" in found.fallback
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_probed")
 def test_what_was_found_wrong_is_not_shared(monkeypatch, tmp_path):
     miscompiled(monkeypatch, "dbias", 2.0)
@@ -218,6 +229,7 @@ def test_what_was_found_wrong_is_not_shared(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_probed")
 def test_a_budget_that_checks_nothing_is_given_up(monkeypatch):
     monkeypatch.setattr(budget.totals, "summed_variance", lambda *given: given[2] * math.nan)
@@ -225,6 +237,7 @@ def test_a_budget_that_checks_nothing_is_given_up(monkeypatch):
     assert "not finite" in found.fallback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["os.abort()", "1 / 0"])
 def test_a_crash_in_the_fused_path_is_not_the_kernels(fault, command):
     Path("mine.py").write_text(
@@ -241,6 +254,7 @@ def test_a_crash_in_the_fused_path_is_not_the_kernels(fault, command):
     assert "took the plain path, since the fused path crashed or hung" in out
 
 
+@pytest.mark.slow
 def test_what_no_sample_shows_is_found_before_use(monkeypatch):
     fused_path._probe.cache_clear()
     miscompiled(monkeypatch, "dv", 100.0, in_budget=True)
@@ -260,6 +274,7 @@ def test_a_compiler_that_raises_is_not_the_kernels_fault(monkeypatch):
     assert report.passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
 def test_each_kernel_compiles_and_fits(target):
     built = {line.split()[1] for line in compiling("fused_compile.py", target).splitlines()}

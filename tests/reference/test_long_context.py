@@ -19,12 +19,13 @@ SIZES = {"seq_q": range(20, 140), "seq_k": range(140), "head_dim": 8, "value_dim
 FEW = {"batch": [1, 2], "heads_q": [1, 2], **SIZES}
 
 
+@pytest.mark.slow
 @given(strategies.cases(window_left=range(40), **FEW))
 def test_skipping_hidden_keys_changes_nothing(case):
     problem, arithmetic = problem_of(case), Arithmetic(rounded_sum=True, prescaled=True)
     skipping = expect(problem, arithmetic, 8).tensors
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks._Reach, "keys", lambda *_: blocks.EVERY)
+        patch.setattr(blocks, "_keys_between", lambda *_: blocks.EVERY)
         whole = expect(problem, arithmetic, 8).tensors
     for name, each in whole.items():
         off = (skipping[name].value - each.value).nan_to_num(0).abs()
@@ -42,6 +43,7 @@ class Work(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_with_a_window_the_work_grows_as_the_length_does():
     def work(length):
         case = Case(seq_q=length, head_dim=8, causal=True, window_left=64, sink_tokens=4)
@@ -74,6 +76,7 @@ def test_sampled_rows_are_judged_as_they_are_among_all(case):
     assert sampled["out"].sigma.isfinite().any(3).sum(2).max() <= 16
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(strategies.cases(sample_rows=16, claimed_by=tiled.attention, **FEW))
 def test_a_sound_kernel_passes_every_property_on_a_sample(case):
@@ -110,6 +113,7 @@ def in_tiles(accumulator, lost=None):
     return attncheck.kernel(attention, gradients=[])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_at_128k_keys_a_16_bit_accumulator_and_a_lost_tile_both_fail(dtype, monkeypatch):
     monkeypatch.setattr(precision, "fitting", lambda *_: ())  # it takes a reference for each try
@@ -119,6 +123,7 @@ def test_at_128k_keys_a_16_bit_accumulator_and_a_lost_tile_both_fail(dtype, monk
     assert [judge(each, case, CPU).status for each in kernels] == ["pass", "fail", "fail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("roundings_a_step", "passes"), [(1.6, True), (4.0, False)])
 def test_a_million_terms_of_one_sign_may_lose_what_a_matrix_unit_does(roundings_a_step, passes):
     case = Case(seq_q=1, seq_k=2**20, head_dim=8, values="uniform", grad=False)

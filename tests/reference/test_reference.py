@@ -36,6 +36,7 @@ def values_of(problem, **options):
     return {name: each.value for name, each in tensors.items()}
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(strategies.cases(**TINY))
 def test_out_and_lse_match_mpmath(case):
@@ -47,6 +48,7 @@ def test_out_and_lse_match_mpmath(case):
         assert values["lse"][index].item() == pytest.approx(float(lse), rel=1e-13, abs=1e-13)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(strategies.cases(**TINY, fp8="none", grad=True))
 def test_gradients_match_finite_differences(case):
@@ -121,6 +123,7 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_neither_the_reference_nor_tiled_holds_the_score_matrix():
     problem = inputs.build(Case(seq_q=2048, head_dim=8, causal=True, sink_logits=True), CPU)
     q, k, v = (getattr(problem, name).clone().requires_grad_() for name in "qkv")

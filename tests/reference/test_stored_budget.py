@@ -42,3 +42,9 @@ def test_a_smaller_term_changes_a_stored_sigma(owner, term, factor, monkeypatch)
             monkeypatch.setattr(each, term.__name__, lambda *given: term(*given) * factor)
     differing = (x for name in stored_budget.CASES for x in stored_budget.differences(name, STORED))
     assert next(differing, "nothing").endswith("/sigma")
+
+
+def test_each_score_function_is_on_in_a_stored_case():
+    fields = " ".join(text for text, _ in stored_budget.CASES.values())
+    functions = [each.field for each in FEATURES if isinstance(each, ScoreFunction)]
+    assert [name for name in functions if f"{name}=" not in fields] == []

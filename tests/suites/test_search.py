@@ -21,6 +21,7 @@ def failing(kernel, cases=150, **options):
     return caught.value.report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize(
     ("kernel", "needs"),
@@ -37,6 +38,7 @@ def test_planted_faults_are_found_and_shrunk(kernel, needs, seed):
     assert judge("tiled", case).status == "pass"
 
 
+@pytest.mark.slow
 def test_one_fault_does_not_hide_the_others():
     def attention(q, k, v, *, alibi_slopes, softcap, bias, sink_logits):
         if sink_logits is not None and q.shape[3] == 128:
@@ -52,6 +54,7 @@ def test_one_fault_does_not_hide_the_others():
     assert report.counts["fail"] + report.counts["pass"] >= 148
 
 
+@pytest.mark.slow
 def test_a_scale_that_is_slightly_off_is_reported_once():
     def attention(q, k, v, *, scale):
         return tiled.attention(q, k, v, scale=scale * 1.005)[0]
@@ -59,6 +62,7 @@ def test_a_scale_that_is_slightly_off_is_reported_once():
     assert len(failing(attention, cases=60).failures) == 1
 
 
+@pytest.mark.slow
 def test_a_fault_at_a_tile_edge_shrinks_to_that_edge():
     def attention(q, k, v):
         whole = k.shape[2] // 64 * 64 or k.shape[2]
@@ -116,6 +120,7 @@ def test_a_poisoned_device_is_blamed_on_one_case(monkeypatch):
     assert "unusable" in report.text
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_the_cases():
     def first_cases(seed):
         cases = drawn(tiled.attention, seed)
@@ -132,6 +137,7 @@ def test_a_kernel_that_plans_each_shape_gets_several_recipes_on_it():
     assert len({case.replace(values="normal", seed=0) for case in cases}) == 1
 
 
+@pytest.mark.slow
 def test_the_run_folder_holds_every_result_as_strict_json(tmp_path):
     def attention(q, k, v, *, causal):
         return tiled.attention(q, k, v)[0] * (torch.nan if causal else 1)

@@ -26,6 +26,7 @@ def attention(q, k, v, *, causal):
 """
 
 
+@pytest.mark.slow
 def test_a_property_that_is_chosen_is_the_only_one_and_must_be_tried(command, tmp_path):
     run = f"run {small_suite(tmp_path, 8)} --kernel tiled --in-process --device cpu"
     code, out, _ = command(f"{run} --property Repeat,freed --out a")
@@ -44,6 +45,7 @@ def test_a_property_that_is_chosen_is_the_only_one_and_must_be_tried(command, tm
     assert (code, "the repeat property is no longer tried" in out) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_finding_is_shrunk_replayed_recorded_and_hides_nothing_else(command, tmp_path):
     run = f"run {small_suite(tmp_path, 12)} --kernel {LEAKS} --device cpu"
     code, out, _ = command(f"{run} --out a")
@@ -129,6 +131,7 @@ def test_a_peers_false_alarm_is_not_counted_as_a_catch():
     )
 
 
+@pytest.mark.slow
 def test_selftest_counts_catches_misses_and_false_alarms(command):
     code, out, _ = command("selftest --only page_tail_leaks --only packed_varlen --cases 12")
     rows = {line.split()[0]: line.split() for line in out.splitlines() if line}

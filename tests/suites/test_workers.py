@@ -43,6 +43,7 @@ def run(command, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "kind", "said"),
     [
@@ -66,6 +67,7 @@ def test_the_case_is_blamed_and_shrunk_and_the_rest_complete(
     assert (code, said[0] in again) == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["sleeps", "is_slow"])
 def test_a_hang_is_blamed_and_shrunk(kernel, run, tmp_path):
     small_suite(tmp_path, cases=12, shrink_time=2)
@@ -76,16 +78,19 @@ def test_a_hang_is_blamed_and_shrunk(kernel, run, tmp_path):
     assert (is_bad(shrunk["case"]), shrunk["kind"]) == (True, "hang")
 
 
+@pytest.mark.slow
 def test_compiling_that_cannot_be_seen_is_no_hang(run):
     assert run("compiles_unseen", "--timeout 1")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["runs_a_compiler", "is_in_a_compiler"])
 def test_a_compiler_at_work_needs_no_grace(kernel, run, monkeypatch):
     monkeypatch.setattr(timeouts.TimeoutPolicy, "limit", lambda self, **_: self.timeout)
     assert run(kernel, "--timeout 1.5")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_random_failure_is_called_flaky(run):
     code, out, records = run("fails_at_random", "--cases 96")
     failed = [each for each in records if each["status"] == "fail"]
@@ -94,6 +99,7 @@ def test_a_random_failure_is_called_flaky(run):
     assert {each["repeats"] for each in failed} == {"flaky"}
 
 
+@pytest.mark.slow
 def test_a_failure_that_needs_an_earlier_call_names_it(run, command):
     code, out, records = run("keeps_a_stale_plan")
     first = next(each for each in records if each["status"] == "fail")
@@ -115,6 +121,7 @@ def test_running_out_of_memory_says_who_did(run, command, tmp_path, monkeypatch)
     assert [each.get("ran_out") for each in stored("big")] == [None, "harness"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("by_the_system", "status"), [(True, "oom"), (False, "fail")])
 def test_a_killed_worker_ran_out_only_if_the_system_says_so(
     by_the_system, status, monkeypatch, tmp_path
@@ -136,6 +143,7 @@ def test_a_kernel_that_kills_its_worker_on_import_is_not_tested(command, tmp_pat
     assert (code, "exited with status 9 while it loaded" in out, "why" in out) == (125, True, True)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_once(tmp_path):
     (tmp_path / "script.py").write_text(
         "import attncheck, attncheck.kernels.tiled as t\nprint('ran')\n"
@@ -147,6 +155,7 @@ def test_a_script_without_a_main_guard_runs_once(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "ran\n", "")
 
 
+@pytest.mark.slow
 def test_workers_are_long_lived_and_in_process_has_none(run, tmp_path):
     pids = {each["message"].split()[0] for each in run("tells_where", "--workers 2")[2]}
     assert len(pids) <= 2
@@ -184,6 +193,7 @@ def test_pinning_keeps_within_the_visible_devices(hip, environment, expected, mo
     assert pinned == {f"{name}_VISIBLE_DEVICES": value for name, value in expected.items()}
 
 
+@pytest.mark.slow
 def test_devices_of_one_architecture_share_a_suite_and_each_gets_all(run, command, monkeypatch):
     """Three GPUs are pretended. Their workers are pinned as usual, and compute on the CPU."""
     names = {0: "sm80", 1: "sm89", 2: "sm80"}
@@ -213,6 +223,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "workers"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (signal.SIGKILL, 2)]
 )
@@ -252,6 +263,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes(number, workers, command, t
     assert command("gate r")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_whole_results_and_resumes(command, tmp_path):
     small_suite(tmp_path)
     line = [sys.executable, "-m", "attncheck", "run", "small.toml", "--kernel", f"{UNRULY}:raises"]
@@ -271,6 +283,7 @@ def test_a_full_disk_keeps_whole_results_and_resumes(command, tmp_path):
         assert_blamed(stored("r"), "error")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_failure_outlives_a_run_that_dies_while_confirming_it(number, command, tmp_path):
     small_suite(tmp_path)
@@ -286,6 +299,7 @@ def test_a_failure_outlives_a_run_that_dies_while_confirming_it(number, command,
     assert sorted(each.name for each in Path("r").iterdir()) == ["results.jsonl", "run.json"]
 
 
+@pytest.mark.slow
 def test_resuming_keeps_the_arguments_and_refuses_an_edited_kernel(command, tmp_path):
     small_suite(tmp_path)
     shutil.copy(UNRULY, "copied.py")
@@ -298,6 +312,7 @@ def test_resuming_keeps_the_arguments_and_refuses_an_edited_kernel(command, tmp_
     assert "their files" in command("run --resume --out r")[2]
 
 
+@pytest.mark.slow
 def test_a_worker_that_stalls_outside_the_call_has_hung(run, tmp_path, monkeypatch):
     monkeypatch.setattr(timeouts, "_LONGEST_IDLE", 3.0)
     small_suite(tmp_path, cases=4, shrink_time=0)
