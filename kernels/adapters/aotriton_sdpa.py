@@ -130,7 +130,8 @@ def varlen(
 
 def _prefer_aotriton() -> None:
     """Make torch use AOTriton. The setting stays, since the backward pass reads it again."""
-    torch.backends.cuda.preferred_rocm_fa_library("aotriton")
+    if hasattr(torch.backends.cuda, "preferred_rocm_fa_library"):  # torch 2.6 has no other
+        torch.backends.cuda.preferred_rocm_fa_library("aotriton")
 
 
 class _Watch(TorchDispatchMode):

@@ -331,10 +331,13 @@ def aotriton(function="attention", release="0.11b", architecture="gfx942"):
     return loaded(f"aotriton_sdpa:{function}", architecture, environment=environment)
 
 
+needs_gqa = pytest.mark.skipif(torch.__version__ < "2.7", reason="the stand-in declines GQA")
+
+
 @pytest.fixture
 def preferences(monkeypatch):
     asked = []
-    monkeypatch.setattr(torch.backends.cuda, "preferred_rocm_fa_library", asked.append)
+    monkeypatch.setattr(torch.backends.cuda, "preferred_rocm_fa_library", asked.append, False)
     return asked
 
 
@@ -369,6 +372,7 @@ def flash_operator(monkeypatch, *, padded_lse, align="bottom_right"):
     "case",
     [f"{DENSE} causal=true", f"{DENSE} dtype=fp32 scale=0.3", f"{DENSE} bias=normal grad=false"],
 )
+@needs_gqa
 def test_aotriton_passes_with_the_cpu_flash_kernel_in_its_place(preferences, case):
     result = judge(aotriton(), case)
     assert result.status == "pass", result.message
@@ -389,6 +393,7 @@ def test_aotriton_varlen_reads_both_forms_of_lse(monkeypatch, preferences, padde
     assert {*preferences} == {"aotriton"}
 
 
+@needs_gqa
 def test_another_convention_of_aotriton_is_rejected(monkeypatch, preferences):
     flash_operator(monkeypatch, padded_lse=False, align="top_left")
     assert judge(aotriton("varlen"), PACKED).tensor == "out"

@@ -37,6 +37,8 @@ def require_pass(result):
 @pytest.fixture(scope="module")
 def flex():
     """Traced by dynamo as on a GPU, and then run by torch's unfused implementation."""
+    if torch.__version__ < "2.9":
+        pytest.skip("the adapter needs torch 2.9")
     module = load("flex")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
