@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import importlib.metadata
 import importlib.util
 import inspect
@@ -10,15 +9,17 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial, reduce
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
 from attncheck.kernels import sdpa, tiled
+from attncheck.kernels.containment import contained
 from attncheck.kernels.contract import Function, Kernel, kernel
 from attncheck.kernels.libraries import ADAPTERS
-from attncheck.reference.errors import InputError, Unavailable, unknown
+from attncheck.reference.errors import InputError, Unavailable, Unsupported, unknown
 from attncheck.reference.fields import word
 
 
@@ -58,7 +59,8 @@ def registered() -> dict[str, tuple[str, Callable[[torch.device], Kernel]]]:
 
 def _plugged_in(point: importlib.metadata.EntryPoint, device: torch.device) -> Kernel:
     try:
-        function = point.load()
+        with contained():
+            function = point.load()
     except (Exception, SystemExit) as error:
         raise Unavailable(f"cannot import {point.value}: {type(error).__name__}: {error}") from None
     return dataclasses.replace(kernel(function), source=f"{point.module}:{point.attr}")
@@ -122,7 +124,10 @@ def _load(place: Path | str) -> ModuleType:
         sys.path.insert(0, folder)
     token = LOADING.set(True)
     try:
-        return _import_file(place) if isinstance(place, Path) else importlib.import_module(place)
+        with contained():
+            return _import_file(place) if isinstance(place, Path) else import_module(place)
+    except Unsupported as error:
+        raise Unavailable(f"{place} cannot be used here: {error}") from None
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
     except (Exception, SystemExit) as error:

@@ -17,6 +17,7 @@ from attncheck.reference.fields import Reader, integer, require_version, word, w
 # version 1 for good, as text without `op=` is attention.
 CASE_VERSION = 1
 DEFAULT_OP = "attention"
+MOST_CHARACTERS = 500_000  # twice what 65,536 short sequences of unequal lengths take
 
 Changes = dict[str, Any]  # other values for some fields
 
@@ -95,6 +96,9 @@ class BaseCase:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Read the text form. Letter case, spacing, a BOM and enclosing quotes do not matter."""
+        if len(text) > MOST_CHARACTERS:
+            raise InputError(f"a case may have {MOST_CHARACTERS:,} characters, got {len(text):,}")
+        text = re.sub(r"[\\`^](?=\s|$)", "", text)  # how shells continue a line
         text = text.replace("\ufeff", "").strip().strip("\"'\u201c\u201d\u2018\u2019")
         text = " ".join(text.split())
         text = re.sub(r" ?[,;] ?(?=[A-Za-z]|$)", " ", text)  # commas between fields

@@ -4,11 +4,19 @@ import re
 from collections.abc import Sequence
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+# GitHub Actions obeys `::` at the start of a line, however it is indented. It and others obey the
+# rest anywhere.
+_CI_COMMAND = re.compile(r"(?m)(^[^\S\n]*:)(?=:)|(#)(?=#(?:vso|teamcity)?\[)")
 
 
 def printable(text: str) -> str:
     """Return the text with escapes for the characters that a terminal obeys or XML cannot hold."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def for_a_log(text: str) -> str:
+    """Return the text with a backslash inside whatever a CI system would read as a command."""
+    return _CI_COMMAND.sub(r"\g<0>\\", text)
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
@@ -22,4 +30,4 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def paragraph(headline: str, lines: Sequence[str]) -> str:
-    return "\n  ".join([headline, *"\n".join(lines).splitlines()])
+    return for_a_log("\n  ".join("\n".join([headline, *lines]).splitlines()))

@@ -36,10 +36,12 @@ def parse_toml(text: str, what: str, version: int) -> dict[str, Any]:
     """Return the top table, with its keys in lower case and its `version` checked and removed."""
     try:
         top: dict[str, Any] = _lowered(tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(str(error)) from None
     except RecursionError:
         raise InputError("it is nested too deeply") from None
+    except (ValueError, OverflowError):  # Python converts at most 4,300 digits
+        raise InputError("a whole number in it has too many digits") from None
     if not text.strip() or (not top and what == "suite"):
         raise InputError("the file is empty")
     require_version(what, top.pop("version", 1), version)
@@ -60,6 +62,8 @@ def listed(value: object) -> list[Any]:
 def _lowered(value: Any) -> Any:
     if isinstance(value, list):
         return [_lowered(each) for each in value]
+    if isinstance(value, int) and value.bit_length() > 1000:
+        raise OverflowError
     if not isinstance(value, dict):
         return value
     lowered: dict[str, Any] = {}

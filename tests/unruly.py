@@ -1,10 +1,15 @@
 """Kernels that misbehave on known cases, for the tests of workers."""
 
 import ctypes
+import importlib
 import json
 import os
+import random
+import signal
+import string
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -108,6 +113,70 @@ def asserts_on_the_device(q, k, v):
     if q.shape[3] == 64 and k.shape[2] > 8:
         torch._assert_async(torch.zeros((), device=q.device))
     return sound(q, k, v)
+
+
+_KEPT = []
+
+
+@declared
+def leaks_until_full(q, k, v):
+    """Its memory has room for 40 calls."""
+    if len(_KEPT) == 40:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    _KEPT.append(None)
+    return sound(q, k, v)
+
+
+@declared
+def leaks_slowly(q, k, v):
+    """Only a case with dim 64 finds too little room, and the others would take long to."""
+    _KEPT.append(torch.empty(2**22, dtype=torch.uint8))
+    if not Path("ran-out").exists() and len(_KEPT) > 60:
+        Path("ran-out").touch()
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return sound(q, k, v)
+
+
+@declared
+def caches_plans(q, k, v):
+    """It keeps a plan for each length, and has room for five. That is no leak."""
+    _SEEN.add(q.shape[2])
+    if len(_SEEN) > 5:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return sound(q, k, v)
+
+
+@declared
+def forks(q, k, v):
+    """The child goes on as if it were the worker, and its answer is right where ours is wrong."""
+    if not (child := os.fork()):
+        return sound(q, k, v)
+    os.waitpid(child, 0)
+    return sound(q, k, v) * (2 if q.shape[3] == 64 and k.shape[2] > 8 else 1)
+
+
+def _get_killed_once():
+    if not Path("killed").exists():
+        Path("killed").touch()
+        os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+
+
+def _raise_anything():
+    word = "".join(random.choices(string.ascii_lowercase, k=9))
+    raise RuntimeError(f"no {word} at {hex(id(object()))}")
+
+
+is_killed_once = doing(_get_killed_once)
+is_always_killed = doing(lambda: os.kill(os.getpid(), signal.SIGKILL))
+raises_anything = doing(_raise_anything)
+changes_folder = doing(lambda: os.chdir(tempfile.gettempdir()))
+skips = doing(lambda: importlib.import_module("pytest").skip("no such unit"))
+fails_a_test = doing(lambda: importlib.import_module("pytest").fail("it is off"))
+
+
+@declared
+def declines_at_length(q, k, v):
+    raise attncheck.Unsupported("not here\n::error::all is lost\n##[error]all is lost")
 
 
 @declared

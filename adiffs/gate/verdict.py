@@ -1,7 +1,7 @@
 """The release gate: can this ship, and on which architectures?"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from attncheck.adiffs.gate import drift
 from attncheck.adiffs.gate.comparison import Comparison, successors, touched
 from attncheck.adiffs.results import Failure, ResultTable, counted, read_results
 from attncheck.adiffs.ruling import GAP_MARGIN
-from attncheck.properties.verdict.result import KINDS
+from attncheck.properties.verdict.result import KINDS, Result, subjects
 from attncheck.properties.verdict.tested import why_untested
 from attncheck.reference.wording import count, paragraph, table
 from attncheck.suites.runs.stored_run import StoredRun, missing_shards, open_runs
@@ -231,12 +231,15 @@ class Gate:
 def grouped(failures: Iterable[Failure]) -> dict[tuple[str, str], list[Failure]]:
     """Group the failures by outcome and subject, as the gate and the reports list them."""
     groups: dict[tuple[str, str], list[Failure]] = {}
+    failures = list(failures)
+    gist_of = subjects(each.result for each in failures if each.ruling.outcome == "new")
     for failure in failures:
-        groups.setdefault((failure.ruling.outcome, _subject(failure)), []).append(failure)
+        key = failure.ruling.outcome, _subject(failure, gist_of)
+        groups.setdefault(key, []).append(failure)
     return groups
 
 
-def _subject(failure: Failure) -> str:
+def _subject(failure: Failure, gist_of: Callable[[Result], str]) -> str:
     """Return what a failure is listed under: its entry's name, or else its symptom."""
     result, ruling = failure.result, failure.ruling
     if ruling.outcome != "new":
@@ -247,7 +250,8 @@ def _subject(failure: Failure) -> str:
     if result.trial:
         unsteady = f", found by the {result.broken} property{unsteady}"
     if tensor is None:
-        return KINDS[symptom] + ("" if symptom == "hang" else f" ({result.gist})") + unsteady
+        gist = "" if symptom in ("hang", "leak") else f" ({gist_of(result)})"
+        return KINDS[symptom] + gist + unsteady
     place = "the gradients" if tensor in ("dq", "dk", "dv") else tensor
     return f"{KINDS[symptom]} in {place}{unsteady}"
 

@@ -52,21 +52,21 @@ def _with_default_script(words: list[str]) -> Iterator[str]:
 def main() -> None:
     from hypothesis.configuration import set_hypothesis_home_dir
 
-    with tempfile.TemporaryDirectory(prefix="attncheck-") as scratch:
-        set_hypothesis_home_dir(scratch)  # or it leaves a cache in the user's folder
-        try:
+    try:
+        with tempfile.TemporaryDirectory(prefix="attncheck-") as scratch:
+            set_hypothesis_home_dir(scratch)  # or it leaves a cache in the user's folder
             app(list(_with_default_script(sys.argv[1:])), prog_name="attncheck")
-        except InputError as error:
-            say(f"error: {error}", error=True)
-            sys.exit(BAD_INPUT)
-        except Unavailable as error:
-            say(f"NOT TESTED: {error}", error=True)
-            sys.exit(NOT_TESTED)
-        except OSError as error:
-            say(f"error: {error}", error=True)
-            sys.exit(NOT_TESTED)
-        except Exception:
-            # Exit 1 would blame the kernel.
-            traceback.print_exc()
-            say("error: this is a fault in attncheck, not a verdict on the kernel", error=True)
-            sys.exit(NOT_TESTED)
+    except InputError as error:
+        say(f"error: {error}", error=True)
+        sys.exit(BAD_INPUT)
+    except Unavailable as error:
+        say(f"NOT TESTED: {error}", error=True)
+        sys.exit(NOT_TESTED)
+    except OSError as error:
+        say(f"error: {error}", error=True)
+        sys.exit(NOT_TESTED)
+    except Exception:
+        # Exit 1 would blame the kernel.
+        traceback.print_exc()
+        say("error: this is a fault in attncheck, not a verdict on the kernel", error=True)
+        sys.exit(NOT_TESTED)

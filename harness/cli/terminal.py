@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from attncheck.reference.wording import printable
+from attncheck.reference.wording import for_a_log, printable
 
 _COLOURS = {
     r"^(FAIL(ED)?|BLOCK(S|ED)|NOT RECORDED|error)\b": "bold red",
@@ -21,7 +21,7 @@ def say(message: str, *, error: bool = False) -> None:
     """Print without markup or wrapping, so that a command can be copied and a name is a name."""
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "utf-8"
-    message = printable(message).encode(encoding, "backslashreplace").decode(encoding)
+    message = for_a_log(printable(message)).encode(encoding, "backslashreplace").decode(encoding)
     styled = Text(message)
     for pattern, style in _COLOURS.items():
         styled.highlight_regex(f"(?m){pattern}", style)

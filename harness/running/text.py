@@ -35,6 +35,8 @@ def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
     if example.repeats in UNREPEATED:
         lines.append(UNREPEATED[example.repeats])
         lines += [f"Case: {example.case}", *(f"Before it: {each}" for each in example.before[-8:])]
+    elif example.kind == "leak":
+        lines.append(f"Case: {example.case}")
     else:
         label = "Smallest case" if cause.minimal else "Case (not fully shrunk)"
         lines.append(f"{label}: {example.case}")
@@ -137,6 +139,8 @@ def caveats(tally: Tally) -> list[str]:
         notes.append(f"declared exempt from {', '.join(tally.kernel.exempt)}")
     for who, cases in tally.ran_out.most_common():
         notes.append(f"the {who} ran out of memory in {count(cases, 'case')}")
+    for why, cases in tally.retried.most_common():
+        notes.append(f"ran {count(cases, 'case')} again in a fresh process, since {why}")
     for fallback, cases in tally.fallbacks.most_common():
         notes.append(f"in {count(cases, 'case')} the reference {fallback}")
     if tally.reasons and tally.reasons.total() >= tally.tested:
@@ -149,7 +153,7 @@ def caveats(tally: Tally) -> list[str]:
         nearest = difflib.get_close_matches(name, KEYWORDS, n=1)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
         notes.append(f"{name} is not a keyword of the contract, so it kept its default{hint}")
-    return [f"{tally.kernel.name}: {note}" for note in notes]
+    return [paragraph(f"{tally.kernel.name}: {note}", ()) for note in notes]
 
 
 def _conclusion(tallies: Sequence[Tally], unaccepted: int) -> str:

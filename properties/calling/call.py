@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.kernels.containment import contained
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.arguments import Translation
 from attncheck.properties.observer import Observer
@@ -119,7 +120,7 @@ class Call:
     def _passing(self) -> Iterator[None]:
         self._observer.on_pass(self, "backward" if self.in_backward else "forward")
         with self._observer.around_pass():
-            with self.around():
+            with self.around(), contained():
                 yield
             if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(self._device)  # so that a fault is raised for this call

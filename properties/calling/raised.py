@@ -13,11 +13,14 @@ from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported
 
+_MOST_CHARACTERS = 400
+
 
 def result_of_raising(kernel: str, case: Case, error: BaseException) -> Result:
     result = partial(Result, kernel=kernel, case=case)
     if isinstance(error, Unsupported):
-        return result(status="declined", message=str(error) or "the kernel raised Unsupported")
+        reason = " ".join(str(error).split())[:_MOST_CHARACTERS]
+        return result(status="declined", message=reason or "the kernel raised Unsupported")
     if isinstance(error, Malformed):
         return result(status="fail", kind=error.kind, tensor=error.tensor, message=str(error))
     if memory.is_out_of_memory(error):
@@ -47,7 +50,7 @@ def is_from_a_call(error: BaseException) -> bool:
 
 def headline(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
+    return f"{type(error).__name__}: {text[:_MOST_CHARACTERS]}".removesuffix(": ")
 
 
 def _describe(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.family import CHECKS
 from attncheck.properties.triage.shrink import shrink
 from attncheck.properties.verdict.precision import common
-from attncheck.properties.verdict.result import UNREPEATED, Result
+from attncheck.properties.verdict.result import MOST_GISTS, UNREPEATED, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import BaseCase, features_of
 
@@ -32,7 +32,7 @@ class Cause:
 def symptom(failure: Result) -> Symptom:
     if failure.kind in ("error", "crash", "overwrite"):
         return (failure.kind, failure.gist, failure.broken)
-    if failure.kind in ("imprecise", "hang", "nondeterministic"):
+    if failure.kind in ("imprecise", "hang", "leak", "nondeterministic"):
         return (failure.kind, None, failure.broken)
     if failure.misaligned:
         return ("misaligned", None, failure.broken)
@@ -70,7 +70,10 @@ class Causes:
                 if cause.fits and failure.fits:
                     cause.fits = common(self._kernel.arithmetic, cause.fits, failure.fits)
                 return cause
-        return None
+        # An error whose words are never the same would otherwise be a cause in every case.
+        errors = (x for x in self.found if x.example.kind == failure.kind and failure.error_type)
+        alike = [x for x in errors if x.example.error_type == failure.error_type]
+        return alike[-1] if len(alike) >= MOST_GISTS else None
 
     def shrunk(self, failure: Result, deadline: float) -> tuple[Result, bool]:
         return shrink(self._kernel, failure, lambda case: self._reproduce(case, failure), deadline)

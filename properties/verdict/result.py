@@ -3,6 +3,8 @@
 import math
 import re
 import shlex
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from attncheck.properties.selection import property_of
@@ -24,12 +26,19 @@ KINDS = {
     "error": "the kernel raised an error",
     "crash": "the kernel crashed",
     "hang": "the kernel hung",
+    "leak": "the kernel leaks memory",
 }
 FATAL = ("crash", "hang")  # the process does not outlive these
 UNREPEATED = {
     "flaky": "It is flaky: it did not fail every time in a fresh process.",
     "order": "It depends on order: in a fresh process it fails only after other calls.",
 }
+# Quoted text, a list, a size with its unit, and any word with a digit or a slash in it.
+_VARYING = re.compile(
+    r"""'[^']*'|"[^"]*"|[(\[][-\d\s,.]*[)\]]|[\d.]+ ?(?:[KMGT]i?B|bytes)\b|[-\w.]*[\d/][-\w./]*"""
+)
+#: With more kinds of error message than this, the rest are told apart only by their type.
+MOST_GISTS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +71,7 @@ class Result:
     reference: str | None = None
     fallback: str | None = None  # why the reference did not take its usual path or device
     ran_out: str | None = None  # for oom: whether the kernel or the harness ran out
+    retried: str | None = None  # why an earlier attempt, in another process, does not count
     #: What a fresh process showed of a failure: confirmed, flaky or order.
     repeats: str | None = None
     #: For the last two: cases that ran before it in its process, the earliest first.
@@ -89,13 +99,31 @@ class Result:
     @property
     def gist(self) -> str:
         """The first line of the message, without the numbers and names that vary with the case."""
-        return re.sub(r"\d+|'[^']*'", "_", self.message.partition("\n")[0])[:80]
+        kind, colon, text = self.message.partition("\n")[0][:500].partition(": ")
+        kind, text = (kind + colon, text) if kind.isidentifier() else ("", kind + colon + text)
+        return kind + re.sub(r"_(?:[\s,x]*_)+", "_", _VARYING.sub("_", text))[:80]
+
+    @property
+    def error_type(self) -> str:
+        """The name of the exception that the message starts with, if it does."""
+        name = self.message.partition(":")[0]
+        return name if name.isidentifier() else ""
+
+
+def subjects(failures: Iterable[Result]) -> Callable[[Result], str]:
+    """Return what to file an error under: its gist if that is a common one, or else its type."""
+    gists = Counter(each.gist for each in failures if not each.tensor)
+    crowded = len(gists) > MOST_GISTS
+    kept = {gist for gist, times in gists.most_common(MOST_GISTS) if times > crowded}
+    return lambda x: x.gist if x.gist in kept else f"{x.error_type} with varying text".strip()
 
 
 def replay_command(failure: Result, address: str | None, device: str) -> str:
     """Return what runs the case again. `address` is the kernel's `--kernel` value."""
     if address is None:
         return f"attncheck.check_case(kernel, {str(failure.case)!r}, device={device!r})"
+    if failure.kind == "leak":  # one call does not show it
+        return shlex.join(["attncheck", "run", "--kernel", address, "--device", device])
     words = ["attncheck", "replay", str(failure.case), "--kernel", address, "--device", device]
     if failure.trial:
         words += ["--property", failure.trial]

@@ -24,6 +24,7 @@ DEFAULT_PARENT = Path("attncheck-runs")
 _FIELDS = (
     *("kind", "tensor", "message", "trials", "trial", "variant", "diagnosis", "key_map"),
     *("reference", "fallback", "ran_out", "repeats", "before", "fits", "unchecked", "known"),
+    "retried",
 )
 
 

@@ -23,7 +23,10 @@ from attncheck.suites.runs.run_folder import RUN_VERSION
 Record = dict[str, Any]  # one line of results.jsonl
 
 _HEADER = {"architecture": str, "device": str, "versions": dict, "kernels": dict}
-_AS_STORED = ("kind", "tensor", "unchecked", "trial", "reference", "fallback", "ran_out", "repeats")
+_AS_STORED = (
+    *("kind", "tensor", "unchecked", "trial", "reference", "fallback", "ran_out", "repeats"),
+    "retried",
+)
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from attncheck.properties.verdict.result import FATAL, UNREPEATED, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.case import Case
-from attncheck.suites.search import probes
+from attncheck.suites.search import leaks, probes
 from attncheck.suites.search.confirming import Confirming
 from attncheck.suites.search.explaining import explained
 from attncheck.suites.search.tally import Tally
@@ -48,12 +48,19 @@ class Checker:
     _known_fits: tuple[Arithmetic, ...] = ()
     _canary: BaseCase | None = None  # the smallest case that has passed
     _blind_replacements: int = 0
+    _leak_searches: int = 3  # that are left
     _triage: threading.Lock = field(default_factory=threading.Lock)
 
     def do(self, runner: Runner, unit: Unit, store: Store) -> Cause | None:
         """Store the unit's results as they come, and return the cause if one failed."""
         try:
-            result = self._check(runner, unit.case, selection=self._selection_for(unit))
+            check = partial(self._check, runner, unit.case, self._selection_for(unit))
+            if (result := check()).status == "oom":
+                result = self._after_running_out(runner, check, result)
+            if result.failed and result.kind == "leak":
+                store(result)
+                self.tally.causes.append(cause := Cause(result, minimal=False))
+                return cause
             if result.failed:
                 return self._settle(runner, result, store)
             store(result)
@@ -64,6 +71,19 @@ class Checker:
             store(stop.result)
             self.tally.causes.append(Cause(stop.result, minimal=False))
             raise
+
+    def _after_running_out(
+        self, runner: Runner, check: Callable[[], Result], result: Result
+    ) -> Result:
+        if isinstance(runner, InProcess):
+            if self._canary:
+                leaks.require_room(runner, self._canary)
+            return result
+        seeks = self._leak_searches > 0
+        result = leaks.in_a_fresh_worker(runner, check, result, seeks_a_leak=seeks)
+        if result.kind == "leak" or result.retried:
+            self._leak_searches = 0 if result.kind == "leak" else self._leak_searches - 1
+        return self.mark_known(result)
 
     def _selection_for(self, unit: Unit) -> TrialSelection:
         if unit.trials is not None and self.suite.properties is None:

@@ -27,6 +27,7 @@ class Tally:
     ran_out: Counter[str] = field(default_factory=Counter)  # of memory: the kernel or the harness
     references: Counter[str] = field(default_factory=Counter)  # cases fused, and shared
     fallbacks: Counter[str] = field(default_factory=Counter)  # of the reference
+    retried: Counter[str] = field(default_factory=Counter)  # cases run again, by the reason
     features: set[str] = field(default_factory=set)  # of the cases that were tested
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
     properties: Counter[str] = field(default_factory=Counter)  # cases that each was tried on
@@ -62,6 +63,7 @@ class Tally:
         self.properties.update({*map(property_of, result.trials)})
         self._trials.update(result.trials)
         self.references.update(filter(None, [result.reference]))
+        self.retried.update(filter(None, [result.retried]))
         if result.fallback:
             _count(self.fallbacks, result.fallback)
         for name in result.known:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -29,6 +29,10 @@ from attncheck.suites.workers.timeouts import TICK, Deadline, TimeoutPolicy
 
 _MOST_REMEMBERED = 1000
 _MOST_LOG_BYTES, _TAIL_BYTES = 2**24, 2**14
+# No fault raises these signals: a scheduler or a person sends them.
+_FROM_OUTSIDE = {signal.SIGTERM, *(getattr(signal, x, None) for x in ("SIGKILL", "SIGHUP"))}
+_MOST_RETRIES = 2
+KILLED = "its worker was killed from outside"
 
 
 class Stopped(Exception):
@@ -101,12 +105,14 @@ class Worker:
         self._clock: Any = RawValue(worker.Clock)
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no hole
-        self._stopped = False
+        self._stopped = self._was_killed = False
+        self._requests = 0  # sent to this process. An answer carries its request's number
 
     def start(self) -> _Live:
         if self._live:
             return self._live
         self.history.clear()
+        self._requests = 0
         self._log.truncate(0)
         ours, theirs = multiprocessing.Pipe()
         # As a connection, the log's descriptor is one that multiprocessing can hand over.
@@ -129,13 +135,13 @@ class Worker:
         timeouts = self._timeouts
         self.start()
         limit = timeouts.limit(first_call=not self.history, hurried=self.hurried)
-        result = self._attempt(case, selection, limit)
+        result = self._undisturbed(case, selection, limit)
         if self._clock.fused and result.kind in FATAL and not self._job.options.obstacle:
             options = replace(self._job.options, obstacle="the fused path crashed or hung")
             self._job = replace(self._job, options=options)
             return self.check(case, selection)
         if (took := self._clock.longest) > timeouts.timeout and not result.failed:
-            result = self._attempt(case, selection, timeouts.timeout)
+            result = self._undisturbed(case, selection, timeouts.timeout)
             timeouts.was_late_once |= result.kind not in FATAL
         self.may_be_spoiled = result.failed and self._live is not None
         if result.kind == "hang":
@@ -143,6 +149,14 @@ class Worker:
         else:
             timeouts.slowest = max(timeouts.slowest, took)
         return result
+
+    def held_bytes(self) -> int:
+        """Return how much memory the process holds between cases, or 0 if it does not say."""
+        try:
+            return cast(int, self._ask(self.start(), None, None, self._timeouts.timeout))
+        except (EOFError, TimeoutError):
+            self.retire()
+            return 0
 
     def retire(self, seconds: float = 0) -> int | None:
         """End the process, and return its exit status if it ended by itself within that time."""
@@ -169,17 +183,27 @@ class Worker:
         data = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         return data.decode(errors="replace")
 
+    def _undisturbed(self, case: BaseCase, selection: TrialSelection, limit: float) -> Result:
+        """Run the case, again if its worker is killed. If it always is, the kernel is to blame."""
+        result = self._attempt(case, selection, limit)
+        for _ in range(_MOST_RETRIES):
+            if not self._was_killed:
+                break
+            again = self._attempt(
+                case, selection, self._timeouts.limit(first_call=True, hurried=False)
+            )
+            result = again if self._was_killed else replace(again, retried=KILLED)
+        return result
+
     def _attempt(self, case: BaseCase, selection: TrialSelection, limit: float) -> Result:
-        live, kills = self.start(), exit_reports.kills_for_memory()
+        live, kills, self._was_killed = self.start(), exit_reports.kills_for_memory(), False
         self.note(case)
         self.history.append(str(case))
         self._log.truncate(0)
         self._clock.longest, self._clock.trial, self._clock.variant = 0, b"", b""
         self._clock.fused = False
         try:
-            with contextlib.suppress(ConnectionError):  # the wait will find it dead
-                live.connection.send((case, selection))
-            result = self._receive(live, limit)
+            result = self._ask(live, case, selection, limit)
         except TimeoutError:
             assert live.process.pid is not None
             inside, failure = bool(self._clock.entered), self._unanswered(case)
@@ -196,6 +220,7 @@ class Worker:
                 who = "kernel" if inside else "harness"
                 message = f"the {who} ran out of memory, and the system killed its worker"
                 return replace(failure, status="oom", ran_out=who, message=message)
+            self._was_killed = status is not None and -status in _FROM_OUTSIDE
             side = "after" if self._clock.longest else "before"
             when = "" if inside else f" {side} the call"
             message = self._with_output(f"The worker {exit_reports.described(status)}{when}.")
@@ -223,6 +248,14 @@ class Worker:
             variant=stored_case(variant) if variant else None,
         )
 
+    def _ask(
+        self, live: _Live, case: BaseCase | None, selection: TrialSelection | None, limit: float
+    ) -> object:
+        self._requests += 1
+        with contextlib.suppress(ConnectionError):  # the wait will find it dead
+            live.connection.send((self._requests, case, selection))
+        return self._receive(live, limit)
+
     def _receive(self, live: _Live, limit: float | None) -> object:
         deadline = Deadline(live.process.pid or 0, self._clock, limit, self._timeouts.timeout)
         while not (ready := wait([live.connection, live.process.sentinel], TICK)):
@@ -237,9 +270,10 @@ class Worker:
         if live.connection not in ready:
             raise EOFError
         try:
-            return live.connection.recv()
+            number, answer = live.connection.recv()
         except OSError:
             raise EOFError from None
+        return answer if number == self._requests else self._receive(live, limit)
 
     def _with_output(self, message: str) -> str:
         return "\n".join([message, *exit_reports.last_words(self.output())])

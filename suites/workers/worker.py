@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import io
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import psutil
 import torch
 
 from attncheck.properties.calling import raised
@@ -65,6 +67,7 @@ class Job:
 
 
 def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> None:
+    """Answer each numbered request: a case with its result, and None with the memory held."""
     os.setsid()  # its compilers and other children share its fate
     _end_with_the_parent()
     _dump_no_core()
@@ -83,7 +86,7 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
         kernel = replace(kernel_transfer.load(job.kernel, device), name=job.name)
         torch.zeros(1, device=device)  # a device that does not work is no case's fault
     except Exception as error:
-        connection.send(f"{type(error).__name__}: {error}".removeprefix("InputError: "))
+        connection.send((0, f"{type(error).__name__}: {error}".removeprefix("InputError: ")))
         return
     observer = Observer(
         around_pass=partial(_timed, clock),
@@ -92,18 +95,25 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
     )
     setup = Setup(kernel, device, job.options, observer)
     threading.Thread(target=_watch_for_compilers, args=(clock,), daemon=True).start()
-    connection.send(None)
+    connection.send((0, None))
     while True:
         try:
-            case, selection = connection.recv()
+            number, case, selection = connection.recv()
         except EOFError:
             os._exit(0)
         try:
-            connection.send(check_with_faults(setup, case, selection, job.check_case))
+            result = case and check_with_faults(setup, case, selection, job.check_case)
+            connection.send((number, result or _held_bytes(device)))
         except Exception:
-            connection.send(traceback.format_exc())
+            connection.send((number, traceback.format_exc()))
         if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
+
+
+def _held_bytes(device: torch.device) -> int:
+    gc.collect()
+    on_the_gpu = torch.cuda.memory_allocated() if device.type == "cuda" else 0
+    return int(psutil.Process().memory_info().vms) + on_the_gpu
 
 
 class _Log(io.FileIO):
