@@ -13,12 +13,14 @@ from pathlib import Path
 from attncheck.adiffs.entry import SYMPTOMS, Entry, Errors, read_link, rounded_up
 from attncheck.adiffs.folders import Adiffs
 from attncheck.adiffs.predicate import Predicate, facts_of
-from attncheck.adiffs.recording.condense import condense
+from attncheck.adiffs.recording.condense import condense, is_a_list
 from attncheck.adiffs.recording.editing import Draft
+from attncheck.adiffs.recording.proof import left_out
 from attncheck.adiffs.results import Failure, ResultTable, counted, examples, read_results
 from attncheck.adiffs.ruling import figures_of, rule
 from attncheck.adiffs.versions import Versions
 from attncheck.properties.verdict import precision
+from attncheck.properties.verdict.result import subjects
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError, about, unknown
 from attncheck.reference.family import TENSORS
@@ -45,16 +47,22 @@ class Recording:
         if self.accept_defects and not self.reason:
             raise InputError("--accept-defects needs a --reason that says why they can ship")
         adiffs, drafts = Adiffs(folder, may_be_new=True), {}
-        for results in read_results(open_runs(paths), adiffs):
+        tables = read_results(open_runs(paths), adiffs)
+        for results in tables:
             if results.architecture not in drafts:
                 drafts[results.architecture] = Draft(adiffs, results.architecture)
             _Recorder(self, results, drafts[results.architecture]).record()
-        self.said = self.said or ["There is nothing to record: no failure is new."]
         if changed := [each for each in drafts.values() if each.is_changed]:
             for draft in () if dry_run else changed:
                 draft.save()
             written = ", ".join(str(draft.path) for draft in changed)
             self.said.append(f"{'Would write' if dry_run else 'Wrote'} {written}")
+        if not self.refused:
+            saved = Adiffs(folder, may_be_new=True)
+            saved.own |= {name: draft.known for name, draft in drafts.items() if dry_run}
+            left = [*left_out(tables, saved)]
+            self.said, self.refused = self.said + left, len(left)
+        self.said = self.said or ["There is nothing to record: no failure is new."]
 
 
 class _Recorder:
@@ -62,22 +70,26 @@ class _Recorder:
 
     def __init__(self, options: Recording, results: ResultTable, draft: Draft) -> None:
         self._options, self._results, self._draft = options, results, draft
-        self._entries = {entry.name: entry for entry in results.entries}
+        # An entry may be for several kernels, and an earlier one may have raised it.
+        latest = {entry.name: entry for entry in draft.known.entries}
+        self._entries = {entry.name: latest.get(entry.name, entry) for entry in results.entries}
         self._wrong: set[str] = set()  # tensors whose small errors may be a refused defect's
 
     def record(self) -> None:
         groups: dict[str, list[Failure]] = {}
-        for failure in self._uncovered():
+        uncovered = self._uncovered()
+        gist_of = subjects(each.result for each in uncovered)
+        for failure in uncovered:
             if not failure.ruling.is_slight:
                 tensor, symptom = next(x for x in failure.ruling.left if x[1] != "imprecise")
-                key = _GROUPS.get(tensor, tensor) if tensor else failure.result.gist
+                key = _GROUPS.get(tensor, tensor) if tensor else gist_of(failure.result)
                 key = key if symptom in ("wrong", "nan") else symptom + key
                 groups.setdefault(f"{key} {failure.result.broken}", []).append(failure)
         # What the comparison of values finds may account for what the trials do.
         by_trial = sorted(groups.values(), key=lambda each: bool(each[0].result.trial))
         for failures in by_trial:
             if failures[0].result.trial:
-                failures = self._uncovered(failures)
+                failures = [x for x in self._uncovered(failures) if not x.ruling.is_slight]
             for when, members in self._condensed(failures, _trials(failures)):
                 self._new_defect(when, members)
         # What a defect explains is its faint echo, and no gap, whether or not it was accepted.
@@ -107,15 +119,21 @@ class _Recorder:
         self, failures: list[Failure], trials: Sequence[str] = ()
     ) -> list[tuple[Predicate, list[Failure]]]:
         facts = [facts_of(each.result.case, each.result.empty_rows) for each in failures]
-        passing = (self._results.status == "pass") & self._results.tried(trials)
-        found = condense(facts, self._results.facts(passing)) if failures else []
+        passing = self._results.facts(
+            (self._results.status == "pass") & self._results.tried(trials)
+        )
+        if not any(each.result.measurements for each in failures):
+            # Only a comparison notes empty rows, so these failures merely seem to have none.
+            passing = [(*each[:-1], False) for each in passing]
+        shrunk = {number for number, each in enumerate(failures) if each.row is None}
+        found = condense(facts, passing, shrunk) if failures else []
         return [(when, [failures[n] for n in members]) for when, members in found]
 
     def _new_defect(self, when: Predicate, failures: list[Failure]) -> None:
         left = [each for failure in failures for each in failure.ruling.left]
         symptoms = tuple(each for each in SYMPTOMS if each in {symptom for _, symptom in left})
         tensors = tuple(each for each in (*TENSORS, "dropout") if each in dict(left))
-        raises = not tensors and "hang" not in symptoms
+        raises = not tensors and {"hang", "leak"}.isdisjoint(symptoms)
         entry = dataclasses.replace(
             self._entry("defect", tensors[0] if tensors else symptoms[0], when, failures),
             properties=_trials(failures),
@@ -157,7 +175,8 @@ class _Recorder:
         self._offer("known defect", accepted, failures, self._options.accept_defects)
 
     def _with_reason(self, entry: Entry, verb: str) -> Entry:
-        reason = f"{entry.reason.rstrip('.')}. {verb}: {self._options.reason}"
+        added = f". {verb}: {self._options.reason}"
+        reason = entry.reason.removesuffix(added).rstrip(".") + added
         return dataclasses.replace(entry, reason=reason, link=self._options.link or entry.link)
 
     def _offer(self, what: str, entry: Entry, failures: list[Failure], allowed: bool) -> None:
@@ -167,6 +186,8 @@ class _Recorder:
         passing = count(int((rows & (results.status == "pass")).sum()), "passing case")
         failing = count(len([*counted(failures)]), "failure")
         lines = [entry.effect(), f"When {entry.when}", f"It covers {failing} and {passing}."]
+        if is_a_list(entry.when):
+            lines.append("Too few cases failed to show a cause, so it only lists them.")
         if allowed:
             self._draft.put(entry)
         else:
