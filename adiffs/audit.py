@@ -70,7 +70,7 @@ def _remarks(entry: Entry, here: Sequence[ResultTable]) -> Iterator[tuple[str, s
     applying = [each for each in here if any(x.name == entry.name for x in each.entries)]
     if not applying:
         if not entry.shipped:
-            named = any(entry.names(each.kernel) for each in here)
+            named = any(entry.names(each.identity) for each in here)
             wanted = entry.versions if named else f"the kernel {' or '.join(entry.kernel)}"
             yield "unmatched", f"no run has {wanted}"
         return

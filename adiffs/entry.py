@@ -1,14 +1,16 @@
 """One known problem. `docs/adiffs.md` gives the format."""
 
-import fnmatch
+import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from attncheck.adiffs.predicate import Predicate
 from attncheck.adiffs.versions import Versions
+from attncheck.kernels.naming import Identity
 from attncheck.properties.selection import TrialSelection, members, read_names
 from attncheck.properties.verdict.result import KINDS
 from attncheck.reference.case import Case
@@ -16,7 +18,6 @@ from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.family import TENSORS, parse_case
 from attncheck.reference.fields import Reader, choice, flag, real
 from attncheck.suites import files
-from attncheck.suites.runs.stored_run import short_name
 
 SYMPTOMS = tuple(kind for kind in KINDS if kind != "imprecise")
 FIGURES = {  # with the wording of each
@@ -44,6 +45,7 @@ class Entry:
     message: str = ""  # part of the error that the kernel raises
     tensors: tuple[str, ...] = ()
     error: Errors = field(default_factory=dict)
+    flaky: bool = False  # the same case may pass in one run and fail in the next
     accepted: bool = False
     reason: str
     link: str = ""
@@ -63,15 +65,18 @@ class Entry:
     def label(self) -> str:
         return "accuracy gap" if self.is_gap else "defect" if self.accepted else "unaccepted defect"
 
-    def names(self, kernel: str) -> bool:
-        spellings = {kernel.lower(), short_name(kernel).lower()}
-        return any(
-            pattern.lower() == each or fnmatch.fnmatchcase(each, pattern.lower())
-            for pattern in self.kernel
-            for each in spellings
-        )
+    @cached_property
+    def digest(self) -> str:
+        """It changes whenever the entry would cover other failures of its kernel."""
+        error = self.error if self.is_gap else {}
+        parts = self.when.written(), error, self.message, self.kind
+        lists = map(sorted, (self.properties, self.symptoms, self.tensors))
+        return files.digest(json.dumps([*parts, *lists], sort_keys=True))
 
-    def applies(self, kernel: str, versions: Mapping[str, str]) -> bool:
+    def names(self, kernel: Identity) -> bool:
+        return any(map(kernel.is_named_by, self.kernel))
+
+    def applies(self, kernel: Identity, versions: Mapping[str, str]) -> bool:
         return self.names(kernel) and self.versions.hold(versions)
 
     def is_about(self, trial: str | None) -> bool:
@@ -104,6 +109,7 @@ class Entry:
             "versions": self.versions.written(),
             "when": self.when.written(),
             "error": {name: dict(figures) for name, figures in self.error.items()},
+            "flaky": self.flaky or None,
             "accepted": None if self.is_gap else self.accepted,
         }
         return {key: value for key, value in table.items() if value or value is False}
@@ -151,20 +157,20 @@ def _size(figures: Mapping[str, float]) -> str:
     return f"up to {', '.join(parts)}"
 
 
-def _text(value: object) -> str:
+def read_text(value: object) -> str:
     if not isinstance(value, str):
         raise InputError(f"expected text in quotes, got {brief(value)}")
     return value.strip()
 
 
 def read_link(value: object) -> str:
-    link = _text(value)
+    link = read_text(value)
     if link and not re.fullmatch(r"https?://\S+", link, re.IGNORECASE):
         raise InputError(f"expected an http or https address, got {brief(value)}")
     return link
 
 
-def _each(reader: Reader) -> Reader:
+def read_each(reader: Reader) -> Reader:
     return lambda value: tuple(dict.fromkeys(map(reader, files.listed(value))))
 
 
@@ -184,19 +190,20 @@ def _errors(value: object) -> Errors:
 
 
 _READERS: dict[str, Reader] = {  # in the order in which they are written
-    "name": _text,
+    "name": read_text,
     "kind": choice("gap", "defect"),
-    "kernel": _each(_text),
+    "kernel": read_each(read_text),
     "versions": Versions.read,
     "when": Predicate.read,
     "properties": read_names,
-    "symptoms": _each(choice(*SYMPTOMS)),
-    "message": _text,
-    "tensors": _each(choice(*TENSORS, "dropout")),
+    "symptoms": read_each(choice(*SYMPTOMS)),
+    "message": read_text,
+    "tensors": read_each(choice(*TENSORS, "dropout")),
     "error": _errors,
+    "flaky": flag,
     "accepted": flag,
-    "reason": _text,
+    "reason": read_text,
     "link": read_link,
-    "source": _text,
-    "examples": _each(lambda value: str(parse_case(_text(value)))),
+    "source": read_text,
+    "examples": read_each(lambda value: str(parse_case(read_text(value)))),
 }

@@ -7,6 +7,7 @@ from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
+from attncheck.adiffs.acceptance import Acceptance, read_acceptance
 from attncheck.adiffs.entry import Entry, read_entry
 from attncheck.adiffs.versions import Versions
 from attncheck.reference.errors import InputError, about, brief, unknown
@@ -15,7 +16,7 @@ from attncheck.suites import files
 
 ADIFFS_VERSION = 1
 DEFAULT_FOLDER = Path("adiffs")
-_KEYS = ("version", "tier", "experimental_with", "use_shipped", "entry")
+_KEYS = ("version", "tier", "experimental_with", "use_shipped", "entry", "accepted")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Known:
     experimental_with: tuple[Versions, ...] = ()
     use_shipped: bool = True
     entries: tuple[Entry, ...] = ()
+    accepted: tuple[Acceptance, ...] = ()
 
     def is_experimental(self, versions: Mapping[str, str]) -> bool:
         early = any(each.hold(versions) for each in self.experimental_with)
@@ -50,6 +52,7 @@ class Known:
             tier=self.tier or shipped.tier,
             experimental_with=self.experimental_with + inherited,
             entries=self.entries + tuple(x for x in shipped.entries if x.name not in names),
+            accepted=self.accepted,
         )
 
 
@@ -105,6 +108,10 @@ def parse(text: str, architecture: str, *, shipped: bool = False) -> Known:
             entry = read_entry(given, f"{architecture} entry {number}", shipped=shipped)
             if entries.setdefault(entry.name, entry) is not entry:
                 raise InputError("an earlier entry has that name")
+    accepted = []
+    for number, given in enumerate(files.listed(top.get("accepted", [])), 1):
+        with about(f"accepted {number}"):
+            accepted.append(read_acceptance(given))
     with about("tier"):
         tier = choice("supported", "experimental")(top["tier"]) if "tier" in top else None
     with about("experimental_with"):
@@ -114,7 +121,11 @@ def parse(text: str, architecture: str, *, shipped: bool = False) -> Known:
     with about("use_shipped"):
         use_shipped = flag(top.get("use_shipped", True))
     return Known(
-        tier=tier, experimental_with=early, use_shipped=use_shipped, entries=(*entries.values(),)
+        tier=tier,
+        experimental_with=early,
+        use_shipped=use_shipped,
+        entries=(*entries.values(),),
+        accepted=(*accepted,),
     )
 
 

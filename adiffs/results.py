@@ -20,6 +20,7 @@ from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.folders import Adiffs, Known
 from attncheck.adiffs.predicate import FACTS, Facts, Predicate, facts_of
 from attncheck.adiffs.ruling import Ruling, rule
+from attncheck.kernels.naming import Identity
 from attncheck.properties.selection import PROPERTIES, TrialSelection, members, property_of
 from attncheck.properties.verdict.measurement import WORST_LIMIT
 from attncheck.properties.verdict.result import TESTED, Result, replay_command
@@ -49,6 +50,7 @@ class Failure:
     ruling: Ruling
     run: StoredRun
     row: int | None  # None for the shrunk form of another failure
+    was_known: bool  # during its run
 
     @property
     def replay(self) -> str:
@@ -79,8 +81,25 @@ class ResultTable:
 
     def start(self, run: StoredRun) -> None:
         self.runs.append(run)
-        versions = run.versions(self.kernel)
-        self._entries = [x for x in self.known.entries if x.applies(self.kernel, versions)]
+        self._entries = self.entries_for(run, self.known.entries)
+
+    @property
+    def identity(self) -> Identity:
+        return self.runs[0].identity(self.kernel)
+
+    @property
+    def title(self) -> str:
+        return f"{self.kernel} on {self.architecture}"
+
+    @property
+    def abouts(self) -> list[dict[str, Any]]:
+        """What each run recorded about the kernel."""
+        return [run.about(self.kernel) for run in self.runs]
+
+    def entries_for(self, run: StoredRun, entries: Iterable[Entry]) -> list[Entry]:
+        """Return those of the entries that are for this kernel and the run's toolchain."""
+        kernel, versions = run.identity(self.kernel), run.versions(self.kernel)
+        return [each for each in entries if each.applies(kernel, versions)]
 
     def add(self, record: Record) -> None:
         case, status = record["case"], record["status"]
@@ -88,7 +107,7 @@ class ResultTable:
         if status in ("fail", "known"):
             result = result_of(record, stored_case(case), failing_only=True)
             ruling = rule(result, self._entries)
-            self.failures.append(Failure(result, ruling, self.runs[-1], row))
+            self.failures.append(Failure(result, ruling, self.runs[-1], row, status == "known"))
             status = "known" if ruling.covered else "fail"
         if row is None:
             return
@@ -187,6 +206,15 @@ class ResultTable:
         made = set(filter(selection.has, {*itertools.chain(*self._trials)}))
         return np.array([not made.isdisjoint(each) for each in self._trials], bool)
 
+    def trials_of(self, row: int) -> tuple[str, ...]:
+        return self._trials[row]
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        """The features and dtypes that some tested case has."""
+        kinds = self.features | self.dtypes
+        return [name for name, rows in kinds.items() if (rows & self.tested).any()]
+
     @cached_property
     def properties(self) -> dict[str, int]:
         """The number of cases on which each property was tried."""
@@ -197,16 +225,14 @@ class ResultTable:
 
     def under(self, entry: Entry) -> Rows:
         """Mark the tested cases that an entry is about."""
-        runs = [entry.applies(self.kernel, run.versions(self.kernel)) for run in self.runs]
+        runs = [bool(self.entries_for(run, [entry])) for run in self.runs]
         applies: Rows = np.array(runs, bool)[self.run_numbers]
         return applies & self.tested & self.matching(entry.when) & self.tried(entry.properties)
 
     @cached_property
     def entries(self) -> list[Entry]:
         """The entries for this kernel and some run's toolchain."""
-        toolchains = [run.versions(self.kernel) for run in self.runs]
-        entries = self.known.entries
-        return [x for x in entries if any(x.applies(self.kernel, each) for each in toolchains)]
+        return [x for x in self.known.entries if any(self.entries_for(y, [x]) for y in self.runs)]
 
     def outgrew(self, entry: Entry) -> bool:
         return any(entry in failure.ruling.outgrown for failure in self.failures)
@@ -260,21 +286,16 @@ def _without_collection() -> Iterator[None]:
 @_without_collection()
 def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[ResultTable]:
     """Read the runs, merging those of one architecture. A kernel with no result is there, empty."""
-    found: dict[tuple[str, str], ResultTable] = {}
-
-    def results_of(run: StoredRun, kernel: str) -> ResultTable:
-        if (key := (run.architecture, kernel)) not in found:
-            found[key] = ResultTable(*key, adiffs.of(run.architecture))
-        if found[key].runs[-1:] != [run]:
-            found[key].start(run)
-        return found[key]
-
+    found: dict[object, ResultTable] = {}
     for run in runs:
+        tables = {}
         for kernel in run.header["kernels"]:
-            results_of(run, kernel)
+            empty = ResultTable(run.architecture, kernel, adiffs.of(run.architecture))
+            tables[kernel] = found.setdefault((run.architecture, run.identity(kernel).key), empty)
+            tables[kernel].start(run)
         for line, record in run.records():
             try:
-                results_of(run, record["kernel"]).add(record)
+                tables[record["kernel"]].add(record)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise run.damaged(line, error) from None
     return sorted(found.values(), key=lambda each: each.architecture)

@@ -1,4 +1,4 @@
-"""One kernel, the same with its sums reordered, and the same with larger errors in its output."""
+"""One kernel, the same with its sums reordered, and two forms of it with larger errors."""
 
 import torch
 
@@ -43,3 +43,14 @@ def noisier(q, k, v, *, scale, causal):
         chosen[order] = gain[order].cumsum(0) <= (1.25**2 - 1) * error.square().sum()
         step = torch.where(chosen.view_as(out) & (error != 0), moved - out, 0)
     return out + step, lse
+
+
+@declared
+def coarser(q, k, v, *, scale, causal):
+    """In an eighth of the shapes it rounds the scaled Q to 16 bits, and declares that it may."""
+    if k.shape[2] % 8 != 3:
+        return plain(q, k, v, scale=scale, causal=causal)
+    return plain(q * (scale * 0.7), k, v, scale=1 / 0.7, causal=causal)
+
+
+coarser = attncheck.kernel(coarser, arithmetic={"prescaled": True})

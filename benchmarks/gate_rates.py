@@ -14,7 +14,7 @@ from pathlib import Path
 
 from attncheck.adiffs.folders import Adiffs
 from attncheck.adiffs.gate.verdict import Gate
-from attncheck.suites.runs.stored_run import open_runs
+from attncheck.suites.runs.discovery import open_runs
 
 
 def read(path):

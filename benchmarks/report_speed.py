@@ -14,22 +14,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
-from attncheck.suites.runs.stored_run import open_runs
+from attncheck.suites.runs.discovery import open_runs
 
 
 def repeated(runs, count, folder):
     records = [record for run in runs for _, record in run.records() if not record.get("shrunk")]
     kernels = {name: about for run in runs for name, about in run.header["kernels"].items()}
     folder.mkdir()
-    (folder / "run.json").write_text(
-        json.dumps(runs[0].header | {"kernels": kernels, "summary": {}})
-    )
+    summary = {name: Counter() for name in kernels}
     with (folder / "results.jsonl").open("w") as file:
         for seed, record in zip(range(count), itertools.cycle(records)):
             case = re.sub(r"seed=\d+", f"seed={seed}", record["case"])
-            file.write(json.dumps(record | {"case": case}) + "\n")
+            file.write(json.dumps(record | {"case": case, "run": folder.name}) + "\n")
+            summary[record["kernel"]][record["status"]] += 1
+    header = runs[0].header | {"id": folder.name, "kernels": kernels, "summary": summary}
+    (folder / "run.json").write_text(json.dumps(header))
     failing = sum(record["status"] in ("fail", "known") for record in records)
     print(f"{count:,} results of {len(kernels)} kernels, {failing / len(records):.0%} failing")
 
@@ -41,10 +43,11 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         run, out = Path(scratch, "run"), Path(scratch, "out")
-        repeated(open_runs([options.run]), options.results, run)
+        for folder in (run, old := Path(scratch, "old")):
+            repeated(open_runs([options.run]), options.results, folder)
         commands = [["gate", "--notes"]]
         commands += [["report", "--format", x, "--out"] for x in ("html", "md", "json", "junit")]
-        for baseline, command in itertools.product(([], ["--baseline", run]), commands):
+        for baseline, command in itertools.product(([], ["--baseline", old]), commands):
             started = time.monotonic()
             line = [sys.executable, "-m", "attncheck", *command, out, run, *baseline]
             _, status, usage = os.wait4(subprocess.Popen(line, stdout=subprocess.DEVNULL).pid, 0)

@@ -1,6 +1,7 @@
 """A kernel: a function, with what it declares about itself."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
@@ -8,6 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from attncheck.kernels import configuration, keywords
+from attncheck.kernels.naming import Identity
 from attncheck.reference import fields
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import BaseCase, Changes
@@ -61,6 +63,8 @@ class Kernel:
     address: str | None = None
     #: For a registered name: the `file.py:function` or `module:function` that it stands for.
     source: str | None = None
+    #: Other `--kernel` values that give the same function.
+    aliases: tuple[str, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -78,6 +82,10 @@ class Kernel:
     def op(self) -> str:
         """The name of its family."""
         return self.choices.schema.op
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.name, self.address, self.aliases, os.getcwd())
 
     def configuration(self, case: BaseCase) -> Choices:
         """Return the cases that need no other compilation than this one does."""

@@ -12,6 +12,7 @@ from functools import partial, reduce
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -63,7 +64,8 @@ def _plugged_in(point: importlib.metadata.EntryPoint, device: torch.device) -> K
             function = point.load()
     except (Exception, SystemExit) as error:
         raise Unavailable(f"cannot import {point.value}: {type(error).__name__}: {error}") from None
-    return dataclasses.replace(kernel(function), source=f"{point.module}:{point.attr}")
+    source, aliases = f"{point.module}:{point.attr}", _aliases(function)
+    return dataclasses.replace(kernel(function), source=source, aliases=aliases)
 
 
 def _spelled(name: str) -> str:
@@ -74,7 +76,9 @@ def resolve(given: str | Function, device: torch.device) -> Kernel:
     """Return the kernel for a function, registered name, `file.py:name` or `module:name`."""
     if not isinstance(given, str):
         found = kernel(given)
-        return dataclasses.replace(found, address=found.address or _address_of(found))
+        aliases = found.aliases or _aliases(given) or _aliases(found.function)
+        address = found.address or _address_of(found)
+        return dataclasses.replace(found, address=address, aliases=aliases)
     name = _spelled(given)
     known = REGISTERED if name in REGISTERED or ":" in name else registered()
     if name in known:
@@ -97,7 +101,8 @@ def resolve(given: str | Function, device: torch.device) -> Kernel:
     if not callable(function):
         raise InputError(f"{given} is not a function")
     address = f"{Path(place).expanduser().resolve()}:{attribute}" if is_file else given.strip()
-    return dataclasses.replace(kernel(function), name=given.strip(), address=address)
+    names: dict[str, Any] = {"name": given.strip(), "aliases": _aliases(function)}
+    return dataclasses.replace(kernel(function), address=address, **names)
 
 
 def defaults(device: torch.device) -> list[str]:
@@ -162,7 +167,20 @@ def _address_of(found: Kernel) -> str | None:
         return None
     is_in_a_package = "." in module.__name__ or hasattr(module, "__path__")
     place = module.__name__ if is_in_a_package else Path(file).resolve()
-    for name, value in vars(module).items():
+    for name, value in sorted(vars(module).items(), key=lambda x: x[0].startswith("_")):
         if value is found or (value is found.function and not found.declarations):
             return f"{place}:{name}"
     return None
+
+
+def _aliases(function: object) -> tuple[str, ...]:
+    """Return each `file.py:name` that holds this very function, and its entry points' names."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        space = vars(module) if type(module) is ModuleType else {}
+        if (file := str(space.get("__file__"))).endswith(".py"):
+            for key in [key for key, value in list(space.items()) if value is function]:
+                found[f"{name}:{key}"] = f"{Path(file).resolve()}:{key}"
+    points = importlib.metadata.entry_points(group=ENTRY_POINTS) if found else ()
+    plugged = (_spelled(x.name) for x in points if f"{x.module}:{x.attr}" in found)
+    return tuple(dict.fromkeys([*found.values(), *(x for x in plugged if x not in REGISTERED)]))

@@ -57,9 +57,23 @@ class Arithmetic:
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         return {name: value for name, value in vars(self).items() if value != defaults[name]}
 
+    def looser_than(self, other: "Arithmetic") -> dict[str, object]:
+        """Return the fields that differ from the other's, unless they surely allow less error."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value != getattr(other, name) and not _is_tighter(value, getattr(other, name))
+        }
+
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in self.departures().items())
         return f"Arithmetic({listed})".replace("'", '"')
+
+
+def _is_tighter(value: object, other: object) -> bool:
+    if type(value) is int and type(other) is int:
+        return value > other
+    return value in (False, "fp32", "nearest", "ieee") or (value, other) == ("tf32x3", "tf32")
 
 
 def _format(value: object) -> str:

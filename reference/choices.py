@@ -43,6 +43,16 @@ class Choices:
         merged.allowed = self.allowed | other.allowed
         return merged
 
+    def written(self) -> dict[str, Any]:
+        """Return every field and trait as JSON that the constructor reads, or None for any."""
+        found: dict[str, Any] = dict.fromkeys([*self.schema.readers, *self.schema.traits])
+        for field, allowed in self.allowed.items():
+            if isinstance(allowed, range) and allowed:
+                found[field] = {"min": allowed[0], "max": allowed[-1], "step": allowed.step}
+            else:
+                found[field] = [*map(write_value, allowed)]
+        return found
+
     def allows(self, field: str, value: Any) -> bool:
         allowed = self.allowed.get(field)
         if isinstance(allowed, range) and not isinstance(value, int):

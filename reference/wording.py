@@ -23,6 +23,12 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def listing(names: Sequence[str], word: str = "and", most: int = 8) -> str:
+    """Return the names as a phrase, with a count in place of any beyond `most`."""
+    names = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if names[most:] else names
+    return f" {word} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

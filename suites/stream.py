@@ -3,7 +3,7 @@
 import contextlib
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import hypothesis
@@ -58,6 +58,16 @@ class Stream:
         if number < STEERED_PAGES:
             self._seen.update(cases)
         return cases
+
+    def aimed(
+        self, name: str, wanted: Sequence[str], test: Callable[[BaseCase], bool]
+    ) -> Iterator[BaseCase]:
+        """Yield cases that pass the test, with the wanted features on, for one compilation."""
+        generator, choices = random.Random(f"{self._seed} {name}"), self.choices
+        for _ in range(_TRIES):
+            for case in filter(test, self._plain(generator, choices, wanted)):
+                choices = self.choices & self._kernel.configuration(case)
+                yield case
 
     def _shapes(self, number: int) -> Iterator[BaseCase]:
         generator, choices = random.Random(f"{self._seed} {number}"), self._choices_for(number)

@@ -18,6 +18,7 @@ from attncheck.suites import files
 from attncheck.suites.workers.timeouts import DEFAULT_TIMEOUT
 
 SUITE_VERSION = 1
+UNLIMITED = 10**9  # cases, when only the time bounds a run
 
 read_seconds = real(lambda seconds: seconds > 0, "a number of seconds above 0")
 
@@ -29,6 +30,7 @@ class Suite:
     name: str
     description: str = ""
     cases: int = 500  # drawn for each kernel
+    least_tested: int | None = None  # for each kernel; with fewer, it counts as not tested
     time: float = 60.0  # for the whole search
     shrink_time: float = 10.0  # for each cause
     timeout: float = DEFAULT_TIMEOUT  # for one call of the kernel
@@ -94,7 +96,8 @@ def _included(value: object) -> tuple[Case, ...]:
 
 _READERS: dict[str, Reader] = {
     "description": str,
-    "cases": integer(0, 10**9),
+    "cases": integer(0, UNLIMITED),
+    "least_tested": integer(1, UNLIMITED),
     "time": read_seconds,
     "shrink_time": real(lambda seconds: seconds >= 0, "a number of seconds"),
     "timeout": read_seconds,

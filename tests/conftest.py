@@ -3,6 +3,7 @@ import shlex
 import sys
 
 import hypothesis
+import project
 import pytest
 import torch
 
@@ -49,5 +50,16 @@ def command(tmp_path, monkeypatch, capsys):
         with pytest.raises(SystemExit) as caught:
             cli.main()
         return caught.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def fresh(command):
+    """As `command`, for a kernel that `project.write` may have changed. A run uses no worker."""
+
+    def run(line):
+        with project.as_a_new_process():
+            return command(line + " --device cpu --in-process" * line.startswith("run "))
 
     return run

@@ -76,20 +76,33 @@ def not_run(case, status):
     return Result(kernel="k", case=case, status=status, message="it would not")
 
 
-def store(path, results, *, architecture="sm89", kernel="k", finished=True, **versions):
+def store(
+    path,
+    results,
+    *,
+    architecture="sm89",
+    kernel="k",
+    finished=True,
+    about=(),
+    keys=(),
+    summary=(),
+    **versions,
+):
+    """`about`, `keys` and `summary` add to the kernel's table, the header and the summary."""
     header = {
         "architecture": architecture,
         "device": "cuda:0",
         "device_name": "Made-up GPU",
         "versions": {"torch": "2.11.0+cu130"} | versions,
-        "kernels": {kernel: {"address": kernel}},
+        "kernels": {kernel: {"address": kernel, **dict(about)}},
+        **dict(keys),
     }
     folder, counts = RunFolder(path, header), {}
     for result in results:
         folder.append(record_of(result) | {"kernel": kernel})
         counts[result.status] = counts.get(result.status, 0) + 1
     if finished:
-        folder.finish({kernel: counts})
+        folder.finish({kernel: counts | dict(summary)})
     return path
 
 

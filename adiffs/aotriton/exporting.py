@@ -20,7 +20,7 @@ from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.wording import count
 from attncheck.suites import files
-from attncheck.suites.runs.stored_run import open_runs
+from attncheck.suites.runs.discovery import open_runs
 from attncheck.suites.suite import load
 
 

@@ -1,20 +1,18 @@
-"""A kernel's results beside its baseline's: the identical cases, what was lost, what changed."""
+"""A kernel's results beside its baseline's: the identical cases, and what has changed."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
+from attncheck.adiffs.acceptance import Acceptance
 from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.gate.declarations import Weakening, weakenings
 from attncheck.adiffs.results import ResultTable, Rows
+from attncheck.kernels import naming
 from attncheck.reference.family import TENSORS
-from attncheck.reference.wording import count
-from attncheck.suites.runs.stored_run import namesake
-
-# Two runs with one seed and a time limit end at different cases, so a few may go unrepeated.
-LEAST_SHARE_REPEATED = 0.9
+from attncheck.suites import files
 
 
 class Comparison:
@@ -47,57 +45,66 @@ class Comparison:
                 found.append((entry, new.under(entry) | (alike & is_common)))
         return found
 
-    def losses(self) -> Iterator[str]:
-        """Yield a phrase for each thing that the baseline tested and the candidate did not."""
-        old, new = self.baseline, self.candidate
-        was, now = old.tested[self.before], new.tested[self.after]
-        if (lost := self.after[was & ~now]).size:
-            statuses = Counter(new.status[lost].tolist())
-            became = " and ".join(f"{n:,} {status}" for status, n in statuses.most_common())
-            why = next(key[1] for key, _ in new.reasons.most_common() if key[0] in statuses)
-            yield f"{count(lost.size, 'case')} no longer tested ({became}): {why}"
-        # A call that fails has no tensors, and is reported for its failure.
-        ran = new.status[self.after] == "pass"
-        for tensor in old.tensors:
-            had = old.checked(tensor)[self.before] & old.accurate[self.before]
-            # Near the limit of what is informative, a small change of budget tips a case over.
-            gone = had & ran & np.isnan(new.number(tensor, "worst"))[self.after]
-            blunt = had & ran & ~new.checked(tensor)[self.after]
-            if gone.any() or blunt.sum() > (1 - LEAST_SHARE_REPEATED) * had.sum():
-                yield f"{tensor} is no longer checked in {count(int(blunt.sum()), 'case')}"
-        for name in (each for each in old.properties if each not in new.properties):
-            if (old.tried([name])[self.before] & ran).any():
-                yield f"the {name} property is no longer tried"
-        total = len({*itertools.compress(old.cases, old.tested)})
-        repeated = len({old.cases[row] for row in self.before[was].tolist()})
-        if repeated < LEAST_SHARE_REPEATED * total:
-            yield (
-                f"only {repeated:,} of the baseline's {count(total, 'case')} were repeated; "
-                f"run the candidate with --like {old.runs[0].path}"
-            )
-        kept = _tested_kinds(new)
-        if names := [name for name in _tested_kinds(old) if name not in kept]:
-            yield f"no case has {', '.join(names)} any more"
+    def row_before(self, row: int | None) -> int | None:
+        """Return the baseline's row for the case in a row of the candidate's, if it has one."""
+        return self._rows_before.get(row)
+
+    @cached_property
+    def _rows_before(self) -> dict[int | None, int]:
+        return dict(zip(self.after.tolist(), self.before.tolist(), strict=True))
+
+    @cached_property
+    def baseline_id(self) -> str:
+        return files.digest(str(sorted({run.id for run in self.baseline.runs})))[:12]
+
+    @cached_property
+    def acceptances(self) -> list[Acceptance]:
+        new = self.candidate
+        return [x for x in new.known.accepted if x.applies(new.identity, self.baseline_id)]
+
+    @cached_property
+    def weakenings(self) -> list[tuple[Weakening, Acceptance | None]]:
+        """Each declaration that is weaker than the baseline's, with what accepts it."""
+        return [
+            (each, next((x for x in self.acceptances if x.has(each.declares)), None))
+            for each in weakenings(self.baseline, self.candidate)
+        ]
 
     def changes(self) -> list[str]:
-        """Return how the toolchain, the device and the declared arithmetic differ."""
+        """Return how the toolchain, the device and the declarations differ."""
         old, new = (_setting(each) for each in (self.baseline, self.candidate))
         return [
             f"{name} {old.get(name, 'absent')} to {new.get(name, 'absent')}"
             for name in {**old, **new}
-            if old.get(name) != new.get(name)
+            if old.get(name) != new.get(name) and (name in old or not name.startswith("declared"))
         ]
 
+    def changed(self) -> str:
+        changes = self.changes()
+        return f"Changed: {'; '.join(changes)}." if changes else "The toolchain is the same."
 
-def successors(baseline: ResultTable, candidates: Sequence[ResultTable]) -> list[ResultTable]:
-    """Return the candidates on the baseline's architecture: its kernel, and any run `--like` it."""
-    here = {x.kernel: x for x in candidates if x.architecture == baseline.architecture}
-    same = namesake(baseline.kernel, here)
-    return [
-        each
-        for name, each in here.items()
-        if name == same or any(run.about(name).get("like") == baseline.kernel for run in each.runs)
-    ]
+
+def compare(
+    baselines: Sequence[ResultTable], candidates: Sequence[ResultTable]
+) -> list[Comparison]:
+    """Pair each baseline with the same kernel on its architecture, and any run `--like` it."""
+    found = []
+    for architecture in dict.fromkeys(each.architecture for each in baselines):
+        olds = [each for each in baselines if each.architecture == architecture]
+        news = [each for each in candidates if each.architecture == architecture]
+        same = {*naming.pairs([x.identity for x in olds], [x.identity for x in news])}
+        for (i, old), (j, new) in itertools.product(enumerate(olds), enumerate(news)):
+            has_its_own = any(j == each for _, each in same)
+            if (i, j) in same or (not has_its_own and _is_like(new, old)):
+                found.append(Comparison(old, new))
+    return found
+
+
+def _is_like(new: ResultTable, old: ResultTable) -> bool:
+    place = old.identity.place
+    return any(
+        x.get("like") == old.kernel and x.get("like_place", place) == place for x in new.abouts
+    )
 
 
 def touched(entry: Entry) -> Sequence[str]:
@@ -105,11 +112,6 @@ def touched(entry: Entry) -> Sequence[str]:
     if not entry.is_gap and "wrong" not in entry.symptoms:
         return ()
     return TENSORS if {"out", "lse"} & {*entry.tensors} else entry.tensors
-
-
-def _tested_kinds(results: ResultTable) -> list[str]:
-    kinds = results.features | results.dtypes
-    return [name for name, rows in kinds.items() if (rows & results.tested).any()]
 
 
 def _keys(results: ResultTable) -> list[tuple[str, str]]:
@@ -124,5 +126,6 @@ def _by_case(results: ResultTable) -> dict[object, int]:
 
 
 def _setting(results: ResultTable) -> dict[str, str]:
-    arithmetic = results.runs[0].about(results.kernel).get("arithmetic", {})
-    return results.toolchain() | {f"declared {key}": str(x) for key, x in arithmetic.items()}
+    about = results.abouts[0]
+    declared = about.get("arithmetic", {}) | about.get("declared", {})
+    return results.toolchain() | {f"declared {key}": str(x) for key, x in declared.items()}

@@ -15,8 +15,9 @@ import numpy as np
 from attncheck.adiffs.gate.comparison import Comparison, touched
 from attncheck.adiffs.results import Numbers, Rows
 
-# The chance that noise alone blocks, shared equally among all the groups of one gate.
-ALPHA = 0.002
+# The chance that noise alone blocks. Half is shared among all the groups of one gate, and half
+# among its tests for a few cases.
+ALPHA = 0.001
 # Growth that does not count, however sure it is. A 16-bit result's error is mostly its last few
 # roundings, which the order of the sums does not change. A float32 result's error is the sums'
 # own. `docs/gate.md` has the measurements.
@@ -24,6 +25,11 @@ LEAST_GROWTH = 1.10
 LEAST_GROWTH_IN_FP32 = 2.0
 LEAST_PAIRS = 10  # with fewer, no signed-rank test can reach ALPHA
 ENOUGH_PAIRS = 100  # with fewer, growth of 25% is often missed
+# For each factor, the share of cases whose error may grow by that much when only the order of the
+# sums changes. An error counts from _MATERIAL sigmas of RMS, or when it grew past _ANY_ERROR.
+_TAILS = {1.5: 0.01, 3.0: 0.005, 8.0: 0.002}
+_MATERIAL, _ANY_ERROR = 0.2, 16.0
+_AGAINST = 3  # cases that grew, which one that shrank as much makes up for
 _FP32_TENSORS = ("lse", "dsink")
 _WIDEST_RATIO = 1000.0  # stands for growth from no error at all
 _SIZES = {
@@ -33,13 +39,14 @@ _SIZES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Drift:
     tensor: str
     where: str
     pairs: int
     ratio: float  # the median
-    p: float  # corrected for the number of groups
+    p: float  # corrected for the number of tests
+    rows: Rows  # among the pairs
 
     def __str__(self) -> str:
         growth = f"{self.ratio - 1:+.0%}" if self.ratio < 3 else f"{self.ratio:,.1f} times"
@@ -67,6 +74,18 @@ class Pairs:
         fp32 = new.dtypes["fp32"][self.rows] | (tensor in _FP32_TENSORS)
         self.least = np.where(fp32, LEAST_GROWTH_IN_FP32, LEAST_GROWTH)
         self.excess = self.log_ratio - np.log(self.least)
+        # The larger error in the sigmas of either side, so that a looser declaration hides none.
+        sigmas = [
+            side.number(tensor, "rms")[rows][usable] * np.maximum(change, 1)
+            for side, rows, change in (
+                (old, comparison.before, ratio),
+                (new, comparison.after, 1 / ratio),
+            )
+        ]
+        matters = (np.maximum(*sigmas) >= _MATERIAL) | (abs(self.log_ratio) > math.log(_ANY_ERROR))
+        usual = np.clip(np.median(self.log_ratio), 0, np.log(self.least)) if usable.any() else 0
+        #: The log of each change that matters, beyond what is usual among all the cases.
+        self.material: Numbers = (self.log_ratio - usual) * matters
 
     @cached_property
     def groups(self) -> dict[str, Rows]:
@@ -100,7 +119,7 @@ def pairs_of(comparison: Comparison) -> list[Pairs]:
 
 def drifts(all_pairs: Sequence[Pairs]) -> Iterator[tuple[Pairs, Drift]]:
     """Yield the clearest drift of each tensor, then the clearest in the cases that it leaves."""
-    tests = sum(len(pairs.groups) for pairs in all_pairs)
+    tests = 2 * sum(len(pairs.groups) for pairs in all_pairs)
     for pairs in all_pairs:
         left = np.ones(len(pairs.rows), bool)
         while True:
@@ -108,10 +127,28 @@ def drifts(all_pairs: Sequence[Pairs]) -> Iterator[tuple[Pairs, Drift]]:
             where = max(scores, key=scores.__getitem__, default="")
             if not where or (p := tests * math.erfc(scores[where] / math.sqrt(2)) / 2) > ALPHA:
                 break
-            rows = pairs.groups[where]
-            size, ratio = int(rows.sum()), pairs.ratio(rows)
-            yield pairs, Drift(tensor=pairs.tensor, where=where, pairs=size, ratio=ratio, p=p)
-            left &= ~rows
+            yield pairs, _drift(pairs, where, pairs.groups[where], p)
+            left &= ~pairs.groups[where]
+        chance, rows = min((_tail(pairs, left, x) for x in _TAILS), key=lambda each: each[0])
+        if (p := 2 * len(all_pairs) * len(_TAILS) * chance) <= ALPHA:
+            low, high = np.exp([pairs.log_ratio[rows].min(), pairs.log_ratio[rows].max()])
+            where = f"{rows.sum():,} of {len(rows):,} cases, from {low:,.1f} to {high:,.1f} times"
+            yield pairs, _drift(pairs, where, rows, p)
+
+
+def _drift(pairs: Pairs, where: str, rows: Rows, p: float) -> Drift:
+    size, ratio = int(rows.sum()), pairs.ratio(rows)
+    return Drift(tensor=pairs.tensor, where=where, pairs=size, ratio=ratio, p=p, rows=rows)
+
+
+def _tail(pairs: Pairs, among: Rows, factor: float) -> tuple[float, Rows]:
+    """Return the chance that so many errors grow by the factor, by a binomial test, and which."""
+    grew, shrank = (among & (sign * pairs.material >= math.log(factor)) for sign in (1, -1))
+    if (excess := int(grew.sum() - _AGAINST * shrank.sum())) < 2:
+        return 1.0, grew
+    from scipy import special
+
+    return float(special.bdtrc(excess - 1, int(among.sum()), _TAILS[factor])), grew
 
 
 def _z(excess: Numbers) -> float:

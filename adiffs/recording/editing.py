@@ -42,15 +42,19 @@ class Draft:
         """Append the entry, or update the one of its name."""
         names = [each.name for each in self.known.entries]
         if entry.name not in names:
-            key = next(iter(re.findall(r"(?im)^\s*\[\[\s*(entry)\s*\]\]", self._text)), "entry")
-            lines = [line for item in entry.written().items() for line in _lines(*item)]
-            self._text = "\n".join([self._text.rstrip("\n"), "", f"[[{key}]]", *lines, ""])
-            self._reread()
+            self.append("entry", entry.written())
             return
         place = names.index(entry.name)
         old = self.known.entries[place].written()
         changes = {key: value for key, value in entry.written().items() if value != old.get(key)}
         self._edit(lambda document: _update(_tables(document)[place], changes))
+
+    def append(self, name: str, table: Mapping[str, Any]) -> None:
+        """Add a table to the array of that name, spelled as the file spells it."""
+        key = next(iter(re.findall(rf"(?im)^\s*\[\[\s*({name})\s*\]\]", self._text)), name)
+        lines = [line for item in table.items() for line in _lines(*item)]
+        self._text = "\n".join([self._text.rstrip("\n"), "", f"[[{key}]]", *lines, ""])
+        self._reread()
 
     def mark_experimental(self, versions: Versions) -> None:
         if versions not in self.known.experimental_with:
@@ -105,7 +109,11 @@ def _update(table: MutableMapping[str, Any], changes: Mapping[str, Any]) -> None
 
 
 def _lines(key: str, value: Any) -> list[str]:
-    if key in ("when", "error"):  # a line for each part, so that a diff shows which changed
+    if key in (
+        "when",
+        "error",
+        "drift",
+    ):  # a line for each part, so that a diff shows which changed
         return [f"{key}.{name} = {_inline(part)}" for name, part in value.items()]
     if key == "examples" and len(value) > 1:
         return [f"{key} = [", *(f"    {_inline(each)}," for each in value), "]"]

@@ -13,14 +13,10 @@ _MOST_SHOWN = 3
 def left_out(tables: Iterable[ResultTable], adiffs: Adiffs) -> Iterator[str]:
     """Yield a paragraph for each kernel that would still fail under these files."""
     for results in tables:
-        kernel, entries = results.kernel, adiffs.of(results.architecture).entries
-        by_run = {
-            run: [each for each in entries if each.applies(kernel, run.versions(kernel))]
-            for run in results.runs
-        }
+        entries = adiffs.of(results.architecture).entries
+        by_run = {run: results.entries_for(run, entries) for run in results.runs}
         left = [x for x in results.failures if rule(x.result, by_run[x.run]).outcome != "known"]
         if left:
-            where = f"{kernel} on {results.architecture}"
-            title = f"NOT RECORDED {count(len(left), 'failure')}, {where}"
+            title = f"NOT RECORDED {count(len(left), 'failure')}, {results.title}"
             cases = [f"{x.result.title}: {x.result.case}" for x in left[:_MOST_SHOWN]]
             yield paragraph(title, [*cases, "No entry that could be made covers these."])

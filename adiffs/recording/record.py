@@ -12,21 +12,24 @@ from pathlib import Path
 
 from attncheck.adiffs.entry import SYMPTOMS, Entry, Errors, read_link, rounded_up
 from attncheck.adiffs.folders import Adiffs
+from attncheck.adiffs.gate import regressions
+from attncheck.adiffs.gate.comparison import Comparison
+from attncheck.adiffs.gate.verdict import Gate
 from attncheck.adiffs.predicate import Predicate, facts_of
+from attncheck.adiffs.recording.accepting import accept
 from attncheck.adiffs.recording.condense import condense, is_a_list
 from attncheck.adiffs.recording.editing import Draft
 from attncheck.adiffs.recording.proof import left_out
-from attncheck.adiffs.results import Failure, ResultTable, counted, examples, read_results
+from attncheck.adiffs.results import Failure, ResultTable, counted, examples
 from attncheck.adiffs.ruling import figures_of, rule
 from attncheck.adiffs.versions import Versions
 from attncheck.properties.verdict import precision
-from attncheck.properties.verdict.result import subjects
+from attncheck.properties.verdict.result import UNREPEATED, subjects
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError, about, unknown
 from attncheck.reference.family import TENSORS
 from attncheck.reference.fields import word
 from attncheck.reference.wording import count, paragraph
-from attncheck.suites.runs.stored_run import open_runs, short_name
 
 _GROUPS = {"lse": "out", "dk": "dq", "dv": "dq"}  # tensors that one fault tends to share
 
@@ -40,18 +43,33 @@ class Recording:
     said: list[str] = field(default_factory=list)
     refused: int = 0  # entries that were not written
 
-    def run(self, paths: Sequence[Path], folder: Path | None, *, dry_run: bool) -> None:
+    def run(
+        self,
+        paths: Sequence[Path],
+        folder: Path | None,
+        *,
+        dry_run: bool,
+        baselines: Sequence[Path] = (),
+    ) -> None:
         self.reason = self.reason.strip()
         with about("--link"):
             self.link = read_link(self.link)
         if self.accept_defects and not self.reason:
             raise InputError("--accept-defects needs a --reason that says why they can ship")
-        adiffs, drafts = Adiffs(folder, may_be_new=True), {}
-        tables = read_results(open_runs(paths), adiffs)
+        adiffs = Adiffs(folder, may_be_new=True)
+        gate = Gate(paths, baselines, adiffs)
+        tables = gate.results
+        drafts = {name: Draft(adiffs, name) for name in {each.architecture for each in tables}}
         for results in tables:
-            if results.architecture not in drafts:
-                drafts[results.architecture] = Draft(adiffs, results.architecture)
-            _Recorder(self, results, drafts[results.architecture]).record()
+            others = [each.identity for each in tables]
+            comparisons = [each for each in gate.comparisons if each.candidate is results]
+            draft = drafts[results.architecture]
+            _Recorder(self, results, draft, results.identity.shortest(others), comparisons).record()
+        if baselines:  # an entry that was just made may account for some drift
+            adiffs.own |= {name: draft.known for name, draft in drafts.items()}
+            for text, is_recorded in accept(Gate(paths, baselines, adiffs), drafts, self.reason):
+                self.said.append(text)
+                self.refused += not is_recorded
         if changed := [each for each in drafts.values() if each.is_changed]:
             for draft in () if dry_run else changed:
                 draft.save()
@@ -68,8 +86,20 @@ class Recording:
 class _Recorder:
     """Records the failures of one kernel on one architecture."""
 
-    def __init__(self, options: Recording, results: ResultTable, draft: Draft) -> None:
-        self._options, self._results, self._draft = options, results, draft
+    def __init__(
+        self,
+        options: Recording,
+        results: ResultTable,
+        draft: Draft,
+        kernel: str,
+        comparisons: Sequence[Comparison],
+    ) -> None:
+        """`kernel` is what its new entries call it."""
+        self._options, self._results, self._draft, self._kernel = options, results, draft, kernel
+        # A regression needs an entry of its own, whatever older one covers it.
+        told = [each for each in comparisons if regressions.can_tell(each)]
+        self._regressed = {x.row for each in told for x in regressions.regressions(each)}
+        self._older = {x.name for each in told for x in regressions.older_entries(each)}
         # An entry may be for several kernels, and an earlier one may have raised it.
         latest = {entry.name: entry for entry in draft.known.entries}
         self._entries = {entry.name: latest.get(entry.name, entry) for entry in results.entries}
@@ -107,10 +137,14 @@ class _Recorder:
 
     def _uncovered(self, among: Sequence[Failure] = ()) -> list[Failure]:
         """Return the failures that the entries made so far leave, each with its new ruling."""
-        left, kernel = [], self._results.kernel
-        for failure in (x for x in among or self._results.failures if not x.ruling.covered):
-            versions = failure.run.versions(kernel)
-            entries = [each for each in self._entries.values() if each.applies(kernel, versions)]
+        left, results = [], self._results
+        by_run = {run: results.entries_for(run, self._entries.values()) for run in results.runs}
+        for failure in among or results.failures:
+            entries = by_run[failure.run]
+            if failure.row in self._regressed:
+                entries = [each for each in entries if each.name not in self._older]
+            elif failure.ruling.covered:
+                continue
             if not (ruling := rule(failure.result, entries)).covered:
                 left.append(dataclasses.replace(failure, ruling=ruling))
         return left
@@ -196,11 +230,10 @@ class _Recorder:
             remedy = "--reason" if is_only_a_gap else "--accept-defects and --reason"
             lines.append(f"Fix it, or pass {remedy} to ship with it.")
         verb = "RECORDED" if allowed else "NOT RECORDED"
-        where = f"{results.kernel} on {results.architecture}"
-        self._options.said.append(paragraph(f"{verb} {what} {entry.name}, {where}", lines))
+        self._options.said.append(paragraph(f"{verb} {what} {entry.name}, {results.title}", lines))
 
     def _entry(self, kind: str, about: str, when: Predicate, failures: list[Failure]) -> Entry:
-        kernel = short_name(self._results.kernel)
+        kernel = self._kernel
         stem = re.sub(r"[^a-z0-9]+", "-", f"{kernel.replace('.py:', ' ')} {about} {kind}".lower())
         known = (*self._results.known.entries, *self._draft.known.entries)
         taken = {*self._entries, *(each.name for each in known)}
@@ -211,6 +244,7 @@ class _Recorder:
             kernel=(glob.escape(kernel),),
             versions=self._pinned(failures),
             when=when,
+            flaky=any(each.result.repeats in UNREPEATED for each in failures),
             reason=self._options.reason or "none given",
             link=self._options.link,
             source=f"Measured in {self._source(failures)}",

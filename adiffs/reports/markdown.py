@@ -31,6 +31,7 @@ def report(summary: Data) -> str:
         blocks += [_code(finding["replay"])] if finding["replay"] else []
     if summary["known"]:
         blocks += ["### Known problems", *_known(summary["known"], "####")]
+    blocks += _accepted(summary["accepted"])
     blocks += [block for each in summary["kernels"] for block in _errors(each)]
     kept: list[str] = []
     room = MOST_CHARACTERS
@@ -42,7 +43,9 @@ def report(summary: Data) -> str:
     return "\n\n".join(kept) + "\n"
 
 
-def release_notes(known: Sequence[Data], architectures: Sequence[Data], passed: bool) -> str:
+def release_notes(
+    known: Sequence[Data], accepted: Sequence[Data], architectures: Sequence[Data], passed: bool
+) -> str:
     """Return the "Known problems" section, without the entries that the runs show to be fixed."""
     blocks = ["## Known problems"]
     if not passed:
@@ -55,7 +58,16 @@ def release_notes(known: Sequence[Data], architectures: Sequence[Data], passed: 
         blocks += _known(standing, "###")
     else:
         blocks.append("None is recorded for the kernels and architectures that were tested.")
-    return "\n\n".join(blocks) + "\n"
+    return "\n\n".join([*blocks, *_accepted(accepted)]) + "\n"
+
+
+def _accepted(changes: Sequence[Data]) -> list[str]:
+    lines = [
+        f"- **{_text(x['kernel'])} on {_text(x['architecture'])}**: {_text(x['change'])}. "
+        + _text(x["reason"])
+        for x in changes
+    ]
+    return ["### Accepted changes", "\n".join(lines)] if lines else []
 
 
 def _known(entries: Sequence[Data], level: str) -> Iterator[str]:

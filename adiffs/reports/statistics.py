@@ -87,9 +87,7 @@ def against_baseline(
         for dtype, of_dtype in pairs.comparison.candidate.dtypes.items():
             if (rows := of_dtype[pairs.rows]).any():
                 low, high = np.exp(np.quantile(pairs.log_ratio[rows], [0.1, 0.9])).tolist()
-                drifted = (
-                    x for of, x in drifts if of is pairs and pairs.groups[x.where][rows].any()
-                )
+                drifted = (x for of, x in drifts if of is pairs and x.rows[rows].any())
                 found.append(
                     {
                         "dtype": dtype,

@@ -5,12 +5,14 @@ import math
 
 from attncheck.adiffs import audit
 from attncheck.adiffs.entry import Entry
-from attncheck.adiffs.gate.verdict import Gate, grouped
+from attncheck.adiffs.gate.failures import grouped
+from attncheck.adiffs.gate.verdict import Gate
 from attncheck.adiffs.reports import statistics
 from attncheck.adiffs.reports.statistics import Data
 from attncheck.adiffs.results import Failure, ResultTable, counted, examples
+from attncheck.kernels.naming import short_name
 from attncheck.properties.verdict.result import KINDS
-from attncheck.suites.runs.stored_run import StoredRun, short_name
+from attncheck.suites.runs.stored_run import StoredRun
 
 REPORT_VERSION = 1
 _STATES = ("grew", "seen", "fixed", "not seen", "not tested")
@@ -37,6 +39,7 @@ def summarise(gate: Gate, most_failures: int | None = None) -> Data:
             )
         ],
         "known": known_problems(gate),
+        "accepted": accepted_changes(gate),
         "runs": [_run(run, "candidate") for run in gate.runs]
         + [_run(run, "baseline") for run in gate.baseline_runs],
     }
@@ -53,6 +56,11 @@ def known_problems(gate: Gate) -> list[Data]:
     """Return the entries for the runs' kernels and toolchains, with what they showed of each."""
     found = [_entry(gate, results, entry) for results in gate.results for entry in results.entries]
     return sorted(found, key=lambda each: (each["architecture"], _STATES.index(each["state"])))
+
+
+def accepted_changes(gate: Gate) -> list[Data]:
+    """Return the drift and the weaker declarations that ship because they were accepted."""
+    return [dataclasses.asdict(each) for each in gate.accepted]
 
 
 def _entry(gate: Gate, results: ResultTable, entry: Entry) -> Data:

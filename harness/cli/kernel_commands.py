@@ -89,11 +89,13 @@ def run(
             job = Run(request, remembers=True)
             job.open_folder(out)
         search_aloud(job, show)
-    folder = job.parts[0].folder
-    assert folder is not None
-    say(f"\n{job.summary()}\nResults: {folder.path}")
+    if folder := job.parts[0].folder:
+        out = folder.path
+    else:
+        say("The run had finished. Only a few of its cases were run again.")
+    say(f"\n{job.summary()}\nResults: {out}")
     if not all(tally.done for tally in job.tallies):
-        say(f"To go on: {shlex.join(['attncheck', 'run', '--resume', '--out', str(folder.path)])}")
+        say(f"To go on: {shlex.join(['attncheck', 'run', '--resume', '--out', str(out)])}")
         raise Exit(INTERRUPTED)
     raise Exit(exit_code(job.report()))
 

@@ -27,6 +27,12 @@ Required = Annotated[
         "your adiffs folder.",
     ),
 ]
+LeastTested = Annotated[
+    int | None,
+    Option(
+        metavar="N", min=1, help="Cases that each kernel must have tested on each architecture."
+    ),
+]
 Release = Annotated[str | None, Option(help="AOTriton's version, such as 0.11b.")]
 
 _SUFFIXES = {".md": "md", ".json": "json", ".xml": "junit"}
@@ -44,6 +50,7 @@ def report(
     baseline: Baselines = None,
     adiffs: AdiffsFolder = None,
     require: Required = None,
+    least_tested: LeastTested = None,
 ) -> None:
     """Write an accuracy report, with the gate's verdict. It exits 0 whatever that is."""
     from attncheck.adiffs.folders import Adiffs
@@ -56,7 +63,7 @@ def report(
         out = Path("report.html")
     _require_one_word_each(runs)
     with status("Reading the runs"):
-        verdict = Gate(runs, baseline or [], Adiffs(adiffs), require or [])
+        verdict = Gate(runs, baseline or [], Adiffs(adiffs), require or [], least_tested)
         text = WRITERS[form](verdict)
     _write(out, text)
     if out:
@@ -68,6 +75,7 @@ def gate(
     baseline: Baselines = None,
     adiffs: AdiffsFolder = None,
     require: Required = None,
+    least_tested: LeastTested = None,
     notes: Annotated[
         Path | None, Option(help='Write the "Known problems" of the release notes here.')
     ] = None,
@@ -80,14 +88,15 @@ def gate(
 
     _require_one_word_each(runs)
     with status("Reading the runs"):
-        verdict = Gate(runs, baseline or [], Adiffs(adiffs), require or [])
+        verdict = Gate(runs, baseline or [], Adiffs(adiffs), require or [], least_tested)
     for remark in audit(verdict.adiffs, verdict.results):
         if remark.kind == "fixed" and not remark.entry.shipped:
             say(f"{remark}\n")
     say(str(verdict))
     if notes:
-        known, architectures = summary.known_problems(verdict), summary.architectures(verdict)
-        _write(notes, markdown.release_notes(known, architectures, verdict.passed))
+        known, accepted = summary.known_problems(verdict), summary.accepted_changes(verdict)
+        architectures = summary.architectures(verdict)
+        _write(notes, markdown.release_notes(known, accepted, architectures, verdict.passed))
     raise Exit(PASSED if verdict.passed else FAILED)
 
 
@@ -96,6 +105,10 @@ def record(
     runs: Runs,
     adiffs: Annotated[
         Path | None, Option(metavar="DIR", help="The folder to write to. Default: ./adiffs.")
+    ] = None,
+    baseline: Annotated[
+        list[Path] | None,
+        Option(metavar="RUN", help="Also record regressions, drift and weaker declarations since."),
     ] = None,
     reason: Annotated[str, Option(help="Why the failures are there, and can ship.")] = "",
     link: Annotated[str, Option(help="An address with more, such as a bug report.")] = "",
@@ -112,8 +125,9 @@ def record(
     from attncheck.adiffs.recording.record import Recording
 
     recording = Recording(reason=reason, link=link, accept_defects=accept_defects, pin=pin or [])
+    _require_one_word_each(runs)
     with status("Condensing the failures"):
-        recording.run(runs, adiffs, dry_run=dry_run)
+        recording.run(runs, adiffs, dry_run=dry_run, baselines=baseline or [])
     say("\n\n".join(recording.said))
     raise Exit(FAILED if recording.refused else PASSED)
 
@@ -130,7 +144,7 @@ def check(
     from attncheck.adiffs.audit import audit
     from attncheck.adiffs.folders import Adiffs
     from attncheck.adiffs.results import read_results
-    from attncheck.suites.runs.stored_run import open_runs
+    from attncheck.suites.runs.discovery import open_runs
 
     known = Adiffs(adiffs)
     with status("Reading the runs"):

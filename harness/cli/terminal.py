@@ -13,7 +13,7 @@ from attncheck.reference.wording import for_a_log, printable
 _COLOURS = {
     r"^(FAIL(ED)?|BLOCK(S|ED)|NOT RECORDED|error)\b": "bold red",
     r"^PASS(ED)?\b": "bold green",
-    r"^(NOT TESTED|UNFINISHED|KNOWN|EXPERIMENTAL|DECLINED|UNINFORMATIVE)\b": "bold yellow",
+    r"^(NOT TESTED|UNFINISHED|KNOWN|ACCEPTED|EXPERIMENTAL|DECLINED|UNINFORMATIVE)\b": "bold yellow",
 }
 
 

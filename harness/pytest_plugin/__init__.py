@@ -69,4 +69,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     if report.when == "call" and item.stash.get(_SENT, None):
         report.attncheck = json.dumps(item.stash[_SENT])  # xdist carries a report's attributes
         del item.stash[_SENT]
+    elif report.skipped and "attncheck_unit" in getattr(item, "fixturenames", ()):
+        test = f"{item.parent and item.parent.nodeid}::{getattr(item, 'originalname', '')}"
+        report.attncheck = json.dumps({"test": test, "skipped": item.nodeid})
     return report

@@ -36,6 +36,8 @@ class Items:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._functions: dict[str, object] = {}  # two that share a name must not share results
+        #: The number of items of each test, also of those that are deselected later.
+        self._collected: dict[str, int] = {}
         self._current: tuple[_Test, Runner] | None = None
 
     def collect(self, name: str, arguments: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
@@ -56,10 +58,12 @@ class Items:
             if not (units := list(plan.units(kernel))):
                 raise Unavailable("the suite has no case for it")
         except (InputError, Unavailable) as error:
+            self._collected[name] = 1
             return {"not-tested": (f"attncheck tested nothing: {error}", None)}
+        self._collected[name] = len(units)
         checker = Checker(plan.tally(kernel), plan.suite, partial(plan.known.mark, kernel))
-        about = {"test": name, "units": len(units), "header": plan.header()}
-        test = _Test(plan, checker, about)
+        about = {"test": name, "collected": self._collected, "least": checker.tally.least}
+        test = _Test(plan, checker, about | {"header": plan.header()})
         return {f"{unit.number}-{str(unit.case).replace(' ', '-')}": (test, unit) for unit in units}
 
     def run(self, test: _Test | str, unit: Unit, sent: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ class KnownHere:
     def entries(self, kernel: Kernel) -> list[Entry]:
         if kernel.name not in self._by_kernel:
             versions = {**self._versions, **kernel.versions}
-            entries = [x for x in self._all if x.applies(kernel.name, versions)]
+            entries = [x for x in self._all if x.applies(kernel.identity, versions)]
             self._by_kernel[kernel.name] = entries
         return self._by_kernel[kernel.name]
 

@@ -1,7 +1,6 @@
 """From a user's arguments to what will run on each architecture. Nothing is written here."""
 
 import dataclasses
-import inspect
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,13 +22,14 @@ from attncheck.reference.base_case import BaseCase
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import Reader, choice, integer
+from attncheck.running.kernel_record import record_of_kernel
 from attncheck.running.known import KnownHere
-from attncheck.suites import files, stream, units
+from attncheck.suites import stream, units
 from attncheck.suites.combinations import Combinations, possible_labels
 from attncheck.suites.fitting import fitted
-from attncheck.suites.runs.repeat import Earlier
+from attncheck.suites.runs.repeat import Earlier, Repetition, Trials
 from attncheck.suites.search.tally import Tally
-from attncheck.suites.suite import Suite, load, read_seconds
+from attncheck.suites.suite import UNLIMITED, Suite, load, read_seconds, shipped
 from attncheck.suites.workers import devices, processes
 from attncheck.suites.workers.runners import InProcess, Runner, Worker
 from attncheck.suites.workers.timeouts import TimeoutPolicy
@@ -76,13 +76,17 @@ class Plan:
         if include and all(memory.shortage(x, room) for x in include):
             first = include[0]
             raise InputError(f"{self.suite.name}: {first}: {memory.shortage(first, room)}")
-        given = request.kernels or (self.earlier.kernels() if self.earlier else ())
+        given = request.kernels or (self.earlier.addresses() if self.earlier else ())
         kernels = [registry.resolve(x, device) for x in given or registry.defaults(device)]
+        if self.earlier and not request.kernels:
+            self.earlier.require_this_checkout(kernels)
         if not given and self.suite.cases:  # of the defaults, those that the suite is for
             kernels = [x for x in kernels if not stream.mismatch(self.suite, x)] or kernels
         self.kernels = list({kernel.name: kernel for kernel in kernels}.values())
         for kernel in self.kernels:
             trials.exemptions(kernel)
+        self._records: dict[str, dict[str, Any]] = {}
+        self._repetitions: dict[str, Repetition] = {}
 
     def _settings(self, device: torch.device) -> tuple[Suite, int | None]:
         request, is_gpu = self.request, device.type == "cuda"
@@ -91,7 +95,7 @@ class Plan:
             suite = Suite(name=name, cases=0, draw=Choices(), timeout=timeout, trials=DRAWN_TRIALS)
         else:
             suite = load("smoke" if request.suite is None else request.suite, gpu=is_gpu)
-        most = _read("cases", request.cases, integer(0, 10**9), None)
+        most = _read("cases", request.cases, integer(0, UNLIMITED), None)
         time = _read("time", request.time, read_seconds, None)
         timeout = _read("timeout", request.timeout, read_seconds, suite.timeout)
         properties = _read("property", request.properties, trials.read_selection, suite.properties)
@@ -100,18 +104,33 @@ class Plan:
         if most is not None or time is not None:  # either one lifts the suite's other limit
             changes["time"] = math.inf if time is None else time
             if draws:
-                changes["cases"] = 10**9 if most is None else most
+                changes["cases"] = UNLIMITED if most is None else most
         return dataclasses.replace(suite, **changes), None if draws else most or None
+
+    def repetition(self, kernel: Kernel) -> Repetition | None:
+        """Return what `--like` gives the kernel."""
+        if self.earlier and kernel.name not in self._repetitions:
+            record, is_gpu = self._record(kernel), self.devices[0].type == "cuda"
+            found = self.earlier.repetition(kernel, record, self.kernels, self.seed, gpu=is_gpu)
+            self._repetitions[kernel.name] = found
+        return self._repetitions.get(kernel.name)
+
+    def _fixed(self, kernel: Kernel) -> list[tuple[BaseCase, Trials]]:
+        if repetition := self.repetition(kernel):
+            return list(repetition.cases.items())
+        cases = self.suite.include
+        if self.suite.fit:
+            cases = (*dict.fromkeys(fitted(kernel, case) for case in cases),)
+        return [(case, None) for case in cases]
 
     def units(self, kernel: Kernel, done: Container[int] = ()) -> Iterator[units.Unit]:
         registry.require_device(kernel, self.devices[0])
-        earlier = self.earlier.cases(kernel.name) if self.earlier else {}
-        fixed: Sequence[BaseCase] = [*earlier] or self.suite.include
-        if self.suite.fit:
-            fixed = list(dict.fromkeys(fitted(kernel, case) for case in self.suite.include))
-        fixed = fixed[: self._most_fixed]
-        found = units.units(self.suite, kernel, fixed, self.seed, self.shard, done)
-        return (dataclasses.replace(x, trials=earlier[x.case]) for x in found) if earlier else found
+        fixed = self._fixed(kernel)[: self._most_fixed]
+        cases, made = [case for case, _ in fixed], dict(fixed)
+        found = units.units(self.suite, kernel, cases, self.seed, self.shard, done)
+        return (
+            (dataclasses.replace(x, trials=made[x.case]) for x in found) if self.earlier else found
+        )
 
     def runners(self, kernel: Kernel, sharers: int = 1, cache: Path | None = None) -> list[Runner]:
         """Return the kernel's runners. `sharers` counts the processes that divide the CPU."""
@@ -135,7 +154,20 @@ class Plan:
         )
 
     def tally(self, kernel: Kernel) -> Tally:
-        return Tally(kernel, Combinations(self._labels(kernel)), asked=self.suite.properties or ())
+        least, fixed = self._least(kernel), self._most_fixed
+        return Tally(
+            kernel,
+            Combinations(self._labels(kernel)),
+            asked=self.suite.properties or (),
+            least=least and (least if self.shard.count == 1 else 1),  # the gate adds shards up
+            left_out=max(0, len(self._fixed(kernel)) - fixed) if fixed else 0,
+        )
+
+    @property
+    def must_complete(self) -> bool:
+        """Whether it is a shard of a number of cases that the user set."""
+        is_set = self.request.cases is not None or self.suite.name not in shipped()
+        return self.shard.count > 1 and is_set
 
     def _labels(self, kernel: Kernel) -> list[str]:
         return possible_labels(self.suite.draw & kernel.choices)
@@ -157,24 +189,35 @@ class Plan:
             "reference": self.reference.path,
             "reference_device": self.reference.device and str(self.reference.device),
             "shard": request.shard and [self.shard.index, self.shard.count],
+            "folder": str(Path.cwd()),
             "device": str(device),
             "devices": [str(each) for each in self.devices],
             "device_name": " and ".join(sorted({*map(devices.name, self.devices)})),
             "architecture": architecture(device),
             "versions": devices.versions(device),
-            "kernels": {
-                kernel.name: {
-                    "address": kernel.address,
-                    "source_digest": _source_digest(kernel),
-                    "arithmetic": dataclasses.asdict(kernel.arithmetic),
-                    "versions": kernel.versions,
-                    "exempt": list(kernel.exempt),
-                    "features": self._labels(kernel),
-                    "like": self.earlier and self.earlier.counterpart(kernel.name),
-                }
-                for kernel in self.kernels
-            },
+            "kernels": {kernel.name: self._about(kernel) for kernel in self.kernels},
         }
+
+    def _about(self, kernel: Kernel) -> dict[str, Any]:
+        repetition = self.repetition(kernel)
+        follows = repetition.follows if repetition else None
+        return self._record(kernel) | {
+            "features": self._labels(kernel),
+            "entries": {each.name: each.digest for each in self.known.entries(kernel)},
+            "least_tested": self._least(kernel),
+            "like": follows and follows.name,
+            "like_place": follows and follows.identity.place,
+            "undrawn": repetition and repetition.undrawn,
+        }
+
+    def _record(self, kernel: Kernel) -> dict[str, Any]:
+        if kernel.name not in self._records:
+            self._records[kernel.name] = record_of_kernel(kernel)
+        return self._records[kernel.name]
+
+    def _least(self, kernel: Kernel) -> int | None:
+        follows = (repetition := self.repetition(kernel)) and repetition.follows
+        return follows.about.get("least_tested") if follows else self.suite.least_tested
 
 
 def plans(request: Request) -> list[Plan]:
@@ -189,14 +232,6 @@ def read_reference_options(path: str | None, device: str | torch.device | None) 
         _read("reference", path, choice(*PATHS), "auto"),
         _read("reference device", device, lambda given: devices.resolve(str(given)), None),
     )
-
-
-def _source_digest(kernel: Kernel) -> str | None:
-    """Return the digest of the one file that defines the kernel's function."""
-    try:
-        return files.digest(Path(inspect.getfile(inspect.unwrap(kernel))).read_bytes())
-    except (OSError, TypeError):
-        return None
 
 
 def _read(name: str, value: object, reader: Reader, default: Any) -> Any:

@@ -1,7 +1,11 @@
 """`run --resume`: the arguments of a stored run, and what it has done."""
 
 import dataclasses
+import itertools
+import json
+import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,24 +14,16 @@ from attncheck.properties.verdict.result import Result
 from attncheck.reference.base_case import BaseCase, features_of
 from attncheck.reference.errors import InputError
 from attncheck.reference.family import stored_case
-from attncheck.running.plan import Request
-from attncheck.suites.runs.stored_run import StoredRun, result_of
+from attncheck.running.plan import Plan, Request
+from attncheck.suites.runs.header import differences, read
+from attncheck.suites.runs.stored_run import Record, StoredRun, result_of
 from attncheck.suites.search.tally import Tally
 
 _AS_GIVEN = (
     *("seed", "cases", "time", "timeout", "workers", "adiffs", "properties"),
     *("reference", "reference_device"),
 )
-# What must stay the same, or the folder would mix two runs.
-_SAME = {
-    "suite_digest": "the suite's cases",
-    "seed": "the seed",
-    "properties": "the properties",
-    "shard": "the shard",
-    "architecture": "the architecture",
-    "versions": "the toolchain",
-    "kernels": "the kernels, their files or what they declare",
-}
+_MOST_RECHECKS, _LEAST_RECHECKS, _RECHECK_SECONDS = 40, 12, 20
 
 
 @dataclass
@@ -37,12 +33,26 @@ class Progress:
     done: set[int] = field(default_factory=set)
     retried: set[BaseCase] = field(default_factory=set)  # and the failures, which need no retry
     seconds: float = 0.0
+    passed: list[BaseCase] = field(default_factory=list)  # a few, with all the features of the rest
+    _kinds: set[object] = field(default_factory=set)
+
+    def add(self, record: Record, result: Result) -> None:
+        self.seconds = max(self.seconds, record.get("seconds", 0))
+        if "unit" in record:
+            self.done.add(record["unit"])
+        if result.kind or "unit" not in record:
+            self.retried.add(result.case)
+        if result.status == "pass" and len(self.passed) < _MOST_RECHECKS:
+            kinds = {*features_of(result.case), getattr(result.case, "dtype", None)}
+            if len(self.passed) < _LEAST_RECHECKS or kinds - self._kinds:
+                self.passed.append(result.case)
+                self._kinds |= kinds
 
 
 def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
     """Return the request, with what it leaves out taken from the stored run."""
     run, header = runs[0], runs[0].header
-    if "suite_digest" not in header or header.get("by") == "pytest":
+    if not header.keys() >= {"suite", "suite_digest", "devices"} or header.get("by") == "pytest":
         raise InputError(f"{run.path} was not made by `attncheck run`, so that cannot resume it")
     stored: dict[str, Any] = {key: header.get(key) for key in _AS_GIVEN}
     stored["shard"] = header.get("shard") and "{}/{}".format(*header["shard"])
@@ -56,14 +66,37 @@ def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
 
 
 def require_same(run: StoredRun, header: dict[str, Any]) -> None:
-    for key, what in _SAME.items():
-        before: Any = run.header.get(key)
-        now = header[key]
-        if key == "kernels":  # a checkout may have moved
-            before, now = ({k: v | {"address": None} for k, v in x.items()} for x in (before, now))
-        if before != now:
-            values = f" from {before} to {now}" if key in ("seed", "shard", "architecture") else ""
-            raise InputError(f"cannot resume {run.path}: {what} changed{values}; start a new run")
+    """Raise `InputError` if going on would mix two runs in one folder."""
+    changes = differences(run.header, read(json.loads(json.dumps(header))))
+    if run.header.get("shard") != (header["shard"] or None):
+        changes.append(f"the shard changed from {run.header.get('shard')} to {header['shard']}")
+    if not changes and run.header["kernels"].keys() != header["kernels"].keys():
+        changes.append(f"the kernels changed from {', '.join(run.header['kernels'])}")
+    if changes:
+        raise InputError(f"cannot resume {run.path}: {'; '.join(changes)}; start a new run")
+
+
+def require_same_results(run: StoredRun, plan: Plan, tally: Tally, progress: Progress) -> None:
+    """Run some cases that passed again. Digests miss a rebuilt library or another setting."""
+    if tally.counts["fail"] or not progress.passed:
+        return
+    with closing(plan.runners(tally.kernel)[0]) as runner:
+        runner.start()
+        deadline = time.monotonic() + _RECHECK_SECONDS
+        for case in itertools.takewhile(lambda _: time.monotonic() < deadline, progress.passed):
+            result = plan.known.mark(tally.kernel, runner.check(case))
+            if result.status in ("fail", "declined"):
+                now = result.title if result.failed else "the kernel declines it"
+                raise InputError(
+                    f"cannot resume {run.path}: {tally.kernel.name} has changed, or is flaky; "
+                    f"start a new run. This case passed then, and now: {now}\n  {case}"
+                )
+
+
+def is_over(run: StoredRun, request: Request) -> bool:
+    """Return whether the run has finished, with the same limits. Ask after `restore`."""
+    limits = all(getattr(request, key) == run.header.get(key) for key in ("cases", "time"))
+    return limits and not run.unfinished()
 
 
 def restore(
@@ -77,13 +110,9 @@ def restore(
         try:
             tally, so_far = by_name[record["kernel"]], progress[record["kernel"]]
             result = mark_known(tally, result_of(record, stored_case(record["case"])))
+            so_far.add(record, result)
         except (KeyError, TypeError, ValueError) as error:
             raise run.damaged(line, error) from None
-        so_far.seconds = max(so_far.seconds, record.get("seconds", 0))
-        if "unit" in record:
-            so_far.done.add(record["unit"])
-        if result.kind or "unit" not in record:
-            so_far.retried.add(result.case)
         if not record.get("shrunk"):
             tally.add(result)
         if result.failed and record.get("shrunk"):

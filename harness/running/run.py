@@ -19,14 +19,26 @@ from attncheck.reference.errors import InputError, Unavailable
 from attncheck.reference.family import parse_case
 from attncheck.running import text
 from attncheck.running.plan import Plan, Request, plans
-from attncheck.running.resume import Progress, completed, require_same, restore
+from attncheck.running.resume import (
+    Progress,
+    completed,
+    is_over,
+    require_same,
+    require_same_results,
+    restore,
+)
+from attncheck.suites.runs.discovery import open_parts
 from attncheck.suites.runs.remembered import Remembered
 from attncheck.suites.runs.run_folder import RunFolder
-from attncheck.suites.runs.stored_run import StoredRun, open_runs
+from attncheck.suites.runs.stored_run import StoredRun
 from attncheck.suites.search.checker import Checker
 from attncheck.suites.search.scheduling import Search, side_by_side
 from attncheck.suites.search.tally import Tally
 from attncheck.suites.units import Unit
+
+_SHARD_TIMED_OUT = (
+    "time ran out before this shard had run its cases; resume it, or give --time without --cases"
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -61,20 +73,31 @@ class Part:
         self._remembers = remembers
         self._progress = {kernel.name: Progress() for kernel in plan.kernels}
         self._search: Search | None = None
-        self._is_stopped = False
+        self._is_stopped = self._is_over = False
 
     def resume(self, run: StoredRun) -> None:
-        header = self.plan.header()
+        """Take up the stored run. Its folder does not change until all is known to be in order."""
+        header, mark, digest = self.plan.header(), self.plan.known.mark, run.digest
         require_same(run, header)
-        self.folder = RunFolder(run.path, header | {"started": run.header["started"]}, resume=True)
-        mark = self.plan.known.mark
         self._progress = restore(run, self.tallies, lambda x, result: mark(x.kernel, result))
-        for record in run.unconfirmed:
-            self.folder.append(record)
-        self.folder.tidy()
-        for name, summary in run.header.get("summary", {}).items():
-            if summary.get("cut_short"):  # it would be cut short again at once
-                self._progress[name].seconds = 0
+        self._is_over = is_over(run, self.plan.request)
+        if not self._is_over:
+            kept = {key: run.header[key] for key in ("id", "started") if key in run.header}
+            self.folder = RunFolder(run.path, kept | header, resume=True)
+            if digest != StoredRun.open(run.path).digest:
+                raise InputError(f"another run was writing to {run.path}; resume it again")
+        for tally in self.tallies:
+            summary, progress = run.summary(tally.kernel.name), self._progress[tally.kernel.name]
+            require_same_results(run, self.plan, tally, progress)
+            if self._is_over:
+                tally.note, tally.timed_out = summary.get("note"), summary.get("timed_out", False)
+            elif summary.get("cut_short"):  # it would be cut short again at once
+                progress.seconds = 0
+        if self.folder:
+            self.folder.write_header()
+            for record in run.unconfirmed:
+                self.folder.append(record)
+            self.folder.tidy()
 
     def search(self, on_progress: Callable[["Part", Tally], None]) -> None:
         if len(self.tallies) == 1:
@@ -90,13 +113,16 @@ class Part:
             started, progress = time.monotonic(), self._progress[tally.kernel.name]
             on_progress(self, tally)
             try:
-                self._search_one(tally, share, partial(on_progress, self, tally), cache)
+                if not self._is_over:
+                    self._search_one(tally, share, partial(on_progress, self, tally), cache)
             except Unavailable as error:
                 tally.note = str(error)
             if self._is_stopped:
                 return
             if not (tally.counts.total() or tally.note) and self.plan.shard.count > 1:
                 tally.note = "there are too few cases for this shard to get one"
+            if tally.timed_out and self.plan.must_complete and not tally.cut_short:
+                tally.note, tally.cut_short = _SHARD_TIMED_OUT, True
             used += progress.seconds + time.monotonic() - started
             tally.done = True
             on_progress(self, tally)
@@ -178,13 +204,17 @@ class Run:
                 results.unlink()  # that run died as it began
             run.open_folder(path)
             return run
-        stored = open_runs([path])
+        stored = open_parts(path)
         run = cls(completed(request, stored), remembers=True)
         if len(run.parts) != len(stored):
             raise InputError(f"cannot resume {path}: the architectures changed; start a new run")
         by_name = {each.architecture: each for each in stored}
         for part in run.parts:
-            part.resume(by_name.get(architecture(part.device), stored[0]))
+            try:
+                part.resume(by_name.get(architecture(part.device), stored[0]))
+            except BaseException:
+                run.close()
+                raise
         return run
 
     def open_folder(self, path: Path | None) -> None:
@@ -212,9 +242,12 @@ class Run:
         try:
             side_by_side([partial(part.search, one_at_a_time) for part in self.parts], stop)
         finally:
-            for part in self.parts:
-                if part.folder:
-                    part.folder.close()
+            self.close()
+
+    def close(self) -> None:
+        for part in self.parts:
+            if part.folder:
+                part.folder.close()
 
     def summary(self) -> str:
         if len(self.parts) == 1:

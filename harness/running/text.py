@@ -14,8 +14,9 @@ from attncheck.properties.trials import exemptions
 from attncheck.properties.verdict import precision
 from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
 from attncheck.properties.verdict.result import UNREPEATED, Result, replay_command
+from attncheck.properties.verdict.tested import reserved
 from attncheck.reference.family import TENSORS
-from attncheck.reference.wording import count, paragraph, table
+from attncheck.reference.wording import count, listing, paragraph, table
 from attncheck.running.plan import Plan
 from attncheck.suites.search.tally import Tally
 
@@ -24,7 +25,12 @@ def opening(plan: Plan) -> str:
     header = plan.header()
     where = f"{', '.join(header['devices'])} ({header['device_name']}, {header['architecture']})"
     shard = f", shard {plan.shard}" if header["shard"] else ""
-    return f"Suite {plan.suite.name} on {where}, seed {plan.seed}{shard}"
+    lines = [f"Suite {plan.suite.name} on {where}, seed {plan.seed}{shard}"]
+    for kernel in plan.kernels:
+        if (repetition := plan.repetition(kernel)) and repetition.new_claims:
+            claims = listing(repetition.new_claims)
+            lines.append(f"{kernel.name}: adding cases for what that run did not test: {claims}")
+    return "\n".join(lines)
 
 
 def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
@@ -131,8 +137,8 @@ def _coverage(tally: Tally) -> Iterator[str]:
 def caveats(tally: Tally) -> list[str]:
     """Return what a reader should know before trusting a pass."""
     notes = [tally.note] if tally.note else []
-    if tally.tested and not tally.sound and not tally.counts["fail"]:
-        notes.append("every case hit a known defect, so nothing was shown to work")
+    if tally.tested and not tally.counts["fail"] and tally.why_untested:
+        notes.append(tally.why_untested)
     if tally.sound:
         notes += [untried(tally.kernel, name) for name in tally.untried]
     if tally.kernel.exempt:
@@ -165,10 +171,15 @@ def _conclusion(tallies: Sequence[Tally], unaccepted: int) -> str:
         return f"FAILED: {count(unaccepted, 'known defect')} not accepted."
     if not all(tally.done and not tally.cut_short for tally in tallies):
         return f"UNFINISHED: no failure in {count(tested, 'case')}."
-    if untested := [tally.kernel.name for tally in tallies if not tally.counts_as_tested]:
-        return f"NOT TESTED: {', '.join(untested)}."
+    if untested := [tally for tally in tallies if not tally.counts_as_tested]:
+        names = (
+            x.kernel.name + f" ({x.why_untested})" * bool(x.tested and x.why_untested)
+            for x in untested
+        )
+        return f"NOT TESTED: {', '.join(names)}."
     load = max(tally.load for tally in tallies)
     known = sum(tally.counts["known"] for tally in tallies)
     beside = f", beside {count(known, 'known failure')}" if known else ""
     cases = count(tested - known, "case") + beside
-    return f"PASSED: {cases}; the closest used {load:.0%} of its limit."
+    warnings = reserved((x.kernel.name, each) for x in tallies for each in x.extent.reservations())
+    return f"PASSED: {cases}; the closest used {load:.0%} of its limit.{warnings}"

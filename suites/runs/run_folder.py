@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import errno
 import io
 import itertools
 import json
 import math
 import os
+import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,6 +22,7 @@ from attncheck.suites.files import write_whole
 
 RUN_VERSION = 1
 DEFAULT_PARENT = Path("attncheck-runs")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 # The fields of a result that follow its unit in a line, in their order there.
 _FIELDS = (
     *("kind", "tensor", "message", "trials", "trial", "variant", "diagnosis", "key_map"),
@@ -32,16 +35,20 @@ class RunFolder:
     """A folder that this process alone writes to. Each result reaches the file as its case ends."""
 
     def __init__(self, path: Path | None, header: dict[str, Any], *, resume: bool = False) -> None:
+        """Claim the folder. One that is resumed keeps its header until `write_header`."""
         started = datetime.now(UTC)
-        self.header = {"version": RUN_VERSION, "started": _stamp(started), **header}
-        self.header["finished"] = None
+        own = {} if resume else {"id": secrets.token_hex(6), "started": _stamp(started)}
+        self.header = {"version": RUN_VERSION, **own, **header, "finished": None}
         try:
             self.path = path or _fresh(f"{started:%Y%m%d-%H%M%S}")
             self._file = _claim(self.path, resume=resume)
-            self.write_header()
         except OSError as error:
-            place = path or DEFAULT_PARENT
-            raise InputError(f"cannot write the run folder {place}: {error.strerror}") from None
+            message = f"cannot write the run folder {path or DEFAULT_PARENT}: {error.strerror}"
+            if resume:
+                raise OSError(f"{message}. The results so far are kept") from None
+            raise (OSError if error.errno in _NO_ROOM else InputError)(message) from None
+        if not resume:
+            self.write_header()
 
     def note_launch(self, slot: int, kernel: str, device: str, case: BaseCase) -> None:
         """Record what is running, in case the whole process or machine dies."""
@@ -59,6 +66,7 @@ class RunFolder:
                 file.unlink(missing_ok=True)
 
     def append(self, record: dict[str, Any]) -> None:
+        record = record | ({"run": self.header["id"]} if "id" in self.header else {})
         data = (json.dumps(record, allow_nan=False) + "\n").encode()
         with self._writing():
             end = self._file.seek(0, os.SEEK_END)
@@ -72,8 +80,8 @@ class RunFolder:
     def finish(self, summary: dict[str, Any]) -> None:
         with self._writing():
             os.fsync(self._file.fileno())
-            self.header |= {"finished": _stamp(datetime.now(UTC)), "summary": summary}
-            self.write_header()
+        self.header |= {"finished": _stamp(datetime.now(UTC)), "summary": summary}
+        self.write_header()
         self.tidy()
         self.close()
 
@@ -82,7 +90,8 @@ class RunFolder:
             file.unlink()
 
     def write_header(self) -> None:
-        write_whole(self.path / "run.json", json.dumps(self.header, indent=2) + "\n")
+        with self._writing():
+            write_whole(self.path / "run.json", json.dumps(self.header, indent=2) + "\n")
 
     def close(self) -> None:
         self._file.close()
@@ -147,7 +156,13 @@ def _end_with_a_whole_line(file: io.FileIO) -> None:
             end = start + newline + 1
             break
         end = start
-    file.truncate(end)
+    file.seek(end)
+    try:
+        json.loads(file.read())
+    except (ValueError, RecursionError):
+        file.truncate(end)
+    else:  # readers count such a line
+        file.write(b"\n")
 
 
 def _fresh(name: str) -> Path:

@@ -2,27 +2,32 @@
 
 import contextlib
 import functools
+import hashlib
+import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import itemgetter
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
+from attncheck.kernels.naming import Identity
 from attncheck.properties.verdict.key_map import KeyMap
 from attncheck.properties.verdict.measurement import HeatMap, Measurement
 from attncheck.properties.verdict.result import KINDS, STATUSES, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import BaseCase
-from attncheck.reference.errors import InputError, unknown
+from attncheck.reference.errors import InputError, about, unknown
 from attncheck.reference.family import stored_case
 from attncheck.reference.fields import require_version
 from attncheck.suites import files
+from attncheck.suites.runs import header as headers
 from attncheck.suites.runs.run_folder import RUN_VERSION
 
 Record = dict[str, Any]  # one line of results.jsonl
 
-_HEADER = {"architecture": str, "device": str, "versions": dict, "kernels": dict}
+_TELLING_TIMES = 20  # two runs of fewer cases may take the same times by chance
 _AS_STORED = (
     *("kind", "tensor", "unchecked", "trial", "reference", "fallback", "ran_out", "repeats"),
     "retried",
@@ -35,22 +40,54 @@ class StoredRun:
     header: dict[str, Any]
     #: After `records`: the failures that were still being confirmed when the run died.
     unconfirmed: list[Record] = field(default_factory=list, init=False)
-    _counted: int = field(default=0, init=False)  # results that `records` has read
+    copies: list[Path] = field(default_factory=list, init=False)  # that were found beside it
+    _counted: Counter[tuple[str, str]] = field(default_factory=Counter, init=False)
 
     @classmethod
     def open(cls, path: Path) -> "StoredRun":
         file = path / "run.json"
         try:
             header = json.loads(files.read_text(file, "run's header"))
-        except (json.JSONDecodeError, RecursionError) as error:
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{file} is damaged: {error}") from None
         if not isinstance(header, dict) or "version" not in header:
             raise InputError(f"{file} was not written by attncheck")
         require_version(f"{path}: run folder", header["version"], RUN_VERSION)
-        for key, kind in _HEADER.items():
-            if not isinstance(header.get(key), kind):
-                raise InputError(f"{file} is damaged: it has no {key}")
-        return cls(path, header)
+        with about(f"{file} is damaged"):
+            return cls(path, headers.read(header))
+
+    @functools.cached_property
+    def id(self) -> str:
+        """A name that every copy of the run has, and no other run.
+
+        A run without a stored one is known by its results, whose times make them its own.
+        """
+        if "id" in self.header:
+            return str(self.header["id"])
+        has_times = self.header.get("by") != "pytest" and self._contents[1] >= _TELLING_TIMES
+        return files.digest(self._contents[0] + ("" if has_times else str(self.header)))
+
+    @property
+    def digest(self) -> str:
+        """It is the same for two folders only if they hold the same header and results."""
+        return files.digest(self._contents[0] + str(self.header))
+
+    @functools.cached_property
+    def _contents(self) -> tuple[str, int]:
+        """The digest of the results, whatever their line ends, and the number that have a time."""
+        digest, timed = hashlib.sha256(), 0
+        for _, line in self._lines():
+            digest.update(line.strip().encode() if line.rstrip().endswith("}") else b"")
+            timed += '"seconds"' in line
+        return digest.hexdigest(), timed
+
+    def identity(self, kernel: str) -> Identity:
+        return headers.identity(self.header, kernel)
+
+    def summary(self, kernel: str) -> dict[str, Any]:
+        return dict(self.header.get("summary", {}).get(kernel, {}))
 
     @property
     def architecture(self) -> str:
@@ -69,25 +106,37 @@ class StoredRun:
 
     def records(self) -> Iterator[tuple[int, Record]]:
         """Yield each result with its line number. A last line that was cut off is left out."""
-        file, self._counted = self.path / "results.jsonl", 0
+        self._counted.clear()
         self.unconfirmed = self._side_files("unconfirmed", _require_result)
+        for number, line in self._lines():
+            try:
+                record = json.loads(line)
+                _require_result(record)
+            except (ValueError, RecursionError) as error:
+                if line.isspace() or not line.endswith("\n"):
+                    continue
+                raise self.damaged(number, error) from None
+            if not record.get("shrunk"):
+                self._require_own(number, record)
+                self._counted[record["kernel"], _unmarked(record["status"])] += 1
+            if self.unconfirmed:
+                self.unconfirmed = [x for x in self.unconfirmed if _key(x) != _key(record)]
+            yield number, record
+        yield from ((0, record) for record in self.unconfirmed)
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        file = self.path / "results.jsonl"
         try:
             with file.open(encoding="utf-8-sig", errors="replace") as lines:
-                for number, line in enumerate(lines, 1):
-                    try:
-                        record = json.loads(line)
-                        _require_result(record)
-                    except (ValueError, RecursionError) as error:
-                        if line.isspace() or not line.endswith("\n"):
-                            continue
-                        raise self.damaged(number, error) from None
-                    self._counted += not record.get("shrunk")
-                    if self.unconfirmed:
-                        self.unconfirmed = [x for x in self.unconfirmed if _key(x) != _key(record)]
-                    yield number, record
+                yield from enumerate(lines, 1)
         except OSError as error:
             raise InputError(f"cannot read {file}: {error.strerror}") from None
-        yield from ((0, record) for record in self.unconfirmed)
+
+    def _require_own(self, line: int, record: Record) -> None:
+        is_listed = record["kernel"] in self.header["kernels"]
+        if not is_listed or record.get("run") != self.header.get("id"):
+            file = self.path / "results.jsonl"
+            raise InputError(f"{file}: line {line} is from another run than the run.json beside it")
 
     def damaged(self, line: int, error: Exception) -> InputError:
         why = f"it has no {error}" if isinstance(error, KeyError) else str(error)
@@ -98,14 +147,20 @@ class StoredRun:
         if not self.header.get("finished"):
             launched = self._side_files("running", itemgetter("case", "kernel"))[:1]
             last = "".join(f"; it last launched {x['case']} on {x['kernel']}" for x in launched)
-            return f"it stopped after {self._counted:,} results, or is still going{last}"
-        summaries = self.header.get("summary", {})
-        written = sum(each.get(status, 0) for each in summaries.values() for status in STATUSES)
-        if self._counted < written:
-            return f"results.jsonl has {self._counted:,} of its {written:,} results"
+            return f"it stopped after {self._counted.total():,} results, or is still going{last}"
+        summaries, written = self.header.get("summary", {}), Counter[tuple[str, str]]()
+        for (kernel, summary), status in itertools.product(summaries.items(), STATUSES):
+            written[kernel, _unmarked(status)] += summary.get(status, 0)
+        if self._counted.total() < written.total():
+            return f"results.jsonl has {self._counted.total():,} of its {written.total():,} results"
+        for kernel, status in self._counted - written:
+            has, wrote = self._counted[kernel, status], written[kernel, status]
+            return (
+                f"results.jsonl has {has:,} of status {status} for {kernel}, and the run {wrote:,}"
+            )
         for kernel, summary in summaries.items():
             if summary.get("cut_short"):
-                return f"{kernel}: {summary['note']}"
+                return f"{kernel}: {summary.get('note', 'it was cut short')}"
         return None
 
     def _side_files(self, stem: str, require: Callable[[Any], object]) -> list[Record]:
@@ -118,56 +173,13 @@ class StoredRun:
         return found
 
 
+def _unmarked(status: str) -> str:
+    """Return the status without regard to entries, which may change while a run is resumed."""
+    return "fail" if status == "known" else status
+
+
 def _key(record: Record) -> tuple[object, ...]:
     return record["kernel"], record["case"], record.get("unit")
-
-
-def missing_shards(runs: Iterable[StoredRun]) -> Iterator[tuple[StoredRun, list[int], int]]:
-    """Yield, for each divided run that lacks some, a shard of it, those absent and the total."""
-    divided: dict[str, list[StoredRun]] = {}
-    for run in runs:
-        if run.header.get("shard"):
-            same = [*map(run.header.get, ("architecture", "suite_digest", "seed", "cases"))]
-            same.append(run.header["versions"].get("hypothesis"))  # another draws other cases
-            kernels = sorted(map(short_name, run.header["kernels"]))
-            divided.setdefault(str([same, kernels, run.header["shard"][1]]), []).append(run)
-    for shards in divided.values():
-        total, present = shards[0].header["shard"][1], {x.header["shard"][0] for x in shards}
-        if absent := [number for number in range(1, total + 1) if number not in present]:
-            yield shards[0], absent, total
-
-
-def open_runs(paths: Iterable[Path]) -> list[StoredRun]:
-    """Open the runs. Each path is a run folder, a file in one, or a folder of them."""
-    found: dict[Path, Path] = {}
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"there is no run folder {path}")
-        if path.name in ("run.json", "results.jsonl"):
-            path = path.parent
-        names = ("run.json", "results.jsonl")
-        folders = [path] if any((path / name).exists() for name in names) else []
-        if not folders and path.is_dir():
-            folders = sorted({file.parent for name in names for file in path.rglob(name)})
-        if not folders:
-            raise InputError(f"{path} is not a run folder: it has no run.json")
-        # A run on several architectures holds the others' runs.
-        further = (x.parent for each in folders for x in sorted(each.glob("also-*/run.json")))
-        found |= {folder.resolve(): folder for folder in (*folders, *further)}
-    return [StoredRun.open(folder) for folder in found.values()]
-
-
-def short_name(kernel: str) -> str:
-    """Return a kernel's name without its folder, which differs from one checkout to the next."""
-    file, colon, function = kernel.rpartition(":")
-    return f"{PureWindowsPath(file).name}:{function}" if colon and file.endswith(".py") else kernel
-
-
-def namesake(kernel: str, among: Iterable[str]) -> str | None:
-    """Return the name that this kernel has in another run."""
-    names = list(among)
-    alike = [name for name in names if short_name(name) == short_name(kernel)]
-    return kernel if kernel in names else alike[0] if len(alike) == 1 else None
 
 
 def result_of(record: Record, case: BaseCase, *, failing_only: bool = False) -> Result:

@@ -11,6 +11,7 @@ from attncheck.properties.verdict.result import Result
 from attncheck.reference.errors import Unavailable
 from attncheck.suites.runs.run_folder import RunFolder, record_of
 from attncheck.suites.search.checker import Checker, Poisoned
+from attncheck.suites.suite import UNLIMITED
 from attncheck.suites.units import Unit
 from attncheck.suites.workers.runners import Runner, Worker
 
@@ -69,8 +70,9 @@ class Search:
                     return unit
             if self._elapsed() < self.seconds or not (unit.is_drawn or self.is_timed):
                 return unit
+            tally = self.checker.tally
+            tally.timed_out = self.checker.suite.cases < UNLIMITED
             if not unit.is_drawn:
-                tally = self.checker.tally
                 tally.note, tally.cut_short = "time ran out with fixed cases left", True
             self._is_over = True
             return None

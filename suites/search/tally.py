@@ -9,8 +9,9 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.selection import property_of, unmet
 from attncheck.properties.triage.causes import Cause
 from attncheck.properties.verdict.result import STATUSES, TESTED, Result
-from attncheck.properties.verdict.tested import is_accurate, why_untested
+from attncheck.properties.verdict.tested import Extent, is_accurate, why_untested
 from attncheck.reference.base_case import BaseCase
+from attncheck.suites.claims import unreached
 from attncheck.suites.combinations import Combinations, labels_of
 
 _MOST_REASONS = 200
@@ -39,9 +40,13 @@ class Tally:
     load: float = 0.0  # the largest share of a limit that a passing case used
     note: str | None = None  # why the search did not start, or stopped early
     cut_short: bool = False  # it did not do all that was asked
+    timed_out: bool = False  # before it had drawn the number of cases that was set
+    left_out: int = 0  # fixed cases, by `--cases`
+    least: int | None = None  # tested cases that it needs
     shrinking: bool = False
     done: bool = False
     _trials: set[str] = field(default_factory=set)
+    _dtypes: set[str] = field(default_factory=set)
 
     @property
     def tested(self) -> int:
@@ -50,7 +55,23 @@ class Tally:
     @property
     def counts_as_tested(self) -> bool:
         is_short = self.untried and not self.counts["fail"]
-        return not (is_short or why_untested(self.counts, self.sound))
+        return not (is_short or self.why_untested)
+
+    @property
+    def why_untested(self) -> str | None:
+        return why_untested(self.counts, self.sound, self.least)
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(
+            counts=self.counts,
+            tensors=self.tensors,
+            unreached=unreached(self.kernel.choices, self.features | self._dtypes),
+            exempt=self.kernel.exempt,
+            properties=self.asked,
+            left_out=self.left_out,
+            timed_out=self.timed_out,
+        )
 
     @property
     def untried(self) -> list[str]:
@@ -73,6 +94,7 @@ class Tally:
         if result.status in TESTED:
             self.features |= (labels := labels_of(result.case))
             self.combinations.add(labels)
+            self._dtypes.add(getattr(result.case, "dtype", ""))
             for key in result.unchecked.items():
                 _count(self.unchecked, key)
         if result.status == "pass":
@@ -88,6 +110,8 @@ class Tally:
             **{status: self.counts[status] for status in STATUSES},
             "note": self.note or (f"{self.untried[0]} was never tried" if is_short else None),
             "cut_short": self.cut_short or is_short,
+            "timed_out": self.timed_out,
+            "left_out": self.left_out,
             **self.combinations.summary(),
         }
 

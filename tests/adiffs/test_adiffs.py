@@ -13,6 +13,7 @@ from attncheck.adiffs.folders import Adiffs, architecture_name, parse
 from attncheck.adiffs.predicate import Predicate, facts_of
 from attncheck.adiffs.ruling import rule
 from attncheck.adiffs.versions import Versions
+from attncheck.kernels.naming import Identity
 
 CAUSAL, FP16 = Case(causal=True), Case(dtype="fp16")
 HUGE_GAP = GAP.replace("worst = 10, rms = 2", "absolute = 271")
@@ -113,8 +114,8 @@ def test_versions(wanted, inside, outside):
 
 def test_a_kernel_is_named_whatever_folder_it_is_in():
     (entry,) = parse(GAP.replace('"k"', '["mine.py:f", "SDPA-*"]'), "sm89").entries
-    assert all(map(entry.names, ["mine.py:f", "/ci/7/mine.py:f", "sdpa-flash"]))
-    assert not any(map(entry.names, ["mine.py:g", "yours.py:f", "tiled"]))
+    assert all(entry.names(Identity(x)) for x in ["mine.py:f", "/ci/7/mine.py:f", "sdpa-flash"])
+    assert not any(entry.names(Identity(x)) for x in ["mine.py:g", "yours.py:f", "tiled"])
 
 
 @pytest.mark.parametrize(

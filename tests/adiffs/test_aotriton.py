@@ -12,6 +12,7 @@ from attncheck.adiffs.aotriton import severity
 from attncheck.adiffs.aotriton.lines import Line, identifier
 from attncheck.adiffs.folders import Adiffs
 from attncheck.adiffs.predicate import facts_of
+from attncheck.kernels.naming import Identity
 from attncheck.properties import inputs
 from attncheck.reference.expected import expect
 from attncheck.suites.suite import load
@@ -95,7 +96,7 @@ def test_import_accounts_for_every_line_and_its_suite_runs(command, tmp_path):
     nan, wrong, gap = Adiffs(tmp_path / "mine").own["gfx942"].entries
     assert (nan.blocks, wrong.blocks, gap.is_gap) == (True, True, True)
     assert wrong.error == {"out": {"absolute": 271}}
-    assert not gap.applies("aotriton", {"aotriton": "0.12b"})
+    assert not gap.applies(Identity("aotriton"), {"aotriton": "0.12b"})
     before = (tmp_path / "mine/gfx942.toml").read_text()
     assert command("adiffs import GFX942.txt --out mine --release 9.9b")[0] == 0
     assert (tmp_path / "mine/gfx942.toml").read_text() == before
@@ -137,7 +138,9 @@ def test_the_shipped_files_are_the_real_lists_condensed(command, tmp_path):
     adiffs = Adiffs(tmp_path / "amd")
     for path in lists:
         entries = adiffs.of(path.stem).entries
-        entries = [x for x in entries if x.applies("aotriton", {"aotriton": path.parent.name})]
+        entries = [
+            x for x in entries if x.applies(Identity("aotriton"), {"aotriton": path.parent.name})
+        ]
         for line in map(Line.parse, path.read_text().splitlines()):
             assert identifier(line.case)
             covered = any(each.when.holds(facts_of(line.case, False)) for each in entries)

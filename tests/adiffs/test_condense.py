@@ -14,8 +14,8 @@ from attncheck.adiffs.recording.condense import condense, is_a_list
 from attncheck.adiffs.recording.editing import Draft
 from attncheck.adiffs.recording.record import Recording
 from attncheck.adiffs.results import read_results
+from attncheck.suites.runs.discovery import open_runs
 from attncheck.suites.runs.run_folder import RunFolder, record_of
-from attncheck.suites.runs.stored_run import open_runs
 
 CASES = some_cases(40)
 SMALLEST = Case(seq_q=1, seq_k=2, head_dim=32, grad=False)

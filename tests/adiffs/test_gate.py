@@ -1,8 +1,10 @@
 import dataclasses
+import itertools
 import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from stored import (
@@ -102,7 +104,7 @@ def test_kernels_are_followed_across_checkouts_and_missed_when_gone(tmp_path):
 
 def test_missing_architectures(base, tmp_path):
     amd, missing = store(tmp_path / "amd", SOUND, architecture="gfx942"), "missing architecture"
-    assert findings([base], [base, amd]) == [(missing, True)]
+    assert findings([store(tmp_path / "next", SOUND)], [base, amd]) == [(missing, True)]
     assert findings([base], required=["sm_89,GFX942"]) == [(missing, True)]
     assert findings([tmp_path], required=["sm89", "gfx942"]) == []
     folder = adiffs_file(tmp_path / "adiffs", "version = 1", "gfx942.toml")
@@ -171,6 +173,55 @@ def test_float32_errors_may_move_with_the_order_of_sums(factor, blocks, tmp_path
     assert findings([run], [base]) == [("drift", True)] * blocks
 
 
+def with_errors(path, factors, worst=1.0):
+    """The first cases' errors in dq change by these factors."""
+    errors = itertools.chain(factors, itertools.repeat(1))
+    results = (
+        passing(x, dq=measured(worst, error=1e-3 * y))
+        for x, y in zip(CASES[:150], errors, strict=False)
+    )
+    return store(path, results)
+
+
+@pytest.mark.parametrize(
+    ("factors", "worst", "blocks"),
+    [
+        ([1.6 + 0.4 * n for n in range(18)], 1, True),
+        ([1.6] * 12, 1, True),
+        ([9] * 5, 1, True),
+        ([9, 2, 1.6], 1, False),
+        ([1.4] * 18, 1, False),
+        ([2] * 12 + [0.5] * 9, 1, False),  # noise
+        ([4] * 18, 0.1, False),  # still a small part of one rounding
+        ([40] * 18, 0.001, True),
+    ],
+)
+def test_large_drift_in_a_few_cases(factors, worst, blocks, tmp_path):
+    old, new = (
+        with_errors(tmp_path / "old", [], worst),
+        with_errors(tmp_path / "new", factors, worst),
+    )
+    assert findings([new], [old]) == [("drift", True)] * blocks
+
+
+def test_drift_is_accepted_at_its_size_and_against_its_baseline(command):
+    for name, factor in (("old", 1), ("same", 1), ("new", 3), ("worse", 5)):
+        with_errors(Path(name), [factor] * 18)
+    with_errors(Path("wider"), [3] * 40)
+    code, out, _ = command("gate new --baseline old")
+    assert (code, "in 18 of 150 cases, from 3.0 to 3.0 times" in out) == (1, True)
+    assert command("adiffs record new --baseline old")[0] == 1
+    assert not Path("adiffs").exists()
+    assert command("adiffs record new --baseline old --reason 'It is <faster>'")[0] == 0
+    code, out, _ = command("gate new --baseline old --notes notes.md")
+    assert (code, "1 accepted change" in out.splitlines()[-1]) == (0, True)
+    command("report new --baseline old")
+    assert all("It is &lt;faster&gt;" in Path(x).read_text() for x in ("notes.md", "report.html"))
+    assert "nothing to record" in command("adiffs record new --baseline old --reason r")[1]
+    for line in ("worse --baseline old", "wider --baseline old", "new --baseline same"):
+        assert "BLOCKS drift" in command(f"gate {line}")[1]
+
+
 def test_a_recorded_regression_hides_no_other_drift(base, tmp_path):
     def run(name, elsewhere):
         errors = (1e-3 * (3 if case.causal else elsewhere) for case in CASES)
@@ -222,7 +273,11 @@ def test_a_shrunk_case_needs_an_entry_too(tmp_path):
 @pytest.mark.slow
 def test_the_gate_and_the_report_need_no_torch(base, tmp_path):
     program = "import sys; sys.modules['torch'] = None; from attncheck.cli import main; main()"
-    for words in (["gate", base, "--baseline", base], ["report", base], ["adiffs", "check", base]):
+    for words in (
+        ["gate", store(tmp_path / "next", SOUND), "--baseline", base],
+        ["report", base],
+        ["adiffs", "check", base],
+    ):
         done = subprocess.run(
             [sys.executable, "-c", program, *words], cwd=tmp_path, capture_output=True
         )

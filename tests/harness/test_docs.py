@@ -12,6 +12,7 @@ import pytest
 from attncheck import Arithmetic, Case, cli, strategies
 from attncheck.adiffs import entry, folders, predicate
 from attncheck.kernels import contract, keywords, libraries, registry
+from attncheck.kernels.naming import Identity
 from attncheck.properties import selection
 from attncheck.reference import fields
 from attncheck.reference.case import READERS, TRAITS
@@ -106,5 +107,5 @@ def test_each_listed_fault_has_a_case_that_a_shipped_entry_is_about():
     assert len(rows) > 40
     for kernel, text in rows:
         facts = [predicate.facts_of(Case.parse(text), empty) for empty in (False, True)]
-        names = (kernel, f"flashinfer-{kernel}", f"tilegym-{kernel}")
+        names = [Identity(library + kernel) for library in ("", "flashinfer-", "tilegym-")]
         assert any(any(map(x.names, names)) and any(map(x.when.holds, facts)) for x in entries)

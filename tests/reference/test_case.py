@@ -30,6 +30,7 @@ def test_omitted_fields_follow_the_others():
         "\ufeff DTYPE=Float16\r\n  Seq_Q = 7\tcausal=True \r\n",
         "dtype=torch.float16, seq-q=7, causal=1",
         "\u201cdtype=half\u00a0seq_q=7 causal=yes\u201d",
+        "dtype=fp16 \\\n  seq_q=7\\\r\n  causal=true \\",
         "version=1 causal=true seq_q=7 dtype=fp16",
     ],
 )
@@ -46,6 +47,7 @@ def test_spellings_read_alike(text):
         ("seq_q=3 seq_q=4", "seq_q twice"),
         ("seq_q=-1", "seq_q: expected a whole number"),
         ("seq_q=" + "9" * 5000, "seq_q: expected a whole number"),
+        ("seq_q=1" + ",1" * 500_000, "may have 500,000 characters"),
         ("seq_q=4,096", "write 4096"),
         ("seq_q=0", "at least one query"),
         ("scale=nan", "scale: expected a number"),

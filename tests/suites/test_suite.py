@@ -72,6 +72,9 @@ def test_a_suite_with_no_case_for_the_kernel_says_why(saved):
     [
         ("", "the file is empty"),
         ("cases = ", "Invalid value"),
+        ("cases = " + "9" * 5000, "too many digits"),
+        ("time = 0x" + "f" * 5000, "too many digits"),
+        ("least_tested = 0", "least_tested: expected a whole number"),
         ("version = 2", "suite version 2"),
         ("case = 3", "did you mean cases"),
         ("cases = 3\nCases = 4", "cases is given twice"),

@@ -309,7 +309,7 @@ def test_resuming_keeps_the_arguments_and_refuses_an_edited_kernel(command, tmp_
     assert command(f"{line} --adiffs mine --resume --out r")[0] == 0
     assert command("run --resume --out r")[0] == 0
     Path("copied.py").write_text(Path(UNRULY).read_text() + "# edited")
-    assert "their files" in command("run --resume --out r")[2]
+    assert "the source of copied.py:raises changed" in command("run --resume --out r")[2]
 
 
 @pytest.mark.slow

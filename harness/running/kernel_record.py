@@ -1,0 +1,32 @@
+"""What a run records about a kernel, so that a later run or the gate can tell what has changed."""
+
+import dataclasses
+from typing import Any
+
+from attncheck.kernels import sources
+from attncheck.kernels.contract import Kernel
+from attncheck.reference.fields import write_value
+from attncheck.suites import files
+
+_DECLARED = (
+    *("deterministic", "cuda_graphs", "empty_rows", "empty_lse", "gradients"),
+    *("layout", "align", "lse_base", "interleaved", "exclusive_window", "scaled_sinks"),
+)
+
+
+def record_of_kernel(kernel: Kernel) -> dict[str, Any]:
+    """Return the part of its table in `run.json` that depends on the kernel alone."""
+    file = sources.file_of(kernel)
+    declared = {name: write_value(getattr(kernel, name)) for name in _DECLARED}
+    return {
+        "op": kernel.op,
+        "address": kernel.address,
+        "aliases": [each for each in kernel.aliases if each != kernel.address],
+        "source_digest": file and files.digest(file.read_bytes()),
+        "sources": sources.digests(kernel),
+        "arithmetic": dataclasses.asdict(kernel.arithmetic),
+        "versions": kernel.versions,
+        "exempt": list(kernel.exempt),
+        "declared": declared | ({"gradients": "any"} if kernel.gradients is None else {}),
+        "claims": kernel.choices.written(),
+    }
