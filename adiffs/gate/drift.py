@@ -15,9 +15,10 @@ import numpy as np
 from attncheck.adiffs.gate.comparison import Comparison, touched
 from attncheck.adiffs.results import Numbers, Rows
 
-# The chance that noise alone blocks. Half is shared among all the groups of one gate, and half
-# among its tests for a few cases.
-ALPHA = 0.001
+# The chance that errors which grew by just the least effect block, shared equally among all the
+# groups of one gate. An unchanged kernel's chance is far smaller.
+ALPHA = 0.002
+_TAIL_ALPHA = 0.0005  # likewise, among its tests for a few cases
 # Growth that does not count, however sure it is. A 16-bit result's error is mostly its last few
 # roundings, which the order of the sums does not change. A float32 result's error is the sums'
 # own. `docs/gate.md` has the measurements.
@@ -26,9 +27,9 @@ LEAST_GROWTH_IN_FP32 = 2.0
 LEAST_PAIRS = 10  # with fewer, no signed-rank test can reach ALPHA
 ENOUGH_PAIRS = 100  # with fewer, growth of 25% is often missed
 # For each factor, the share of cases whose error may grow by that much when only the order of the
-# sums changes. An error counts from _MATERIAL sigmas of RMS, or when it grew past _ANY_ERROR.
+# sums changes.
 _TAILS = {1.5: 0.01, 3.0: 0.005, 8.0: 0.002}
-_MATERIAL, _ANY_ERROR = 0.2, 16.0
+_MATERIAL = 0.75  # of the baseline's median error, in sigmas. Smaller errors vary more
 _AGAINST = 3  # cases that grew, which one that shrank as much makes up for
 _FP32_TENSORS = ("lse", "dsink")
 _WIDEST_RATIO = 1000.0  # stands for growth from no error at all
@@ -74,18 +75,26 @@ class Pairs:
         fp32 = new.dtypes["fp32"][self.rows] | (tensor in _FP32_TENSORS)
         self.least = np.where(fp32, LEAST_GROWTH_IN_FP32, LEAST_GROWTH)
         self.excess = self.log_ratio - np.log(self.least)
-        # The larger error in the sigmas of either side, so that a looser declaration hides none.
-        sigmas = [
-            side.number(tensor, "rms")[rows][usable] * np.maximum(change, 1)
-            for side, rows, change in (
-                (old, comparison.before, ratio),
-                (new, comparison.after, 1 / ratio),
-            )
+        self._fp32 = fp32
+        self._sigmas = [
+            side.number(tensor, "rms")[rows[usable]]
+            for side, rows in ((old, comparison.before), (new, comparison.after))
         ]
-        matters = (np.maximum(*sigmas) >= _MATERIAL) | (abs(self.log_ratio) > math.log(_ANY_ERROR))
-        usual = np.clip(np.median(self.log_ratio), 0, np.log(self.least)) if usable.any() else 0
-        #: The log of each change that matters, beyond what is usual among all the cases.
-        self.material: Numbers = (self.log_ratio - usual) * matters
+
+    @cached_property
+    def material(self) -> Numbers:
+        """The log of each change beyond what is usual, or 0 if its error is too small to matter."""
+        (old, new), ratio = self._sigmas, np.exp(self.log_ratio)
+        # The larger error in the sigmas of either side, so that a looser declaration hides none.
+        larger = np.maximum(old * np.maximum(ratio, 1), new * np.maximum(1 / ratio, 1))
+        found = np.zeros(len(ratio))
+        for rows, slack in ((self._fp32, LEAST_GROWTH_IN_FP32), (~self._fp32, 1)):
+            if rows.any():
+                usual = np.clip(np.median(self.log_ratio[rows]), 0, np.log(self.least[rows]))
+                change = self.log_ratio[rows] - usual
+                beyond = np.sign(change) * np.maximum(abs(change) - math.log(slack), 0)
+                found[rows] = beyond * (larger[rows] >= _MATERIAL * np.median(old[rows]))
+        return found
 
     @cached_property
     def groups(self) -> dict[str, Rows]:
@@ -119,7 +128,7 @@ def pairs_of(comparison: Comparison) -> list[Pairs]:
 
 def drifts(all_pairs: Sequence[Pairs]) -> Iterator[tuple[Pairs, Drift]]:
     """Yield the clearest drift of each tensor, then the clearest in the cases that it leaves."""
-    tests = 2 * sum(len(pairs.groups) for pairs in all_pairs)
+    tests = sum(len(pairs.groups) for pairs in all_pairs)
     for pairs in all_pairs:
         left = np.ones(len(pairs.rows), bool)
         while True:
@@ -130,7 +139,7 @@ def drifts(all_pairs: Sequence[Pairs]) -> Iterator[tuple[Pairs, Drift]]:
             yield pairs, _drift(pairs, where, pairs.groups[where], p)
             left &= ~pairs.groups[where]
         chance, rows = min((_tail(pairs, left, x) for x in _TAILS), key=lambda each: each[0])
-        if (p := 2 * len(all_pairs) * len(_TAILS) * chance) <= ALPHA:
+        if (p := len(all_pairs) * len(_TAILS) * chance) <= _TAIL_ALPHA:
             low, high = np.exp([pairs.log_ratio[rows].min(), pairs.log_ratio[rows].max()])
             where = f"{rows.sum():,} of {len(rows):,} cases, from {low:,.1f} to {high:,.1f} times"
             yield pairs, _drift(pairs, where, rows, p)

@@ -11,6 +11,7 @@ from stored import DEFECT, GAP, adiffs_file, failing, measured
 from attncheck import Case, InputError
 from attncheck.adiffs.folders import Adiffs, architecture_name, parse
 from attncheck.adiffs.predicate import Predicate, facts_of
+from attncheck.adiffs.recording.editing import Draft
 from attncheck.adiffs.ruling import rule
 from attncheck.adiffs.versions import Versions
 from attncheck.kernels.naming import Identity
@@ -214,3 +215,45 @@ def test_extra_queries_compares_the_longest_sequences():
     lengths = ("seq_q=4 seq_k=2", "seq_q=3 seq_k=2", "seq_q=2 seq_k=9", "seq_q=9,1 seq_k=1,9")
     cases = (Case.parse(f"{each} varlen=packed") for each in lengths)
     assert [when.holds(facts_of(case, False)) for case in cases] == [True, False, False, False]
+
+
+ACCEPTED = """
+[[accepted]]
+kernel = "k"
+declares = ["Arithmetic.scores = 'input'"]
+drift.out = { mean = 1.1, largest = 2 }
+reason = "It is faster"
+"""
+
+
+def test_an_acceptance_reads_between_entries_and_however_it_is_spelled():
+    known = parse(GAP + ACCEPTED + DEFECT, "sm89")
+    assert (len(known.entries), known.accepted[0].drift) == (2, {"out": (1.1, 2)})
+    assert known.accepted[0].has("arithmetic.scores=input")
+    assert not known.accepted[0].has("arithmetic.scores=bf16")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("reason", "#", "it needs a reason"),
+        ("declares", "declare", "did you mean declares"),
+        ("drift.out", "drift.o", "unknown tensor"),
+        ("mean = 1.1, ", "", "give both factors"),
+        ("1.1", "-1", "expected a factor above 0"),
+    ],
+)
+def test_a_bad_acceptance_is_named_with_its_cause(old, new, message):
+    with pytest.raises(InputError, match=f"accepted 1: .*{message}"):
+        parse(ACCEPTED.replace(old, new), "sm89")
+
+
+def test_an_entry_is_edited_on_either_side_of_an_acceptance(tmp_path):
+    folder = adiffs_file(tmp_path, GAP + ACCEPTED + DEFECT)
+    draft = Draft(Adiffs(folder), "sm89")
+    for entry in draft.known.entries:
+        draft.put(replace(entry, reason="Reworded"))
+    assert [x.reason for x in (*draft.known.entries, *draft.known.accepted)] == [
+        *["Reworded"] * 2,
+        "It is faster",
+    ]

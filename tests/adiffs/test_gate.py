@@ -177,7 +177,7 @@ def with_errors(path, factors, worst=1.0):
     """The first cases' errors in dq change by these factors."""
     errors = itertools.chain(factors, itertools.repeat(1))
     results = (
-        passing(x, dq=measured(worst, error=1e-3 * y))
+        passing(x, dq=measured(worst if x.seed < 18 else 1, error=1e-3 * y))
         for x, y in zip(CASES[:150], errors, strict=False)
     )
     return store(path, results)
@@ -192,8 +192,8 @@ def with_errors(path, factors, worst=1.0):
         ([9, 2, 1.6], 1, False),
         ([1.4] * 18, 1, False),
         ([2] * 12 + [0.5] * 9, 1, False),  # noise
-        ([4] * 18, 0.1, False),  # still a small part of one rounding
-        ([40] * 18, 0.001, True),
+        ([4] * 18, 0.1, False),  # still far less than its other errors
+        ([40] * 18, 0.1, True),
     ],
 )
 def test_large_drift_in_a_few_cases(factors, worst, blocks, tmp_path):
