@@ -23,6 +23,7 @@ from attncheck.reference.tensors import DIFFERENTIABLE
 Function = Callable[..., Any]
 AnyCase = TypeVar("AnyCase", bound=BaseCase)
 
+_ADOPTED = ("paging", "varlen", "page_layout", "fp8", "fp8_operands", "fp8_scale", "sink_dtype")
 _STRIDES = {
     "contiguous": ("contiguous",),
     "free": tuple(each for each in fields.LAYOUTS if each not in ("unaligned", "column_major")),
@@ -42,6 +43,7 @@ class Kernel:
     layout: str
     align: str
     lse_base: str
+    lse_gradient: bool  # it promises to take a gradient of its LSE
     empty_lse: float | None
     empty_rows: bool
     gradients: tuple[str, ...] | None
@@ -97,7 +99,7 @@ class Kernel:
             return case
         if case.align is None and case.alignment_matters:
             case = case.replace(align=self.align)
-        for field in ("paging", "varlen", "page_layout", "fp8", "fp8_operands", "fp8_scale"):
+        for field in _ADOPTED:
             left_open = case.uses(field) and getattr(case, field) == DEFAULTS[field]
             if left_open and not self.choices.allows(field, DEFAULTS[field]):
                 case = case.replace(**{field: self.choices.allowed[field][0]})
@@ -125,9 +127,10 @@ def kernel(
     """Declare what an attention function accepts and how it computes.
 
     `docs/kernels.md` describes each declaration: name, dtypes, head_dims, value_dims, layout,
-    align, exclusive_window, gqa, scaled_sinks, unequal_lengths, strides, accepts, gradients,
-    lse_base, empty_rows, empty_lse, arithmetic, deterministic, cuda_graphs, exempt, devices,
-    cases_per_shape, compiles_for, compiles_with, cases_per_configuration and versions.
+    align, exclusive_window, gqa, scaled_sinks, sink_dtype, unequal_lengths, strides, accepts,
+    gradients, lse_gradient, lse_base, empty_rows, empty_lse, arithmetic, deterministic,
+    cuda_graphs, exempt, devices, cases_per_shape, compiles_for, compiles_with,
+    cases_per_configuration and versions.
     """
     if function is None:
         return lambda function: kernel(function, **declarations)
@@ -166,10 +169,12 @@ _DECLARATIONS: dict[str, tuple[Any, Reader | None]] = {
     "exclusive_window": ("none", choice("none", "left", "right", "both")),
     "gqa": (True, None),
     "scaled_sinks": (False, flag),
+    "sink_dtype": ("fp32", None),
     "unequal_lengths": (True, None),
     "strides": ("free", None),
     "accepts": ({}, None),
     "gradients": (None, None),
+    "lse_gradient": (False, flag),
     "lse_base": ("e", choice("e", "2")),
     "empty_rows": (True, flag),
     "empty_lse": (None, lambda value: None if value is None else float(value)),
@@ -225,6 +230,10 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
     }
     if fp8:
         limits["fp8"] = fp8
+    if "sink_logits" in named:
+        limits["sink_dtype"] = read("sink_dtype", fields.read_sink_dtype)
+        if limits["sink_dtype"] == "input" and read("scaled_sinks", flag):
+            raise InputError("scaled_sinks needs sink_dtype=fp32, since 16 bits would round them")
     if "align" not in named:
         limits["align"] = align
     accepts = read("accepts", lambda entries: Choices(dict(entries)))

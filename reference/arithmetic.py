@@ -45,6 +45,12 @@ class Arithmetic:
     fp8_accumulator_bits: int = 13
     #: The factor by which weights are raised before they are rounded to FP8.
     fp8_weight_scale: int = 128
+    #: Weights may be divided by their row's sum before they are rounded, and so be far smaller.
+    normalised_weights: bool = True
+    #: The keys may be split, asked or not, and the parts merged by their float32 LSEs.
+    merged_splits: bool = True
+    #: A bias is rounded to the input dtype, perhaps after it is multiplied by log2(e).
+    rounded_bias: bool = False
 
     def __post_init__(self) -> None:
         state = vars(self)

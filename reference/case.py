@@ -71,6 +71,7 @@ class Case(BaseCase):
     grad: Annotated[bool, flag] = True
     sample_rows: Annotated[int | None, optional(integer(16, 2**16))] = None
     seed: Annotated[int, integer(0, 2**63 - 1)] = 0
+    sink_dtype: Annotated[str, fields.read_sink_dtype, Qualifies("sink_logits", bool)] = "fp32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -234,7 +235,9 @@ class Case(BaseCase):
         return self.grad and self.fp8 == "none"
 
     def format_of(self, operand: str) -> str:
-        """Return the number format in which `q`, `k`, `v` or `bias` is stored."""
+        """Return the number format in which `q`, `k`, `v`, `bias` or `sink_logits` is stored."""
+        if operand == "sink_logits":
+            return self.dtype if self.sink_dtype == "input" else self.sink_dtype
         if operand == "bias":
             return self.dtype if self.bias_dtype == "input" else self.bias_dtype
         return self.fp8 if self.fp8 != "none" and operand in self.fp8_operands else self.dtype

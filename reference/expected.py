@@ -1,7 +1,7 @@
 """What a kernel should give: each result in float64, with a sigma for every element."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from attncheck.reference.budget.forward import forward_errors
 from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.budget.totals import shared_gradient
 from attncheck.reference.problem import Problem
-from attncheck.reference.tensors import RESULTS
+from attncheck.reference.tensors import GRADIENTS, RESULTS
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,18 @@ def expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None = No
 
     With shared K and V, `dk` is the gradient of the shared tensor and there is no `dv`.
     """
+    if problem.dlse is None:
+        return _expect(problem, arithmetic, block_rows)
+    # Autograd takes the two gradients by separate ways, so their errors add where they cancel.
+    parts = replace(problem, dlse=None), replace(problem, dout=torch.zeros_like(problem["dout"]))
+    whole, of_lse = (_expect(each, arithmetic, block_rows) for each in parts)
+    for name in whole.tensors.keys() & GRADIENTS:
+        first, second = whole.tensors[name], of_lse.tensors[name]
+        whole.tensors[name] = Expected(first.value + second.value, first.sigma + second.sigma)
+    return whole
+
+
+def _expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None) -> Expectation:
     attention = Attention(problem)
     roundings = Roundings(arithmetic, problem.case)
     results = ResultSums(attention)

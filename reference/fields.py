@@ -151,3 +151,9 @@ def write_value(value: object) -> str:
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     return str(value).lower()
+
+
+def read_sink_dtype(value: object) -> str:
+    if (name := read_dtype_or_input(value)) not in ("fp32", "input"):
+        raise InputError(f"expected fp32 or input, got {brief(value)}")
+    return name

@@ -24,6 +24,7 @@ class Problem:
     k: Annotated[Tensor, TensorSpec(BY_KEY)]
     v: Annotated[Tensor, TensorSpec(BY_KEY)]
     dout: Annotated[Tensor | None, TensorSpec(BY_QUERY)] = None  # None: forward only
+    dlse: Annotated[Tensor | None, TensorSpec(BY_QUERY[:3])] = None  # with a last axis of 1
     # For each FP8 operand: float32 (batch, heads_kv, pages), with pages 1 unless scaled per page.
     descales: dict[str, Tensor]
     mask: Annotated[Tensor | None, TensorSpec(BY_SCORE)] = None  # bool, True for visible

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from attncheck import Arithmetic, Case
 from attncheck.properties import inputs
+from attncheck.reference.budget import earlier_budgets
 from attncheck.reference.expected import expect
 from attncheck.reference.noise import Noise
 
@@ -20,7 +21,7 @@ FILE = Path(__file__).with_suffix(".safetensors")
 CPU = torch.device("cpu")
 SIZES = {"seq_q": 18, "seq_k": 35, "head_dim": 4}
 
-# By name: the case's fields beside `SIZES`, and the arithmetic's.
+# By name: the case's fields beside `SIZES`, and the arithmetic's beside those of budget version 1.
 CASES = {
     "bf16": ("causal=true", {}),
     "fp32": ("dtype=fp32 values=offset sink_logits=true", {}),
@@ -72,6 +73,9 @@ CASES = {
         "dtype=fp16 values=tiny seq_k=200 seq_q=2",
         {"flush_subnormals": True, "prescaled": True},
     ),
+    "merged splits": ("values=abyss sink_logits=true sink_dtype=input", {"merged_splits": True}),
+    "unnormalised": ("dtype=fp16 values=sharp", {"normalised_weights": False}),
+    "rounded bias": ("dtype=fp16 bias=large bias_dtype=fp32", {"rounded_bias": True}),
     "fp8": ("fp8=e4m3fn fp8_operands=qkv fp8_scale=head values=peaked", {}),
     "dequantised": (
         "dtype=fp16 fp8=e5m2 paging=block_table page_size=8 fp8_scale=page values=tiny",
@@ -86,9 +90,10 @@ def computed(name):
     case = Case(**SIZES | dict(each.split("=") for each in text.split()))
     keep = Noise(0, CPU).chance("keep", case.shape_of("bhqk"), 1 - case.dropout_p)
     problem = dataclasses.replace(inputs.build(case, CPU), keep=keep if case.dropout_p else None)
+    arithmetic = dataclasses.replace(earlier_budgets(Arithmetic())[1], **declared)
     return {
         f"{name}/{tensor}/{part}": numbers.contiguous()
-        for tensor, each in expect(problem, Arithmetic(**declared), block_rows=16).tensors.items()
+        for tensor, each in expect(problem, arithmetic, block_rows=16).tensors.items()
         for part, numbers in vars(each).items()
     }
 

@@ -24,9 +24,12 @@ from attncheck.reference.tensors import DIFFERENTIABLE
     value_dims=range(1, MAX_HEAD_DIM + 1),
     strides="any",
     gradients=DIFFERENTIABLE,
+    lse_gradient=True,
     empty_lse=-torch.inf,
     deterministic="forward",
-    arithmetic=Arithmetic(fast_exp=False, fast_tanh=False, fp8_accumulator_bits=23),
+    arithmetic=Arithmetic(
+        fast_exp=False, fast_tanh=False, fp8_accumulator_bits=23, normalised_weights=False
+    ),
     accepts={
         "varlen": VARLENS,
         "paging": PAGINGS,
@@ -72,7 +75,7 @@ def attention(
     k_page_descale: Tensor | None = None,
     v_page_descale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(out, lse)`. The arguments are those of `docs/kernels.md`; LSE has no gradient."""
+    """Return `(out, lse)`. The arguments are those of `docs/kernels.md`."""
     queries = storage.locate(q, cu_seqlens_q, seq_starts_q, seqlens_q)
     if block_table is None and kv_indptr is None:
         keys = storage.locate(k, cu_seqlens_k, seq_starts_k, seqlens_k)

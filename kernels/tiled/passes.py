@@ -48,12 +48,11 @@ class OnlineSoftmax(torch.autograd.Function):
         watched = (each for each in vars(options).values() if isinstance(each, Tensor))
         ctx.save_for_backward(q, k, v, bias, sink_logits, out, lse, *watched)
         ctx.options = options
-        ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor, _dlse: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, bias, sink_logits, out, lse, *_ = ctx.saved_tensors
         options: Options = ctx.options
         scores = Scores(q, k, bias, options)
@@ -61,6 +60,7 @@ class OnlineSoftmax(torch.autograd.Function):
         in_use = torch.arange(length_q, device=q.device) < options.lengths_q[:, None]
         dout = torch.where(in_use[:, None, :, None], dout.float(), 0)
         delta = (dout * out.float()).sum(3, keepdim=True)
+        delta -= torch.where(in_use[:, None, :, None], dlse, 0)
         lse = lse.nan_to_num(neginf=0)  # an empty row's weights become exp(-inf - 0)
 
         dq, dk, dv = (torch.zeros_like(each) for each in (q, k, v))

@@ -46,8 +46,10 @@ class Gradients(NamedTuple):
     out: Operand
     dout: Operand
     lse: Matrix
-    # (batch, head, 2, padded length): LSE and delta = rowsum(dout * out), which the first kernel
-    # writes for the second to load in whole aligned tiles.
+    dlse: Matrix
+    has_dlse: Any
+    # (batch, head, 2, padded length): LSE and delta = rowsum(dout * out) - dlse, which the first
+    # kernel writes for the second to load in whole aligned tiles.
     statistics: Any
     dq: Operand
     dk: Operand
@@ -92,6 +94,8 @@ def along_keys(call: Call, sealed: Sizes, gradients: Gradients, variant: Variant
         load(gradients.out, queries, variant.dim),
     )
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
+    if gradients.has_dlse > 0:
+        delta -= tl.load(per_query(gradients.dlse, queries), queries.valid, 0.0)
     lse = tl.load(per_query(gradients.lse, queries), queries.valid, 0.0)
     lse = tl.where(lse == float("-inf"), 0.0, lse)  # an empty row's weights are exp(-inf - 0)
     lse_place, delta_place = _statistics(work, gradients, queries)

@@ -32,11 +32,15 @@ def declared(device: torch.device) -> Kernel:
         value_dims=(*dims, MAX_VALUE_DIM),
         strides="any",
         gradients=DIFFERENTIABLE,
+        lse_gradient=True,
         empty_lse=-torch.inf,
         deterministic=True,
         cuda_graphs=True,
         arithmetic=Arithmetic(
-            fast_exp=False, fast_tanh=False, flush_subnormals=found.architecture == "gfx90a"
+            fast_exp=False,
+            fast_tanh=False,
+            normalised_weights=False,
+            flush_subnormals=found.architecture == "gfx90a",
         ),
         accepts={
             "varlen": VARLENS,

@@ -54,7 +54,7 @@ def attention(
     k_page_descale: Tensor | None = None,
     v_page_descale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(out, lse)`. The arguments are those of `docs/kernels.md`; LSE has no gradient.
+    """Return `(out, lse)`. The arguments are those of `docs/kernels.md`.
 
     Without `seed`, dropout draws one from torch's generator. Without `num_splits`, the keys are
     split as far as it takes to fill the GPU. Lengths, page numbers and indices are trusted.

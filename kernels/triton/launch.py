@@ -59,7 +59,6 @@ class Attention(torch.autograd.Function):
         plan: Plan,
     ) -> tuple[Tensor, Tensor]:
         out, lse = _forward(plan, q)
-        ctx.mark_non_differentiable(lse)
         ctx.set_materialize_grads(False)
         if any(ctx.needs_input_grad):
             # Autograd holds every tensor, so that it can free them and notice if one is changed.
@@ -71,8 +70,8 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor | None, _dlse: None) -> tuple[Tensor | None, ...]:
-        if dout is None:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dout is None and dlse is None:
             return (None,) * 6
         bias, sink_logits, out, lse, *saved = ctx.saved_tensors
         plan: Plan = ctx.plan
@@ -89,8 +88,12 @@ class Attention(torch.autograd.Function):
             dscores = lse.new_zeros(plan.batch, q.shape[1], sizes.max_q, sizes.max_k)
         gradients = backward.Gradients(
             out=operand(out),
-            dout=operand(vectorised(dout)),
+            dout=operand(torch.zeros_like(out) if dout is None else vectorised(dout)),
             lse=_per_query(lse),
+            dlse=_per_query(
+                lse if dlse is None else dlse.clone(memory_format=torch.contiguous_format)
+            ),
+            has_dlse=float(dlse is not None),
             statistics=statistics,
             dq=operand(dq),
             dk=operand(dk),

@@ -58,7 +58,7 @@ class ExpectationSource:
         pays = case.scores >= LARGE and min(case.max_q, case.max_k) >= FEWEST_ROWS
         path = self.options.path
         wanted = path == "fused" or (path == "auto" and device.type == "cuda" and pays)
-        if not wanted or case.is_sampled:
+        if not wanted or case.is_sampled or problem.dlse is not None:
             return self.plain(problem, arithmetic)
         lacking = (f"the fused path lacks {x.field}" for x in features_in(problem) if not x.fused)
         found, obstacle = None, self.options.obstacle or next(lacking, None) or _obstacle(device)

@@ -11,6 +11,8 @@ from attncheck.reference.case import Case
 # Shortcuts that sound kernels take, roughly from the mildest to the most costly.
 _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("weights", "input"): "weights rounded to the input format",
+    ("merged_splits", True): "splits that are merged by their LSE",
+    ("normalised_weights", True): "weights that are normalised before they are rounded",
     ("matmul", "tf32x3"): "split TF32 products",
     ("matmul", "tf32"): "TF32 products",
     ("fast_exp", True): "an approximate exp",
@@ -20,6 +22,10 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("flush_subnormals", True): "flushed subnormals",
     ("fp8_weight_scale", 1): "unscaled FP8 weights",
     ("dequantised", True): "FP8 operands dequantised to 16 bits",
+    (
+        "rounded_bias",
+        True,
+    ): "a bias that is rounded to the input dtype, as after a factor of log2(e)",
     ("prescaled", True): "a pre-scaled Q or K",
     ("rounding", "truncate"): "truncation",
     ("gradient_accumulator", "input"): "16-bit accumulation of gradients",

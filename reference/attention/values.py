@@ -31,7 +31,7 @@ class Rows:
     visible: Tensor
     raw: Tensor  # scale * q.k
     steps: list[tuple[ScoreFunction, Tensor, Tensor]]  # with the scores before and after each
-    added: list[Tensor]  # the score terms, 0 where hidden
+    added: list[tuple[ScoreTerm, Tensor]]  # each with what it adds, 0 where hidden
     top: Tensor  # the row's largest logit, 0 if it has none
     log_weights: Tensor
     weights: Tensor  # the softmax, before dropout
@@ -51,7 +51,7 @@ class RowGradients:
 
     dout: Tensor
     dweights: Tensor
-    delta: Tensor  # rowsum(dout * out)
+    delta: Tensor  # rowsum(dout * out), less any gradient of LSE
     dscores: Tensor  # also the gradient of an unbroadcast bias
     slopes: list[Tensor]  # of the score functions
     chain: Tensor | float  # d score / d (q.k)
@@ -119,7 +119,7 @@ class Attention:
             visible=visible,
             raw=raw,
             steps=steps,
-            added=added,
+            added=list(zip(self._terms, added, strict=True)),
             top=top,
             log_weights=log_weights,
             weights=weights,
@@ -134,6 +134,8 @@ class Attention:
         dout = self.dout[:, :, block.rows]
         dweights = over_keys(dout, block.v.mT) * block.dropout
         delta = (dout * block.out).sum(-1, keepdim=True)
+        if self.problem.dlse is not None:
+            delta = delta - self.problem.dlse[:, :, block.rows].double()
         dscores = block.weights * (dweights - delta)
         slopes = [function.slope(self.case, *scores) for function, *scores in block.steps]
         chain = math.prod(slopes, start=self.case.softmax_scale)

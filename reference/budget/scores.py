@@ -24,9 +24,9 @@ def score_errors(
     for function, before, total in block.steps:
         variance, slope = function.errors(roundings, before, total, variance)
         slopes.append(slope)
-    for term in block.added:
+    for feature, term in block.added:
         total = total + term
-        variance += addition(roundings, term, total)
+        variance += addition(roundings, term, total) + feature.errors(roundings, term)
     gap = (total - block.top).abs()
     variance += subtracted_maximum(block.top, gap)
     if roundings.scores.is_narrow:

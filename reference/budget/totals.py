@@ -18,7 +18,14 @@ def softmax_step(roundings: Roundings) -> float:
 def row_scale(roundings: Roundings, keys_seen: Tensor, sink_weight: Tensor, top: Tensor) -> Tensor:
     """Return the relative error of the softmax's denominator, if it adds up unrounded weights."""
     summing = running_sum(roundings, keys_seen, roundings.arithmetic.accumulator)
+    if roundings.arithmetic.merged_splits:
+        summing = summing + merged_splits(top)
     return summing + softmax_step(roundings) * (1 + sink_weight * (1 + top.abs()))
+
+
+def merged_splits(top: Tensor) -> Tensor:
+    """Return the relative error of exp(a part's LSE - the whole's), when both are float32."""
+    return 2 * FP32 * top.abs()
 
 
 def lse_sigma(roundings: Roundings, lse: Tensor, of_the_sum: Tensor) -> Tensor:
@@ -70,8 +77,15 @@ def summed_variance(
     variance = sums[f"{name}_noise"] + sums[f"{name}_drift"].square()
     variance += sums[f"{name}_delta"].square()
     variance += broadcast_additions(sums[f"{name}_mass"], terms_in_all / value.numel())
-    stored = case.format_of("bias") if name == "dbias" else "fp32"
+    stored = case.format_of("bias" if name == "dbias" else "sink_logits")
+    if name == "dbias" and roundings.arithmetic.rounded_bias:
+        variance += rounded_dbias(roundings, value)
     return variance + stored_sum(roundings, stored, value)
+
+
+def rounded_dbias(roundings: Roundings, value: Tensor) -> Tensor:
+    """Return the variance of dBias as the gradient of a bias that was scaled and rounded."""
+    return (roundings.result.unit * value).square() + roundings.result.tiny**2
 
 
 def broadcast_additions(mass: Tensor, count: float) -> Tensor:

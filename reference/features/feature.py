@@ -138,6 +138,10 @@ class ScoreTerm(Feature, ABC):
     def term(self, problem: Problem, block: Block, offsets: Tensor) -> Tensor:
         """Return what is added, in float64. `offsets` is each key's distance from the diagonal."""
 
+    def errors(self, roundings: Roundings, term: Tensor) -> Tensor | float:
+        """Return the variance that the term has before it is added."""
+        return 0.0
+
 
 class ScoreFunction(Feature, ABC):
     """A feature that passes each scaled product through a function."""

@@ -1,8 +1,9 @@
 """The variance of each result, from the sums of the budget's kernels.
 
 It leaves out the plain budget's terms for running maxima, for weights that round alike, for
-truncated terms of one sign, and for operands that underflow or scores that overflow. So it is
-mostly the tighter of the two, and only the plain one can fail a kernel.
+truncated terms of one sign, for a rounded bias, for operands or unnormalised weights that
+underflow, and for scores that overflow. So it is mostly the tighter of the two, and only the plain
+one can fail a kernel.
 """
 
 from typing import Any
@@ -38,7 +39,12 @@ class Budget:
         copies = launcher.per_row(self._copies.keys[:, :: self._case.group].mT)
         self._errors = Errors(*[copies] * len(Errors._fields))  # each is set before it is read
         self.variances: dict[str, Tensor] = {}
+        usual = self._constants
+        if not roundings.arithmetic.normalised_weights:
+            costs = _costs(roundings)._replace(weight_normal=0.0, weight_tiny=0.0)
+            self._constants = usual[0], Costs(*launcher.table(costs, torch.float32))
         self._forward()
+        self._constants = usual
         if attention.dout is not None:
             self._backward(attention.dout)
 

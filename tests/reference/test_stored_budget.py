@@ -10,11 +10,13 @@ from safetensors.torch import load_file
 
 from attncheck.reference.budget import backward, forward, products, score_gradients, scores, totals
 from attncheck.reference.features import FEATURES
-from attncheck.reference.features.feature import ScoreFunction
+from attncheck.reference.features.feature import ScoreFunction, ScoreTerm
 
 STORED = load_file(stored_budget.FILE)
 HOMES = [products, scores, forward, score_gradients, backward, totals]
-HOMES += [inspect.getmodule(each) for each in FEATURES if isinstance(each, ScoreFunction)]
+HOMES += [
+    inspect.getmodule(each) for each in FEATURES if isinstance(each, ScoreFunction | ScoreTerm)
+]
 NUMBERS = (torch.Tensor, float, torch.Tensor | float)
 
 

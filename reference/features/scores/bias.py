@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from attncheck.reference.attention.blocks import Block
+from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.case import Case
 from attncheck.reference.features.feature import Limits, ScoreTerm, Script
 from attncheck.reference.features.masks.mask import BROADCASTS
@@ -19,7 +20,7 @@ from attncheck.reference.problem import Problem
 class Bias(ScoreTerm):
     field = tensor = "bias"
     percent, when_on, toggled, plainest = 28, BIASES[1:], ("none", "normal"), "normal"
-    fused, miniature = True, "normal"
+    shortcut, fused, miniature = "rounded_bias", True, "normal"
 
     def claimed(self, named: frozenset[str]) -> Limits:
         return {"bias_dtype": "input"}
@@ -51,5 +52,13 @@ class Bias(ScoreTerm):
     def term(self, problem: Problem, block: Block, offsets: Tensor) -> Tensor:
         return block.of(problem["bias"]).double()
 
+    def errors(self, roundings: Roundings, term: Tensor) -> Tensor | float:
+        return rounded_bias(roundings, term) if roundings.arithmetic.rounded_bias else 0.0
+
     def script(self, case: Case, pieces: Script) -> Iterator[str]:
         yield f"scores = scores + bias{pieces.part}"
+
+
+def rounded_bias(roundings: Roundings, bias: Tensor) -> Tensor:
+    """Return the variance of rounding the bias to the input dtype, as it is or in base 2."""
+    return (roundings.result.unit * bias).square() + roundings.result.tiny**2
