@@ -9,7 +9,7 @@ import numpy as np
 from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.folders import Adiffs
 from attncheck.adiffs.results import ResultTable, Rows, counted
-from attncheck.adiffs.ruling import figures_of
+from attncheck.adiffs.ruling import figures_of, under_budget
 from attncheck.properties.verdict.measurement import MEAN_LIMIT, RMS_LIMIT, WORST_LIMIT
 from attncheck.reference.wording import count
 
@@ -90,7 +90,11 @@ def _remarks(entry: Entry, here: Sequence[ResultTable]) -> Iterator[tuple[str, s
         if cases >= _IDLE_CASES and len(failures) <= (1 - _IDLE_SHARE) * cases:
             yield "loose", f"only {len(failures):,} of its {cases:,} cases fail; narrow `when`"
         for name in (each for each in entry.tensors if each != "dropout"):
-            found = [figures_of(m) for x in failures if (m := x.result.measurements.get(name))]
+            found = [
+                figures_of(under_budget(x.result, name, entry.budget))
+                for x in failures
+                if name in x.result.measurements
+            ]
             if not found and set(entry.symptoms) <= {"wrong", "nan"}:
                 yield "loose", f"{name} never fails"
             for key, figure in entry.error[name].items() if found and entry.is_gap else ():

@@ -16,7 +16,7 @@ from attncheck.properties.verdict.result import KINDS
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.family import TENSORS, parse_case
-from attncheck.reference.fields import Reader, choice, flag, real
+from attncheck.reference.fields import Reader, choice, flag, integer, real
 from attncheck.suites import files
 
 SYMPTOMS = tuple(kind for kind in KINDS if kind != "imprecise")
@@ -45,6 +45,7 @@ class Entry:
     message: str = ""  # part of the error that the kernel raises
     tensors: tuple[str, ...] = ()
     error: Errors = field(default_factory=dict)
+    budget: int = 1  # the version that its sigmas are in
     flaky: bool = False  # the same case may pass in one run and fail in the next
     accepted: bool = False
     reason: str
@@ -109,6 +110,7 @@ class Entry:
             "versions": self.versions.written(),
             "when": self.when.written(),
             "error": {name: dict(figures) for name, figures in self.error.items()},
+            "budget": self.budget if self.budget > 1 else None,
             "flaky": self.flaky or None,
             "accepted": None if self.is_gap else self.accepted,
         }
@@ -200,6 +202,7 @@ _READERS: dict[str, Reader] = {  # in the order in which they are written
     "message": read_text,
     "tensors": read_each(choice(*TENSORS, "dropout")),
     "error": _errors,
+    "budget": integer(1, 1000),
     "flaky": flag,
     "accepted": flag,
     "reason": read_text,

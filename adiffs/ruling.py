@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from attncheck.adiffs.entry import Entry
 from attncheck.adiffs.predicate import facts_of
@@ -63,7 +64,8 @@ def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
         measured, gap = failure.measurements.get(str(tensor)), None
         slight = symptom == "imprecise" or (beside_a_defect and not defects[tensor])
         if measured and slight and not is_gross(measured):
-            gap = next((x for x in gaps if is_within(measured, x.error[str(tensor)])), None)
+            sized = ((x, under_budget(failure, str(tensor), x.budget)) for x in gaps)
+            gap = next((x for x, size in sized if is_within(size, x.error[str(tensor)])), None)
         if entry := gap or defects[tensor]:
             used.append(entry)
         else:
@@ -84,6 +86,16 @@ def is_gross(measured: Measurement) -> bool:
     # With many elements, roundings do not all push one way, as a wrong factor does.
     one_way = measured.mean_limit < _MANY_ELEMENTS and abs(measured.mean) > 0.7 * measured.rms
     return share > (_GROSS_SHARE_ONE_WAY if one_way else _GROSS_SHARE)
+
+
+def under_budget(failure: Result, tensor: str, version: int) -> Measurement:
+    """Return the tensor's measurement in the sigmas of that budget version, if they were stored."""
+    figures: dict[str, Any] = failure.earlier.get(version, {}).get(tensor, {})
+    return (
+        replace(failure.measurements[tensor], **figures)
+        if figures
+        else failure.measurements[tensor]
+    )
 
 
 def figures_of(measured: Measurement) -> dict[str, float]:

@@ -87,7 +87,12 @@ def math(device: torch.device) -> Kernel:
 
 
 def flash(device: torch.device) -> Kernel:
-    adapter = partial(_adapter, SDPBackend.FLASH_ATTENTION, gradients=("q", "k", "v"))
+    adapter = partial(
+        _adapter,
+        SDPBackend.FLASH_ATTENTION,
+        gradients=("q", "k", "v"),
+        arithmetic=Arithmetic(normalised_weights=False),
+    )
     if device.type == "cpu":
         return adapter(dtypes=DTYPES, head_dims=_ANY_DIM, accepts={"dropout_p": 0})
     return adapter(head_dims=range(1, 257), accepts={"mask": "none", "bias": "none"})
@@ -102,7 +107,7 @@ def efficient(device: torch.device) -> Kernel:
         value_dims=dims,
         gqa=device.type == "cuda" and _efficient_takes_gqa(device),
         gradients=("q", "k", "v", "bias"),
-        arithmetic=Arithmetic(matmul="tf32x3"),
+        arithmetic=Arithmetic(matmul="tf32x3", normalised_weights=False),
         devices="cuda",
     )
 
@@ -114,6 +119,7 @@ def cudnn(device: torch.device) -> Kernel:
         head_dims=dims,
         value_dims=dims,
         gradients=("q", "k", "v"),
+        arithmetic=Arithmetic(normalised_weights=False),
         devices="cuda",
         cases_per_shape=18,  # it builds a plan for each shape, so each gets every value recipe
     )

@@ -13,15 +13,17 @@ from attncheck.properties import diagnosis, inputs, trials
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import headline, result_of_raising
 from attncheck.properties.checked_case import CheckedCase, without_unused_backward
+from attncheck.properties.diagnosis import rounding
 from attncheck.properties.expectations import memory
 from attncheck.properties.expectations.source import AUTO, ExpectationSource, ReferenceOptions
 from attncheck.properties.observer import UNOBSERVED, Observer
 from attncheck.properties.readback import dropout
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection
 from attncheck.properties.trials import poison
-from attncheck.properties.verdict.judge import Got, Judge, copied
-from attncheck.properties.verdict.result import Result
+from attncheck.properties.verdict.judge import Got, Judge, copied, measured
+from attncheck.properties.verdict.result import KINDS, Result
 from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.fields import ALIGNMENTS
@@ -31,6 +33,8 @@ _EMPTY_ROW = (
     "That row sees no key, so its output and gradients should be 0. If the kernel leaves such "
     "rows undefined, declare @attncheck.kernel(empty_rows=False)."
 )
+_LEAST_SUBNORMAL_SHARE = 0.25  # the smallest normal weight, over the mean weight
+_LEAST_GAIN = 1.5
 _FORWARD_ONLY = "That was in backward. If it has none, declare @attncheck.kernel(gradients=[])."
 
 
@@ -69,9 +73,8 @@ def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY
 
 def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
     (kernel, _, options, observer), case, call = setup, problem.case, None
-    if not kernel.empty_rows and Visibility(problem).has_empty_rows():
-        message = "a row sees no key, and empty_rows is False"
-        return Result(kernel=kernel.name, case=case, status="declined", message=message)
+    if is_undefined := not kernel.empty_rows and Visibility(problem).has_empty_rows():
+        observer.on_undefined()
     try:
         call = Call(kernel, problem, observer)
         before = poison.Snapshot(call) if selection.has("inputs") else None
@@ -79,12 +82,17 @@ def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
         problem = dropout.with_keep(kernel, problem, observer)
     except (Exception, SystemExit) as error:
         result = result_of_raising(kernel.name, case, error)
+        if is_undefined and result.failed:
+            return declined_for_empty_rows(result)
         if result.kind == "error" and call and call.in_backward and kernel.gradients is None:
             return dataclasses.replace(result, message=f"{result.message}\n{_FORWARD_ONLY}")
         return result
     unchecked, changed = call.unchecked, before and before.changes()
     if case.is_sampled:
         unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
+    if is_undefined:
+        unchecked["empty rows"] = "empty_rows is False"
+    has_differentiable_lse = "lse" in got and call.given["lse"].requires_grad
     got = copied(got) if selection.names else got
     del call, before  # the reference needs the memory
     source, asked = ExpectationSource(options, observer), without_unused_backward(problem, got)
@@ -93,24 +101,34 @@ def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
     expectation = cached or source.quickest(asked, kernel.arithmetic)
     declared, within = judge.declared(expectation, problem), selection.within or Choices()
     is_brief = selection.most is not None
-    checked = CheckedCase(kernel, observer, judge, problem, got, declared, within, is_brief)
+    checked = CheckedCase(
+        kernel, observer, judge, problem, got, declared, within, rounding.labelled, is_brief
+    )
+    checked.unchecked, checked.has_differentiable_lse = unchecked, has_differentiable_lse
     if changed:
         return checked.failure("overwrite", changed, trial="inputs", trials=("inputs",))
     result, made = _compared(checked), ("inputs",) * selection.has("inputs")
     way = ("shared" if cached else "fused") if checked.expectation.recompute_plain else None
-    result = dataclasses.replace(result, unchecked=unchecked, trials=made, reference=way)
-    result = trials.made(checked, result, selection)
+    result = trials.made(
+        checked, dataclasses.replace(result, trials=made, reference=way), selection
+    )
     if options.cache and not cached and result.status == "pass" and not source.fallback:
         options.cache.store(asked, kernel.arithmetic, expectation)
     if selection.diagnose and result.failed:
         result = diagnosis.diagnosed(checked, result)
-    return dataclasses.replace(result, fallback=source.fallback)
+    return dataclasses.replace(result, unchecked=unchecked, fallback=source.fallback)
 
 
 def judge_of(kernel: Kernel) -> Judge:
     base = math.log(2) if kernel.lse_base == "2" else 1
     empty_lse = None if kernel.empty_lse is None else kernel.empty_lse * base
-    return Judge(kernel.name, kernel.arithmetic, empty_lse)
+    return Judge(kernel.name, kernel.arithmetic, empty_lse, kernel.empty_rows)
+
+
+def declined_for_empty_rows(failure: Result) -> Result:
+    """Return the result of a case with an empty row, on which such a kernel could not run."""
+    message = f"a row sees no key, empty_rows is False, and {KINDS[str(failure.kind)]}"
+    return Result(kernel=failure.kernel, case=failure.case, status="declined", message=message)
 
 
 def _compared(checked: CheckedCase) -> Result:
@@ -122,11 +140,26 @@ def _compared(checked: CheckedCase) -> Result:
             return dataclasses.replace(
                 result, status="fail", kind="wrong", tensor="dropout", message=fault
             )
-        return result
+        return dataclasses.replace(result, fits_tighter=_fits_tighter(checked))
     if problem.case.alignment_matters and "align" not in kernel.keywords:
         other = problem.case.replace(align=next(x for x in ALIGNMENTS if x != kernel.align))
         if judge.fits(dataclasses.replace(problem, case=other), got):
             return dataclasses.replace(result, misaligned=True)
-    if result.in_empty_row and result.tensor != "lse":
+    if result.in_empty_row and result.origin != "lse":
         return dataclasses.replace(result, message=f"{result.message}\n{_EMPTY_ROW}")
-    return judge.as_imprecise(result, problem, got)
+    return rounding.labelled(checked, result, problem, got)
+
+
+def _fits_tighter(checked: CheckedCase) -> bool | None:
+    """Return whether out passes without the room for normalised weights, if that room is large."""
+    case, declared = checked.case, checked.judge.arithmetic
+    weights = Roundings(declared, case).weights
+    if not declared.normalised_weights or case.max_k * weights.normal < _LEAST_SUBNORMAL_SHARE:
+        return None
+    tighter = dataclasses.replace(declared, normalised_weights=False)
+    judge = dataclasses.replace(checked.judge, arithmetic=tighter)
+    expectation = judge.expect(dataclasses.replace(checked.problem, dout=None))
+    gains = checked.expectation.tensors["out"].sigma / expectation.tensors["out"].sigma
+    if not gains.nanmedian() >= _LEAST_GAIN:
+        return None
+    return measured({"out": checked.got["out"]}, expectation, case)["out"].passed

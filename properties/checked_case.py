@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -44,10 +44,14 @@ class CheckedCase:
     got: Got
     expectation: Expectation
     within: Choices
+    #: It returns a failure of these results, as imprecise if a looser arithmetic accounts for it.
+    label: Callable[["CheckedCase", Result, Problem, Got], Result]
     is_brief: bool = False  # it gets only some trials, and those may take short cuts
     #: The trial in progress, and the case that it last gave the kernel if that is another.
     trial: str | None = None
     variant: Case | None = None
+    unchecked: dict[str, str] = field(default_factory=dict)  # as in a result
+    has_differentiable_lse: bool = False
 
     @property
     def case(self) -> Case:
@@ -61,6 +65,11 @@ class CheckedCase:
     def is_random(self) -> bool:
         """Whether the kernel drew a dropout mask. A call of another form may draw another."""
         return self.problem.keep is not None
+
+    @property
+    def has_undefined_rows(self) -> bool:
+        """Whether some query sees no key, and the kernel leaves such rows undefined."""
+        return not self.kernel.empty_rows and bool(self.expectation.empty_rows.any())
 
     def begin(self, trial: str | None) -> None:
         self.trial, self.variant = trial, None
@@ -106,7 +115,7 @@ class CheckedCase:
     ) -> Result | None:
         if not (result := self.judge.verdict(problem, got, expectation)).failed:
             return None
-        result = self.judge.as_imprecise(result, without_unused_backward(problem, got), got)
+        result = self.label(self, result, without_unused_backward(problem, got), got)
         return dataclasses.replace(result, message=f"{result.message}\nThat was {when}.")
 
 

@@ -1,6 +1,6 @@
 """How each family is checked. Workers, the search and shrinking reach a family only from here."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
@@ -24,9 +24,17 @@ class Checks(NamedTuple):
     #: Changes that may bring a case nearer to its limit.
     probe_steps: Callable[[Any, Random], list[Changes]]
     long_fields: Sequence[str] = ()  # a run makes each very long once; `draw` does so on request
+    #: For each long axis, the longest first: the case with it halved, halved again, and so on.
+    halvings: Callable[[Kernel, Any], Mapping[str, Sequence[BaseCase]]] = lambda kernel, case: {}
 
 
 _ATTENTION = Checks(
-    check_case, drawing.draw_case, steps.SHRINKING, steps.needs, steps.probing, sizes.LONG_FIELDS
+    check_case,
+    drawing.draw_case,
+    steps.SHRINKING,
+    steps.needs,
+    steps.probing,
+    sizes.LONG_FIELDS,
+    steps.halvings,
 )
 CHECKS = {DEFAULT_OP: _ATTENTION}

@@ -16,6 +16,8 @@ class Observer(NamedTuple):
     on_trial: Callable[[str | None, BaseCase | None], None] = lambda trial, variant: None
     #: Told when the fused path is entered and safely left, so that its crash blames no kernel.
     on_fused: Callable[[bool], None] = lambda is_in_use: None
+    #: Told that the case has rows which the kernel leaves undefined, so that a crash declines it.
+    on_undefined: Callable[[], None] = lambda: None
 
 
 UNOBSERVED = Observer()

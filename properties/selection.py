@@ -30,6 +30,7 @@ PROPERTIES = {
     "stale": "A call with one thing changed is not confused with this one",
     "graphs": "A CUDA graph of the call replays on new contents, if that is declared",
     "offsets": "Offsets past 2^31 and 2^32 elements do not wrap",
+    "lse-gradient": "A gradient of a differentiable LSE flows back to the inputs",
 }
 GROUPS = {
     "invariance": (

@@ -93,8 +93,9 @@ def new_properties(old: About, new: About) -> frozenset[str]:
     """Return the properties that ask more of the kernel than they did of the earlier one."""
     before, now = old.get("declared", {}), new.get("declared", {})
     names = members(old.get("exempt", ())) - members(new.get("exempt", ()))
-    if now.get("cuda_graphs") == "true" != before.get("cuda_graphs"):
-        names |= {"graphs"}
+    for declaration, name in (("cuda_graphs", "graphs"), ("lse_gradient", "lse-gradient")):
+        if now.get(declaration) == "true" != before.get(declaration):
+            names |= {name}
     if determinism(now) > determinism(before):
         names |= {"repeat"}
     return names - members(new.get("exempt", ()))

@@ -53,6 +53,11 @@ class Comparison:
     def _rows_before(self) -> dict[int | None, int]:
         return dict(zip(self.after.tolist(), self.before.tolist(), strict=True))
 
+    @property
+    def budgets(self) -> tuple[int, int]:
+        """The versions of the budget, in the baseline and in the candidate."""
+        return self.baseline.runs[0].budget, self.candidate.runs[0].budget
+
     @cached_property
     def baseline_id(self) -> str:
         return files.digest(str(sorted({run.id for run in self.baseline.runs})))[:12]

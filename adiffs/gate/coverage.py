@@ -101,6 +101,8 @@ def _losses(comparison: Comparison) -> Iterator[str]:
     accepted = [each for each, acceptance in comparison.weakenings if acceptance]
     given_up = {case for each in accepted for case in each.cases}
     owed = old.tested & np.array([case not in given_up for case in old.cases], bool)
+    if is_recast := len({*comparison.budgets}) > 1:  # then a check may be too blunt by that alone
+        owed[before[new.status[after] == "uninformative"]] = False
     if (lost := after[owed[before] & ~new.tested[after]]).size:
         statuses = Counter(new.status[lost].tolist())
         became = " and ".join(f"{n:,} {status}" for status, n in statuses.most_common())
@@ -109,17 +111,18 @@ def _losses(comparison: Comparison) -> Iterator[str]:
     # A call that fails has no tensors, and is reported for its failure.
     ran = new.status[after] == "pass"
     for tensor in (x for x in old.tensors if not any(x in each.tensors for each in accepted)):
-        had = old.checked(tensor)[before] & old.accurate[before]
+        had = (old.checked(tensor) & old.accurate & owed)[before]
         # Near the limit of what is informative, a small change of budget tips a case over.
         gone = had & ran & np.isnan(new.number(tensor, "worst"))[after]
         blunt = had & ran & ~new.checked(tensor)[after]
-        if gone.any() or blunt.sum() > (1 - LEAST_SHARE_REPEATED) * had.sum():
+        is_blunt = not is_recast and blunt.sum() > (1 - LEAST_SHARE_REPEATED) * had.sum()
+        if gone.any() or is_blunt:
             yield f"{tensor} is no longer checked in {count(int(blunt.sum()), 'case')}"
     excused = {*new.properties, *(name for each in accepted for name in each.properties)}
     if any(each.tensors for each in accepted):
-        excused |= {"one-gradient", "inference"}
+        excused |= {"one-gradient", "inference", "lse-gradient"}
     for name in (each for each in old.properties if each not in excused):
-        if (old.tried([name])[before] & ran).any():
+        if ((old.tried([name]) & owed)[before] & ran).any():
             yield f"the {name} property is no longer tried"
     total = len({*itertools.compress(old.cases, owed)})
     repeated = len({old.cases[row] for row in before[owed[before]].tolist()})
@@ -151,7 +154,9 @@ def _untested_claims(comparison: Comparison) -> tuple[list[str], list[str]]:
     untested = [*map(str, left)]
     if "declared" in before and (new.status == "pass").any():
         promised = claims.new_properties(before | {"exempt": []}, now)
-        can = {"repeat"} | ({"graphs"} if new.runs[0].header["device"] != "cpu" else set())
+        can = {"repeat", "lse-gradient"} | (
+            {"graphs"} if new.runs[0].header["device"] != "cpu" else set()
+        )
         untested += [f"the {x} property" for x in sorted(promised & can - {*new.properties})]
     return [x for x in untested if x not in excused], [x for x in untested if x in excused]
 

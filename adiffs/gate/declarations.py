@@ -58,6 +58,8 @@ def _weaker(before: About, now: About, old: ResultTable) -> Iterator[Weakening]:
         yield weakened("deterministic")()
     if was.get("cuda_graphs") == "true" != declared.get("cuda_graphs"):
         yield weakened("cuda_graphs")(properties=["graphs"])
+    if was.get("lse_gradient") == "true" != declared.get("lse_gradient"):
+        yield weakened("lse_gradient")(properties=["lse-gradient"])
     if was.get("empty_rows") == "true" != declared.get("empty_rows"):
         rows = old.where("empty_rows", bool)
         yield weakened("empty_rows")(cases={*itertools.compress(old.cases, rows)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from attncheck.adiffs.gate.budgets import fails_by_the_budget_alone
 from attncheck.adiffs.gate.comparison import Comparison
 from attncheck.adiffs.gate.finding import Finding, finding
 from attncheck.adiffs.results import Failure, ResultTable, counted
@@ -14,8 +15,9 @@ _KINDS = {"new": "new failure", "grown": "gap grew", "unaccepted": "unaccepted d
 
 def findings(results: ResultTable, comparisons: Sequence[Comparison]) -> Iterator[Finding]:
     """Yield a finding for each group of failures. The comparisons are those with its baselines."""
-    groups = grouped(each for each in results.failures if each.ruling.outcome != "known")
-    has_uncovered = any(each.ruling.left for each in counted(results.failures))
+    unknown = [each for each in results.failures if each.ruling.outcome != "known"]
+    groups = grouped(x for x in unknown if not fails_by_the_budget_alone(x, comparisons))
+    has_uncovered = any(each.ruling.left for each in counted(unknown))
     for (outcome, text), failures in groups.items():
         cases, tested = len(list(counted(failures))), count(int(results.tested.sum()), "case")
         if not cases and has_uncovered:
@@ -76,7 +78,7 @@ def _subject(failure: Failure, gist_of: Callable[[Result], str]) -> str:
         return entries[0].name
     tensor, symptom = ruling.left[0]
     unsteady = {"flaky": ", flaky", "order": ", after other calls"}.get(str(result.repeats), "")
-    if result.trial:
+    if result.broken:
         unsteady = f", found by the {result.broken} property{unsteady}"
     if tensor is None:
         gist = "" if symptom in ("hang", "leak") else f" ({gist_of(result)})"

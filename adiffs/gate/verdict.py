@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from attncheck.adiffs.folders import Adiffs, architecture_name
-from attncheck.adiffs.gate import coverage, drift, failures, integrity, regressions
+from attncheck.adiffs.gate import budgets, coverage, drift, failures, integrity, regressions
 from attncheck.adiffs.gate.changes import Changes
 from attncheck.adiffs.gate.comparison import Comparison, compare, touched
 from attncheck.adiffs.gate.finding import Finding
@@ -123,6 +123,7 @@ class Gate:
             comparisons = self._of(results)
             phrases = [*coverage.reservations(results, comparisons)]
             phrases += (x for each in comparisons for x in regressions.reservations(each))
+            phrases += budgets.reservations(results, comparisons)
             cards = [_cards(each.baseline) for each in comparisons]
             phrases += (
                 f"run on {_cards(results)}, and the baseline on {x}"

@@ -21,7 +21,7 @@ from attncheck.adiffs.recording.condense import condense, is_a_list
 from attncheck.adiffs.recording.editing import Draft
 from attncheck.adiffs.recording.proof import left_out
 from attncheck.adiffs.results import Failure, ResultTable, counted, examples
-from attncheck.adiffs.ruling import figures_of, rule
+from attncheck.adiffs.ruling import figures_of, rule, under_budget
 from attncheck.adiffs.versions import Versions
 from attncheck.properties.verdict import precision
 from attncheck.properties.verdict.result import UNREPEATED, subjects
@@ -116,9 +116,9 @@ class _Recorder:
                 key = key if symptom in ("wrong", "nan") else symptom + key
                 groups.setdefault(f"{key} {failure.result.broken}", []).append(failure)
         # What the comparison of values finds may account for what the trials do.
-        by_trial = sorted(groups.values(), key=lambda each: bool(each[0].result.trial))
+        by_trial = sorted(groups.values(), key=lambda each: bool(each[0].result.broken))
         for failures in by_trial:
-            if failures[0].result.trial:
+            if failures[0].result.broken:
                 failures = [x for x in self._uncovered(failures) if not x.ruling.is_slight]
             for when, members in self._condensed(failures, _trials(failures)):
                 self._new_defect(when, members)
@@ -152,7 +152,10 @@ class _Recorder:
     def _condensed(
         self, failures: list[Failure], trials: Sequence[str] = ()
     ) -> list[tuple[Predicate, list[Failure]]]:
-        facts = [facts_of(each.result.case, each.result.empty_rows) for each in failures]
+        facts = [
+            facts_of((x.alone and x.variant) or x.case, x.empty_rows)
+            for x in (y.result for y in failures)
+        ]
         passing = self._results.facts(
             (self._results.status == "pass") & self._results.tried(trials)
         )
@@ -182,18 +185,19 @@ class _Recorder:
         self._offer("defect", entry, failures, self._options.accept_defects)
 
     def _new_gap(self, when: Predicate, failures: list[Failure]) -> None:
-        error = _largest(failures, ("worst", "rms", "mean"))
+        error = _largest(failures, ("worst", "rms", "mean"), min(x.run.budget for x in failures))
         entry = dataclasses.replace(
             self._entry("gap", next(iter(error)), when, failures),
             tensors=tuple(error),
             error=error,
+            budget=min(each.run.budget for each in failures),
             reason=self._options.reason or self._likely_cause(failures),
         )
         self._offer("accuracy gap", entry, failures, self._wrong.isdisjoint(error))
 
     def _grown_gap(self, entry: Entry, failures: list[Failure]) -> None:
         error = {name: dict(figures) for name, figures in entry.error.items()}
-        for name, figures in _largest(failures, ("worst", "rms", "mean")).items():
+        for name, figures in _largest(failures, ("worst", "rms", "mean"), entry.budget).items():
             for key, figure in figures.items() if name in error else ():
                 error[name][key] = max(figure, error[name].get(key, 0))
         raised = dataclasses.replace(
@@ -281,16 +285,18 @@ class _Recorder:
 
 
 def _trials(failures: Iterable[Failure]) -> tuple[str, ...]:
-    return tuple(sorted({each.result.trial for each in failures if each.result.trial}))
+    return tuple(
+        sorted({x.result.trial for x in failures if x.result.trial and not x.result.alone})
+    )
 
 
-def _largest(failures: Iterable[Failure], keys: Sequence[str]) -> Errors:
+def _largest(failures: Iterable[Failure], keys: Sequence[str], budget: int = 1) -> Errors:
     """Return the largest finite errors of the tensors that no entry covers."""
     found: dict[str, dict[str, float]] = {}
     for failure in failures:
-        for name, measured in failure.result.measurements.items():
+        for name in failure.result.measurements:
             if name in dict(failure.ruling.left):
-                for key, figure in figures_of(measured).items():
+                for key, figure in figures_of(under_budget(failure.result, name, budget)).items():
                     if key in keys and math.isfinite(figure):
                         figures = found.setdefault(name, {})
                         figures[key] = max(figures.get(key, 0.0), rounded_up(figure))

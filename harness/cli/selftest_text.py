@@ -1,7 +1,7 @@
 """The tables of `attncheck selftest`."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from attncheck.kernels.faults import PLANTED
 from attncheck.reference.wording import count, table
@@ -12,11 +12,11 @@ def tables(test: Selftest) -> str:
     faults = [name for name in test.names if name in PLANTED]
     sound = [name for name in test.names if name not in PLANTED]
     parts = [_faults(test, faults)] * bool(faults) + [_sound(test, sound)] * bool(sound)
-    return "\n\n".join([*parts, _totals(test), _conclusion(test)])
+    return "\n\n".join([*parts, _totals(test), *_labels(test), _conclusion(test)])
 
 
 def has_passed(test: Selftest) -> bool:
-    return not _missed(test) and not _alarms(test)
+    return not (_missed(test) or _alarms(test) or _excused(test))
 
 
 def _of(test: Selftest, names: Sequence[str], rule: str) -> list[Outcome]:
@@ -30,6 +30,26 @@ def _missed(test: Selftest) -> list[Outcome]:
 def _alarms(test: Selftest) -> list[Outcome]:
     ours = _of(test, test.names, OURS)
     return [x for x in ours if x.kernel not in PLANTED and (x.failures or not x.tested)]
+
+
+def _excused(test: Selftest) -> list[Outcome]:
+    return [each for each in test.outcomes if each.grade and each.grade.is_excused]
+
+
+def _labels(test: Selftest) -> Iterator[str]:
+    grades = [(each, each.grade) for each in test.outcomes if each.grade]
+    lines = []
+    for part in ("label", "cause") if grades else ():
+        wrong = [(each, why) for each, grade in grades if (why := getattr(grade, part))]
+        right = len(grades) - len(wrong)
+        lines.append(
+            f"The {part} is right for {right} of {len(grades)} ({right / len(grades):.0%})."
+        )
+        lines += [f"  {each.kernel}, with seed {each.seed}: {why}" for each, why in wrong]
+    if lines:
+        yield "\n".join(
+            [*lines, f"Wrong answers that were called imprecise: {len(_excused(test))}."]
+        )
 
 
 def _until_caught(outcomes: Sequence[Outcome]) -> str:
@@ -76,6 +96,7 @@ def _totals(test: Selftest) -> str:
 
 def _conclusion(test: Selftest) -> str:
     lines = [f"Missed: {each.kernel}, with seed {each.seed}" for each in _missed(test)]
+    lines += [f"Called imprecise: {x.kernel}, with seed {x.seed}" for x in _excused(test)]
     for each in _alarms(test):
         what = f"{each.first.title}, on {each.first.case}" if each.first else "nothing was tested"
         lines.append(f"Sound kernel {each.kernel}, with seed {each.seed}: {what}")

@@ -9,7 +9,7 @@ from attncheck.reference.fields import write_value
 from attncheck.suites import files
 
 _DECLARED = (
-    *("deterministic", "cuda_graphs", "empty_rows", "empty_lse", "gradients"),
+    *("deterministic", "cuda_graphs", "empty_rows", "empty_lse", "gradients", "lse_gradient"),
     *("layout", "align", "lse_base", "interleaved", "exclusive_window", "scaled_sinks"),
 )
 

@@ -19,6 +19,7 @@ from attncheck.properties.expectations.cache import ROOM, ExpectationCache
 from attncheck.properties.expectations.source import PATHS, ReferenceOptions
 from attncheck.properties.selection import DRAWN_TRIALS
 from attncheck.reference.base_case import BaseCase
+from attncheck.reference.budget import BUDGET_VERSION
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import Reader, choice, integer
@@ -189,6 +190,7 @@ class Plan:
             "reference": self.reference.path,
             "reference_device": self.reference.device and str(self.reference.device),
             "shard": request.shard and [self.shard.index, self.shard.count],
+            "budget": BUDGET_VERSION,
             "folder": str(Path.cwd()),
             "device": str(device),
             "devices": [str(each) for each in self.devices],

@@ -21,6 +21,7 @@ from attncheck.reference.family import parse_case
 from attncheck.running import reproducing, text
 from attncheck.running.known import KnownHere
 from attncheck.running.run import Report
+from attncheck.suites.search import variants
 from attncheck.suites.search.explaining import explained
 from attncheck.suites.workers import devices, processes
 from attncheck.suites.workers.runners import InProcess, Runner, Worker
@@ -65,6 +66,8 @@ def replay(
         if isinstance(runner, Worker) and result.kind not in FATAL:
             show_output(runner.output())
         if result.failed and not earlier:
+            if alone := variants.alone(runner, result, runner.check):
+                result = variants.without_blame(result, alone)
             result = explained(runner, result, time.monotonic() + _DIAGNOSIS_SECONDS)
     if result.status == "oom":
         raise InputError(result.message)

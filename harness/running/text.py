@@ -1,5 +1,6 @@
 """Failures, verdicts and summaries as plain text."""
 
+import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,7 +14,7 @@ from attncheck.properties.triage.causes import Cause
 from attncheck.properties.trials import exemptions
 from attncheck.properties.verdict import precision
 from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
-from attncheck.properties.verdict.result import UNREPEATED, Result, replay_command
+from attncheck.properties.verdict.result import LSE_GRADIENT, UNREPEATED, Result, replay_command
 from attncheck.properties.verdict.tested import reserved
 from attncheck.reference.family import TENSORS
 from attncheck.reference.wording import count, listing, paragraph, table
@@ -60,6 +61,8 @@ def untried(kernel: Kernel, name: str) -> str:
         return f"{name} was not tried, since the kernel is declared exempt"
     if name == "graphs":
         return "graphs was not tried: it needs a GPU, and @attncheck.kernel(cuda_graphs=True)"
+    if name == "lse-gradient":
+        return "lse-gradient was not tried: it needs gradients, and an LSE whose gradient is used"
     return f"{name} was not tried, since it applied to no case that passed"
 
 
@@ -85,6 +88,8 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
         held = dict.fromkeys(map(property_of, result.trials))
         lines.append(f"Properties that hold: {', '.join(held)}.")
     lines += [f"Not checked: {name}; {reason}." for name, reason in result.unchecked.items()]
+    if result.fits_tighter:
+        lines.append(f"In this case {_tighter(kernel)}.")
     if result.reference:
         lines.append(f"The reference was {result.reference}.")
     if result.fallback:
@@ -95,6 +100,14 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
     if result.measurements:
         lines += ["", errors_table(result.measurements)]
     return paragraph(headline, lines)
+
+
+def _tighter(kernel: Kernel) -> str:
+    tighter = dataclasses.replace(kernel.arithmetic, normalised_weights=False)
+    return (
+        "it needs none of the room for weights that are normalised before they are rounded. For a "
+        f"sharper check, declare @attncheck.kernel(arithmetic=attncheck.{tighter!r})"
+    )
 
 
 def errors_table(measurements: Mapping[str, Measurement]) -> str:
@@ -130,6 +143,11 @@ def _coverage(tally: Tally) -> Iterator[str]:
         yield f"cases for each property: {', '.join(tried)}"
     for way, cases in tally.references.items():
         yield f"the reference was {way} in {count(cases, 'case')}"
+    for (name, reason), cases in tally.unchecked.most_common():
+        if name == LSE_GRADIENT:
+            yield f"{name} not checked in {count(cases, 'case')}: {reason}"
+    if tally.tighter[True] and not tally.tighter[False]:
+        yield f"in {count(tally.tighter[True], 'long case')} {_tighter(tally.kernel)}"
     if tally.probes:
         yield f"tried {count(tally.probes, 'more case')} near those that were close to a limit"
 
@@ -144,7 +162,12 @@ def caveats(tally: Tally) -> list[str]:
     if tally.kernel.exempt:
         notes.append(f"declared exempt from {', '.join(tally.kernel.exempt)}")
     for who, cases in tally.ran_out.most_common():
-        notes.append(f"the {who} ran out of memory in {count(cases, 'case')}")
+        what = (
+            "the kernel was too slow for the timeout"
+            if who == "time"
+            else f"the {who} ran out of memory"
+        )
+        notes.append(f"{what} in {count(cases, 'case')}")
     for why, cases in tally.retried.most_common():
         notes.append(f"ran {count(cases, 'case')} again in a fresh process, since {why}")
     for fallback, cases in tally.fallbacks.most_common():
@@ -153,7 +176,8 @@ def caveats(tally: Tally) -> list[str]:
         chief, _ = tally.reasons.most_common()[0]
         notes.append(f"most cases were not run, chiefly because: {chief}")
     for (name, reason), cases in tally.unchecked.most_common():
-        if name != "lse" or tally.tensors["lse"]:  # having no LSE at all is ordinary
+        # It is ordinary to have no LSE at all, or none with a gradient.
+        if name != LSE_GRADIENT and (name != "lse" or tally.tensors["lse"]):
             notes.append(f"{name} not checked in {count(cases, 'case')}: {reason}")
     for name in tally.kernel.unused_parameters:
         nearest = difflib.get_close_matches(name, KEYWORDS, n=1)

@@ -59,7 +59,9 @@ def _declarations() -> dict[str, Any]:
     architecture = torch.cuda.get_device_properties(torch.cuda.current_device()).gcnArchName
     return {
         "lse_base": "e" if (major, minor) >= (0, 11) else 2,
-        "arithmetic": attncheck.Arithmetic(flush_subnormals=architecture.startswith("gfx90a")),
+        "arithmetic": attncheck.Arithmetic(
+            flush_subnormals=architecture.startswith("gfx90a"), normalised_weights=False
+        ),
         "devices": "cuda",
         "versions": {"aotriton": f"{major}.{minor}b"},
     }

@@ -25,6 +25,7 @@ _REFUSALS = ("Softcapping does not support dropout", "This flash attention build
         "num_splits": range(1, 129),
     },
     deterministic="forward",
+    arithmetic=attncheck.Arithmetic(normalised_weights=False),
     devices="cuda",
     versions={"flash-attn": flash_attn.__version__},
 )

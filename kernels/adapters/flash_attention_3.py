@@ -36,7 +36,7 @@ def _version() -> str:
         "num_splits": range(1, 129),
         "fp8": ["none", "e4m3fn"],
     },
-    arithmetic=attncheck.Arithmetic(fp8_weight_scale=256),
+    arithmetic=attncheck.Arithmetic(fp8_weight_scale=256, normalised_weights=False),
     deterministic="forward",
     devices="cuda",
     versions={"flash-attn-3": _version()},

@@ -54,6 +54,7 @@ def _version() -> str:
     },
     exempt=["padding"],  # its callers must keep the unused rows of a last page finite
     cuda_graphs=True,
+    arithmetic=attncheck.Arithmetic(normalised_weights=False),
     devices="cuda",
     # The cap is a constant in the compiled code, and so is a stride of 0.
     compiles_for=[

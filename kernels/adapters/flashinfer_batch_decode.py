@@ -56,7 +56,7 @@ def decode(
 @attncheck.kernel(
     **_SHARED,
     accepts=_ONE_QUERY,
-    arithmetic=attncheck.Arithmetic(rounded_sum=True, partials="input"),
+    arithmetic=attncheck.Arithmetic(rounded_sum=True, partials="input", normalised_weights=False),
 )
 def tensor_cores(
     q: Tensor,

@@ -25,7 +25,9 @@ _SHARED: dict[str, Any] = {
     "gradients": [],
     "lse_base": 2,
     # It splits long keys of its own accord, and stores each part's output in the input dtype.
-    "arithmetic": attncheck.Arithmetic(rounded_sum=True, partials="input"),
+    "arithmetic": attncheck.Arithmetic(
+        rounded_sum=True, partials="input", normalised_weights=False
+    ),
     "devices": "cuda",
     "compiles_for": ["dtype", "head_dim", "fp8"],
     "compiles_with": ["window_left", "softcap"],

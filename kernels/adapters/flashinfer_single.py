@@ -21,7 +21,7 @@ _SHARED: dict[str, Any] = {
     "versions": {"flashinfer": flashinfer.__version__},
 }
 # The library splits long keys of its own accord, and stores each part's output in the input dtype.
-_PREFILL = attncheck.Arithmetic(rounded_sum=True, partials="input")
+_PREFILL = attncheck.Arithmetic(rounded_sum=True, partials="input", normalised_weights=False)
 _MASKS = {
     "mask": ["none", "random", "document", "block"],
     "mask_dims": ["bqk", "qk", "bk", "bq", "k", "q"],

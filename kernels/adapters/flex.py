@@ -30,6 +30,7 @@ _DECLARED: dict[str, Any] = {
         "bias_dtype": ["input", "fp32"],
         "shared_kv": [False, True],
     },
+    "arithmetic": attncheck.Arithmetic(normalised_weights=False),
     "exempt": ["padding"],  # here padding is masked keys, which a kernel may read
     "devices": "cuda",  # on a CPU it has no backward pass and no LSE
     "versions": {"torch": torch.__version__},

@@ -85,6 +85,7 @@ def xla(
         "mask_dims": _WHOLE_MATRICES,
         "bias_dims": _WHOLE_MATRICES,
     },
+    arithmetic=attncheck.Arithmetic(normalised_weights=False),
     devices="cuda",
 )
 def cudnn(

@@ -22,7 +22,9 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
     gradients=["q", "k", "v"],
     accepts={"causal": True},
     empty_rows=False,  # torch warns of NaN when there are more queries than keys
-    arithmetic=attncheck.Arithmetic(matmul="tf32x3"),  # the memory-efficient backend's
+    arithmetic=attncheck.Arithmetic(
+        matmul="tf32x3", normalised_weights=False
+    ),  # the memory-efficient backend's
     versions={"torch": torch.__version__},
 )
 def attention(

@@ -22,6 +22,7 @@ Window = tuple[int | None, int | None]
 
 _COMMON: dict[str, Any] = {
     "strides": "any",
+    "arithmetic": attncheck.Arithmetic(normalised_weights=False),
     "devices": "cuda",
     "versions": {"tilegym": tilegym.__version__},
 }
@@ -32,7 +33,7 @@ _HEADS = ("dtype", "head_dim", "heads_q", "group")
 _DECODE: dict[str, Any] = {
     **_COMMON,
     "gradients": [],
-    "arithmetic": attncheck.Arithmetic(partials="input"),
+    "arithmetic": attncheck.Arithmetic(partials="input", normalised_weights=False),
     "cases_per_shape": 6,
 }
 

@@ -20,6 +20,7 @@ os.environ.setdefault("TILEGYM_DISABLE_AUTOTUNE", "1")  # read on each call
 _COMMON: dict[str, Any] = {
     "strides": "any",
     "gradients": [],
+    "arithmetic": attncheck.Arithmetic(normalised_weights=False),
     "devices": "cuda",
     "versions": {"tilegym": tilegym.__version__},
 }
@@ -82,7 +83,11 @@ def decode(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> tuple[Tensor, Te
     return out[:, :, None], lse[:, :, None]
 
 
-@attncheck.kernel(**_DECODE, arithmetic=attncheck.Arithmetic(partials="input"), cases_per_shape=6)
+@attncheck.kernel(
+    **_DECODE | {"arithmetic": attncheck.Arithmetic(partials="input")},
+    cases_per_shape=6,
+    normalised_weights=False,
+)
 def decode_split(q: Tensor, k: Tensor, v: Tensor, *, scale: float, num_splits: int) -> Tensor:
     length = max(128, 1 << ((k.shape[2] - 1) // num_splits).bit_length())  # as it checks
     options = {"sm_scale": scale, "kv_len_per_split": None if num_splits == 1 else length}

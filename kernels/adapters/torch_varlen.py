@@ -22,6 +22,7 @@ _PARAMETERS = inspect.signature(varlen_attn).parameters
         "page_size": range(256, 2**16 + 1, 256),
         "num_splits": range(1, 129) if "num_splits" in _PARAMETERS else 1,
     },
+    arithmetic=attncheck.Arithmetic(normalised_weights=False),
     devices="cuda",
     versions={"torch": torch.__version__},
 )

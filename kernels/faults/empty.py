@@ -69,3 +69,12 @@ def empty_split_has_weight(
     phantoms = torch.where(empty, 0.0, -torch.inf).expand(*q.shape[:3], -1)
     call_with_zeros = call.replace(v=pad(v, (0, 0, 0, empty.shape[1])))
     return dense.from_scores(call_with_zeros, torch.cat([call.scores(), phantoms], 3))
+
+
+@planted(CLASS, gradients=[], empty_rows=False)
+def diagonal_off_beside_empty_rows(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool
+) -> Results:
+    """With more queries than keys, the causal diagonal lies one key too far to the right."""
+    right = None if not causal else int(q.shape[2] > k.shape[2])
+    return dense.forward(dense.Call(q, k, v, scale, dense.band(q, k, False, (None, right))))

@@ -1,5 +1,7 @@
 """Kernels written the ways that people write them, with gradients from autograd."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -105,3 +107,56 @@ def online(
         out = out * decay + weights.to(q.dtype).float() @ values[:, :, start : start + 64]
         top = new_top
     return (out / total).to(q.dtype), (top + total.log())[..., 0]
+
+
+def _merged(outs: Tensor, lses: Tensor) -> Results:
+    lse = lses.logsumexp(0)
+    return (outs * (lses - lse).exp()[..., None]).sum(0), lse
+
+
+@sound(dtypes=EVERY_DTYPE, gradients=[])
+def splits_unasked(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Results:
+    """The keys are always split, and the parts are merged by their float32 LSEs."""
+    scores = _scores(q.float(), k.float(), scale, False, (None, None), None, None)
+    size = max(96, k.shape[2] // 16)
+    parts = zip(scores.split(size, 3), _values(q, v.float()).split(size, 2), strict=True)
+    outs, lses = zip(*((x.softmax(-1) @ y, x.logsumexp(-1)) for x, y in parts), strict=True)
+    out, lse = _merged(torch.stack(outs), torch.stack(lses))
+    return out.to(q.dtype), lse
+
+
+@sound(sink_dtype="input", empty_rows=False)
+def narrow_sinks(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, sink_logits: Tensor | None
+) -> Results:
+    """Sink logits come in the dtype of Q, as serving kernels take them."""
+    scores = _scores(q.float(), k.float(), scale, causal, (None, None), None, None)
+    if sink_logits is not None:
+        sinks = sink_logits.to(q.dtype).float()[:, None, None].expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sinks], 3)
+    weights = scores.softmax(-1)[..., : k.shape[2]]
+    return (weights @ _values(q, v.float())).to(q.dtype), scores.logsumexp(-1)
+
+
+@sound(empty_rows=False, arithmetic=Arithmetic(rounded_bias=True))
+def bias_in_base_2(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, bias: Tensor | None
+) -> Tensor:
+    """The bias is multiplied by log2(e) in its own dtype, as in AOTriton."""
+    if bias is not None:
+        bias = (bias * math.log2(math.e)).float() * math.log(2)
+    scores = _scores(q.float(), k.float(), scale, causal, (None, None), None, bias)
+    return (scores.softmax(-1) @ _values(q, v.float())).to(q.dtype)
+
+
+@sound(gradients=[], arithmetic=Arithmetic(accumulator="input", normalised_weights=False))
+def narrow_accumulator(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
+    """The running mean of the values is rounded to the input dtype after each tile of keys."""
+    scores = _scores(q.float(), k.float(), scale, False, (None, None), None, None)
+    size, lse = max(32, k.shape[2] // 256), torch.full_like(scores[..., 0], -torch.inf)
+    out = q.new_zeros((*q.shape[:3], v.shape[3]))
+    for tile, values in zip(scores.split(size, 3), _values(q, v).split(size, 2), strict=True):
+        outs = torch.stack([out.float(), tile.softmax(-1) @ values.float()])
+        out, lse = _merged(outs, torch.stack([lse, tile.logsumexp(-1)]))
+        out = out.to(q.dtype)
+    return out

@@ -12,11 +12,15 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.storage import Storage
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.features import FEATURES
-from attncheck.reference.problem import INPUTS, SPECS, Problem
+from attncheck.reference.problem import INPUTS, SPECS, Problem, in_use
 from attncheck.reference.tensors import RESULTS
 
 # Keywords come in this order, and then in that of `FEATURES`. A reproducer's text follows it.
-_FIRST = (*(x for x, spec in INPUTS.items() if "row" in spec.axes), "sink_logits", "alibi_slopes")
+_FIRST = (
+    *(x for x, spec in INPUTS.items() if "row" in spec.axes and x != "dlse"),
+    "sink_logits",
+    "alibi_slopes",
+)
 
 
 class Translation:
@@ -53,6 +57,13 @@ class Translation:
         elif name == "dsink" and self._kernel.scaled_sinks:
             given = given.double() / self._case.softmax_scale
         return self.regrouped(name, given, back=True) if self._kernel.interleaved else given
+
+    @torch.enable_grad()
+    def dlse(self, shape: tuple[int, ...], dlse: Tensor) -> Tensor:
+        """Return the gradient of the kernel's own LSE, whose order and base `result` undoes."""
+        own = dlse.new_zeros(shape, requires_grad=True)
+        dlse = dlse * in_use(self._case.lengths_q, dlse.device)
+        return torch.autograd.grad((self.result("lse", own) * dlse).sum(), own)[0].contiguous()
 
     def regrouped(self, name: str, tensor: Any, *, back: bool = False) -> Any:
         """Reorder query heads that lie group by group so that they take turns, or `back`."""

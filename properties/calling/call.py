@@ -11,6 +11,7 @@ from attncheck.kernels.containment import contained
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.arguments import Translation
 from attncheck.properties.observer import Observer
+from attncheck.properties.verdict.result import LSE_GRADIENT
 from attncheck.reference.errors import Unsupported, brief
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
@@ -41,6 +42,8 @@ class Call:
         self._kernel, self._device, self.problem = kernel, problem.q.device, problem
         self.translation = Translation(kernel, problem, poisoned=poisoned)
         self.arguments = self.translation.arguments()
+        if problem.dlse is not None:
+            self.arguments["dlse"] = self.translation.dlse(self.forms()["lse"][0], problem.dlse)
         #: What is entered around each pass.
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         self.given: dict[str, Tensor] = {}  # the results as the kernel gave them
@@ -81,6 +84,7 @@ class Call:
         self.leaves = {name: values[name].detach().requires_grad_() for name in present}
         values |= self.leaves
         q, k, v, _ = (values.pop(name) for name in ("q", "k", "v", "dout"))
+        values.pop("dlse", None)
         with self._passing(), torch.enable_grad():
             v = k[..., : case.value_dim] if case.shared_kv else v
             returned = self._kernel(q, k, v, **values)
@@ -98,10 +102,16 @@ class Call:
             self.unchecked["gradients"] = "the output is not differentiable"
         if not (leaves and out.requires_grad):
             return
+        outputs, given = [out], [dout]
+        if (lse := self.given.get("lse")) is not None and not lse.requires_grad:
+            self.unchecked[LSE_GRADIENT] = "LSE is not differentiable"
+        elif lse is not None and "dlse" in self.arguments:
+            outputs, given = [out, lse], [dout, self.arguments["dlse"]]
         self.in_backward = True
         try:
             with self._passing():
-                gradients = torch.autograd.grad(out, [*leaves.values()], dout, allow_unused=True)
+                inputs = [*leaves.values()]
+                gradients = torch.autograd.grad(outputs, inputs, given, allow_unused=True)
         except (Unsupported, RuntimeError) as error:
             if not isinstance(error, Unsupported) and not self._means_no_backward(error):
                 raise

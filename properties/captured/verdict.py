@@ -14,6 +14,7 @@ from attncheck.properties.captured import values
 from attncheck.properties.captured.capture import Capture, capture
 from attncheck.properties.verdict.judge import Judge
 from attncheck.properties.verdict.measurement import WORST_LIMIT
+from attncheck.properties.verdict.precision import ACCUMULATING
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError
@@ -24,6 +25,7 @@ from attncheck.reference.tensors import GRADIENTS
 from attncheck.reference.wording import count
 
 _PAIRS = (("bhsd", "bshd"), ("bottom_right", "top_left"), ("e", "2"))
+_MOST_UNCONFIRMED_LOAD = 10
 _OTHER = dict(_PAIRS) | {second: first for first, second in _PAIRS}
 
 
@@ -47,10 +49,12 @@ class Comparison:
         if result.failed:
             hints = list(self._lse_base(result, taken, judge, expectation))
             del expectation  # each other reading makes another
-            if result.tensor == "out":
+            if result.origin == "out":
                 hints += self._other_reading(taken, judge)
             if not hints:
-                result = judge.as_imprecise(result, taken.problem, taken.got)
+                result = judge.as_imprecise(
+                    result, taken.problem, taken.got, _NoFurtherCalls(result)
+                )
             lines += hints or _circumstances(result, taken)
         elif idle := [name for name, each in result.measurements.items() if not each.informative]:
             result = dataclasses.replace(result, status="uninformative")
@@ -130,7 +134,7 @@ class Comparison:
 
 
 def _circumstances(failure: Result, taken: Capture) -> Iterator[str]:
-    if failure.in_empty_row and failure.tensor != "lse":
+    if failure.in_empty_row and failure.origin != "lse":
         yield (
             "That row sees no key, so it should be 0. If the kernel leaves such rows undefined, "
             "zero them first."
@@ -160,3 +164,16 @@ def _blind_spots(result: Result, taken: Capture, expectation: Expectation) -> It
             if blind := int((size.any(2) & ~tested).sum()):
                 heads = count(tested.numel(), "head")
                 yield f"Zeros in {name} would have passed in {blind:,} of the batch's {heads}."
+
+
+@dataclasses.dataclass(frozen=True)
+class _NoFurtherCalls:
+    """Without the kernel, a large error is not laid to an accumulator: lost keys fit one too."""
+
+    failure: Result
+
+    def shows(self, shortcut: str) -> bool:
+        return shortcut not in ACCUMULATING or self.failure.load <= _MOST_UNCONFIRMED_LOAD
+
+    def holds(self, arithmetic: Arithmetic) -> bool:
+        return True

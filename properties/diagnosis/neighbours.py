@@ -24,7 +24,6 @@ from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.errors import InputError, Unsupported
 from attncheck.reference.features import FEATURES, features_in
 from attncheck.reference.fields import ALIGNMENTS
-from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
 
 _ROOMY_LENGTHS = ((37, 53), (53, 37), (45, 45))
@@ -117,9 +116,6 @@ def _declarable(kernel: Kernel, case: Case) -> Iterator[Neighbour]:
         fit = f"sink logits that are {'not ' * kernel.scaled_sinks}multiplied by the scale"
         remedy = _declare(f"scaled_sinks={not kernel.scaled_sinks}")
         yield Neighbour(fit, remedy, called={"scaled_sinks": not kernel.scaled_sinks})
-        if case.format_of("sink_logits") != case.dtype:
-            fit = "sink logits that are rounded to the dtype of Q"
-            yield Neighbour(fit, _declare('sink_dtype="input"'), _with_narrow_sinks)
     sides = [x for x in ("left", "right") if getattr(case, f"window_{x}") is not None]
     for side in [*sides, "both"] if len(sides) == 2 else sides:
         declared = side if kernel.exclusive_window == "none" else "both"
@@ -175,11 +171,6 @@ def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
     if problem.bias is not None and case.softmax_scale > 0:
         fit = "a bias that is multiplied by the scale"
         yield Neighbour(fit, "It is added after.", _scaled_bias)
-
-
-def _with_narrow_sinks(problem: Problem) -> Problem:
-    logits = FORMATS[problem.case.dtype].rounded(problem["sink_logits"]).float()
-    return dataclasses.replace(_with({"sink_dtype": "input"}, problem), sink_logits=logits)
 
 
 def _without(name: str, problem: Problem) -> Problem:

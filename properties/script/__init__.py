@@ -82,7 +82,11 @@ def _body(setup: Setup, case: Case, failure: Result, data: Data) -> Iterator[str
         yield from calls_text.checking_form(last)
     else:
         # The last calls of a mask's reading are the plainest, and of a blamed `freed` the first.
-        order = further[::-1] if failure.broken in ("mask", "stale", "graphs") else further
+        order = (
+            further[::-1]
+            if failure.broken in ("mask", "stale", "graphs", "lse-gradient")
+            else further
+        )
         call, tensor, measured, sigma = recording.first_wrong(order or [base])
         passes = steps(call, *company)
         if not company and tensor in ("out", "lse"):

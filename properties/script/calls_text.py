@@ -24,16 +24,16 @@ def forward(given, needs_grad=()):
     leaves = {{name: given[name].detach().requires_grad_() for name in needs_grad}}
     keywords = {{**given, **leaves}}
     q, k, v, dout = (keywords.pop(name, None) for name in ("q", "k", "v", "dout"))
+    dlse = keywords.pop("dlse", None)
     results = kernel(q, k, {v}, **keywords)
     out, lse = results if isinstance(results, (tuple, list)) else (results, None)
-    return {{"out": out, "lse": lse, "leaves": leaves, "dout": dout}}
+    return {{"out": out, "lse": lse, "leaves": leaves, "dout": dout, "dlse": dlse}}
 """
 BACKWARD = """\
 def backward(results):
-    leaves = results["leaves"]
-    found = torch.autograd.grad(
-        results["out"], [*leaves.values()], results["dout"], materialize_grads=True
-    )
+    leaves, names = results["leaves"], ["out"] if results["dlse"] is None else ["out", "lse"]
+    outputs, given = [results[x] for x in names], [results["d" + x] for x in names]
+    found = torch.autograd.grad(outputs, [*leaves.values()], given, materialize_grads=True)
     results.update({"d" + name.removesuffix("_logits"): x for name, x in zip(leaves, found)})
 """
 _DIRTY = {

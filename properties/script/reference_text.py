@@ -109,6 +109,11 @@ def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]
     yield f"out = weights @ v{each_head}"
     if tensor == "out":
         yield "return out"
+    elif "dlse" in tensors:
+        in_its_base = " / 0.6931471805599453" * (kernel.lse_base == "2")
+        yield f"lse = scores.masked_fill(empty, 0).logsumexp(2, keepdim=True){in_its_base}"
+        yield "dlse = " + taken(call, "lse", 'given["dlse"]')
+        yield 'return torch.autograd.grad([out, lse], leaf, [queries(given["dout"], b), dlse])[0]'
     else:
         yield 'return torch.autograd.grad(out, leaf, queries(given["dout"], b))[0]'
 

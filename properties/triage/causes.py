@@ -5,6 +5,7 @@ other needs. That is a guess from outside the kernel: two faults may look like o
 two. Every failure is stored either way.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -36,9 +37,11 @@ def symptom(failure: Result) -> Symptom:
         return (failure.kind, None, failure.broken)
     if failure.misaligned:
         return ("misaligned", None, failure.broken)
-    place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
+    place = "gradients" if failure.origin in ("dq", "dk", "dv") else failure.origin
+    first = failure.measurements.get(str(failure.origin))
     # What a trial finds in memory is NaN in one case, and merely wrong in the next.
-    kind = "wrong" if failure.trial and failure.kind == "nan" else failure.kind
+    is_wrong = failure.trial or (first and math.isfinite(first.got))
+    kind = "wrong" if is_wrong and failure.kind == "nan" else failure.kind
     is_empty = failure.in_empty_row and not failure.trial
     return ("empty row" if is_empty else kind, place, failure.broken)
 
@@ -110,7 +113,7 @@ class Causes:
         if _echoes(cause, failure):
             return True
         if failure.kind == "imprecise":
-            return bool(cause.fits)
+            return cause.example.kind == "imprecise" and bool(cause.fits) == bool(failure.fits)
         seen = symptom(failure)
         if seen[0] not in ("wrong", "nan") and seen == symptom(cause.example):
             return True

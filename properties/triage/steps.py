@@ -1,5 +1,7 @@
 """The steps from an attention case to its neighbours: simpler ones, and harder ones."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from random import Random
 
@@ -116,3 +118,30 @@ def probing(case: Case, generator: Random) -> list[Changes]:
     steps += [{"heads_q": 2 * case.heads_q}, {"values": values}, {"seed": seed}]
     generator.shuffle(steps)
     return steps
+
+
+def halvings(kernel: Kernel, case: Case) -> dict[str, list[Case]]:
+    """Return ever smaller cases along each axis that is long enough, the longest first."""
+    queries, keys = case.lengths_q, case.lengths_k
+
+    def along(axis: str, size: int) -> Iterator[Changes]:
+        shorter = {
+            x: tuple(min(n, size) for n in y) for x, y in (("seq_q", queries), ("seq_k", keys))
+        }
+        if axis == "batch":
+            yield {"batch": size, "seq_q": queries[:size], "seq_k": keys[:size]}
+        elif axis == "heads_q":
+            yield {"heads_q": size, "heads_kv": math.gcd(size, case.heads_kv)}
+        else:
+            yield from ({axis: shorter[axis]}, shorter)
+
+    sizes = {"batch": case.batch, "heads_q": case.heads_q, "seq_q": case.max_q, "seq_k": case.max_k}
+    found = {}
+    for axis in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        steps = (along(axis, sizes[axis] >> n) for n in range(1, sizes[axis].bit_length()))
+        cases = (
+            next(filter(None, (kernel.changed(case, x) for x in each)), None) for each in steps
+        )
+        if len(smaller := [*itertools.takewhile(bool, cases)]) >= 3:
+            found[axis] = [each for each in smaller if each]
+    return found

@@ -9,12 +9,19 @@ import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.raised import is_from_a_call, result_of_raising
-from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial
+from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial, require
 from attncheck.properties.expectations.memory import is_out_of_memory
-from attncheck.properties.selection import DRAWN_TRIALS, TrialSelection, members, read_names
+from attncheck.properties.selection import (
+    DRAWN_TRIALS,
+    TrialSelection,
+    members,
+    property_of,
+    read_names,
+)
 from attncheck.properties.trials import (
     independence,
     invariance,
+    lse_gradient,
     offsets,
     poison,
     readback,
@@ -26,10 +33,12 @@ from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported, about, unknown
 
 # `inputs` is not among them: it watches the call whose values are compared.
-_MODULES = (independence, readback, poison, invariance, views, state, offsets)
+_MODULES = (independence, readback, poison, invariance, views, state, offsets, lse_gradient)
 TRIALS: dict[str, Trial] = {name: x for module in _MODULES for name, x in module.TRIALS.items()}
 # The scores and elements that the trials of one case may go through, in some seconds.
 _WORK = {"cpu": 2**24, "cuda": 2**30}
+# The properties whose trials judge only by the case's own expectation.
+_BESIDE_UNDEFINED_ROWS = ("padding", "freed", "guards", "views", "repeat", "offsets")
 _WORTH_ALL_DRAWN = 32  # a drawn case that costs over this share of that gets one trial
 
 
@@ -87,9 +96,7 @@ def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> R
             left -= not always
             if failure and (failure.measurements or not compared.failed):
                 failure = dataclasses.replace(failure, case=checked.case, variant=checked.variant)
-                return dataclasses.replace(
-                    failure, trials=tuple(done), trial=name, unchecked=compared.unchecked
-                )
+                return dataclasses.replace(failure, trials=tuple(done), trial=name)
     finally:
         checked.begin(None)
     return compared if compared.failed else dataclasses.replace(compared, trials=tuple(done))
@@ -98,9 +105,12 @@ def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> R
 def _in_order(checked: CheckedCase, selection: TrialSelection) -> Iterator[tuple[str, Trial, bool]]:
     """Yield the trials that are always made, and then a draw by weight that the case decides."""
     generator, ranks = random.Random(str(checked.case)), {}
+    is_limited = checked.has_undefined_rows
     for name, trial in TRIALS.items():
         wait = generator.expovariate(1)
-        if selection.has(name):
+        if selection.has(name) and not (
+            is_limited and property_of(name) not in _BESIDE_UNDEFINED_ROWS
+        ):
             weight = trial.weight(checked) if callable(trial.weight) else trial.weight
             ranks[name] = wait / weight
     for name in ranks if selection.most is None else sorted(ranks, key=ranks.__getitem__):
@@ -118,6 +128,7 @@ def _make(checked: CheckedCase, name: str, trial: Trial) -> Result | None:
             raise NotApplicable from None
         if not is_from_a_call(error):
             raise
+        require(not checked.has_undefined_rows)
         failure = result_of_raising(checked.kernel.name, checked.case, error)
         failure = dataclasses.replace(failure, trial=name)
         on = f", on {checked.variant}" if checked.variant else ""

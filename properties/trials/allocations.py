@@ -20,10 +20,18 @@ _ZEROED = ("zeros", "zeros_like", "new_zeros")
 _RESIZED = "resized"  # stands for any operator that may grow a tensor, as those with out= do
 _M_PERTURB = -6  # glibc's option to fill what malloc returns with the complement of a byte
 _SMALL_BLOCK = 2**20  # torch's GPU allocator takes a larger request from another pool
+_OWN_NAMESPACES = ("aten", "prim", "prims", "profiler")
+#: The custom operators that a watch has met in this process.
+CUSTOM_OPERATORS: set[str] = set()
 
 
 class _Allocations(Watcher):
-    """It sees what Python and C++ extensions ask of torch, but not the inside of an operator."""
+    """It sees what a kernel asks of torch, but not the inside of torch's own operators.
+
+    A custom operator's arguments and results may not survive the way through Python, as a list with
+    an undefined tensor does not. So once one has been met, it goes past the watch, which then sees
+    what it allocates.
+    """
 
     supports_higher_order_operators = True
 
@@ -32,6 +40,8 @@ class _Allocations(Watcher):
         self._device = device
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.OpOverload) and func.namespace not in _OWN_NAMESPACES:
+            CUSTOM_OPERATORS.add(func.name())
         result = func(*args, **(kwargs or {}))
         parameters = func._schema.arguments if hasattr(func, "_schema") else ()
         operator = func.__name__.partition(".")[0]
@@ -46,10 +56,20 @@ class _Allocations(Watcher):
     def see(self, operator: str, result: Tensor) -> None:
         raise NotImplementedError
 
-    def where_possible(self) -> contextlib.AbstractContextManager[object]:
-        """Return this mode, unless `torch.compile` is in use: it gives up under a dispatch mode."""
+    @contextlib.contextmanager
+    def where_possible(self) -> Iterator[None]:
+        """Enter this mode, unless `torch.compile` is in use: it gives up under a dispatch mode."""
         dynamo = sys.modules.get("torch._dynamo.utils")
-        return contextlib.nullcontext() if dynamo and dynamo.counters.get("stats") else self
+        with contextlib.ExitStack() as stack:
+            if not (dynamo and dynamo.counters.get("stats")):
+                for name in CUSTOM_OPERATORS:
+                    library = torch.library.Library(name.partition("::")[0], "IMPL")
+                    stack.callback(library._destroy)
+                    with contextlib.suppress(RuntimeError):  # it has such a kernel already
+                        for key in ("Python", "PythonTLSSnapshot"):
+                            library.impl(name, torch.library.fallthrough_kernel, key)
+                stack.enter_context(self)
+            yield
 
 
 class Guarded(_Allocations):
@@ -93,15 +113,15 @@ class _Filled(_Allocations):
 
 
 @contextlib.contextmanager
-def filled(device: torch.device, byte: int) -> Iterator[None]:
-    """Fill all memory that is allocated in this context with that byte."""
+def filled(device: torch.device, byte: int, *, watched: bool = True) -> Iterator[None]:
+    """Fill the memory that is allocated in this context: all if `watched`, and else most."""
     mallopt = None
     if device.type == "cuda":
         _fill_cached_blocks(device, byte)
     elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_PERTURB, 0x100 | (byte ^ 0xFF))  # 0 would switch it off
     try:
-        with _Filled(device, byte).where_possible():
+        with _Filled(device, byte).where_possible() if watched else contextlib.nullcontext():
             yield
     finally:
         if mallopt:

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import placed
+from attncheck.properties.calling.raised import is_from_a_call
 from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial, require
 from attncheck.properties.expectations import memory
+from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.verdict.result import Result
 
 _LEAD = 2**31  # elements
@@ -132,10 +134,37 @@ def _raise_pages(bits: int, checked: CheckedCase, call: Call) -> str:
 
 def _spread(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> Result | None:
     try:
-        return _judged(move, checked)
+        failure = _judged(move, checked)
+    except Exception as error:
+        if not is_from_a_call(error) or is_out_of_memory(error) or not _is_ours(checked):
+            raise
+        raise NotApplicable from None
     finally:
         if checked.device.type == "cuda":
             torch.cuda.empty_cache()
+    require(not (failure and _is_ours(checked)))
+    return failure
+
+
+def _is_ours(checked: CheckedCase) -> bool:
+    """Return whether a failure may come from how the kernel is run, and if so note that.
+
+    Triton's interpreter gives integers other widths than its compiler: it ignores annotations such
+    as `stride: tl.int64`, and holds a number from 2^31 to 2^32 as unsigned 32 bits.
+    """
+    builder = getattr(sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None)
+    if builder is not None:
+        builder.grid_dim = None  # each launch sets it
+    call = checked.call()
+    call.around = partial(_no_copy_of_it, checked.device)
+    try:
+        call.run()
+    except Exception:
+        checked.unchecked["offsets"] = "the kernel cannot run under our limit on its memory"
+        return True
+    if is_interpreted := getattr(builder, "grid_dim", None) is not None:
+        checked.unchecked["offsets"] = "they failed, but Triton's interpreter has narrower integers"
+    return is_interpreted
 
 
 def _judged(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> Result | None:
@@ -149,7 +178,7 @@ def _judged(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> R
     try:
         call.backward()
     except (MemoryError, RuntimeError) as error:
-        if memory.is_out_of_memory(error):
+        if is_out_of_memory(error):
             return None
         raise
     return checked.unchanged(call.results(), when)

@@ -1,18 +1,25 @@
 """Memory: NaN in what the kernel has no right to use, and a watch on what it may not write."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import bytes_of, nan_byte, placed
+from attncheck.properties.calling.raised import is_from_a_call
 from attncheck.properties.checked_case import CheckedCase, Trial, require
+from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.trials import allocations
 from attncheck.properties.verdict.judge import Got, copied, differing
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.wording import count
+
+T = TypeVar("T")
 
 _EXEMPT = 'If its callers must keep those finite, declare @attncheck.kernel(exempt=["padding"]).'
 
@@ -54,10 +61,42 @@ def _padding(checked: CheckedCase) -> Result | None:
     return failure and dataclasses.replace(failure, message=f"{failure.message} {_EXEMPT}")
 
 
+def _under_the_watch(
+    checked: CheckedCase, make: Callable[[bool], T], *harmless: Callable[[], object]
+) -> T:
+    """Return `make(True)`, or `make(False)` if it is only our watch that makes the kernel raise.
+
+    An error is its own if it stays without the watch, or goes in a `harmless` watched call.
+    """
+    while True:
+        known = len(allocations.CUSTOM_OPERATORS)
+        try:
+            made = make(True)
+        except Exception as error:
+            if len(allocations.CUSTOM_OPERATORS) > known:
+                continue
+            if is_out_of_memory(error) or not is_from_a_call(error) or any(map(_ends, harmless)):
+                raise
+            made = make(False)
+            checked.unchecked["its own allocations"] = f"our watch met {type(error).__name__}"
+        if len(allocations.CUSTOM_OPERATORS) == known:  # or the next call would see more
+            return made
+
+
+def _ends(call: Callable[[], object]) -> bool:
+    with contextlib.suppress(Exception):
+        call()
+        return True
+    return False
+
+
 def _with_fresh_memory_of(checked: CheckedCase, byte: int) -> Got:
-    call = checked.call()
-    call.around = partial(allocations.filled, checked.device, byte)
-    return copied(call.run())
+    def run(byte: int, watched: bool) -> Got:
+        call = checked.call()
+        call.around = partial(allocations.filled, checked.device, byte, watched=watched)
+        return copied(call.run())
+
+    return _under_the_watch(checked, partial(run, byte), partial(run, 0, True))
 
 
 _FREED = "with NaN in newly allocated memory, so some of it is used without being written"
@@ -89,11 +128,14 @@ def _between_bands(tensor: Tensor) -> Tensor:
 
 
 def _guards(checked: CheckedCase) -> Result | None:
-    call, own = checked.call(), allocations.Guarded(checked.device)
-    call.arguments |= {name: _between_bands(each) for name, each in call.tensors().items()}
-    call.around, before = own.where_possible, Snapshot(call)
-    got = call.run()
-    if written := before.changes(inputs=False) or own.overrun():
+    def run(watched: bool) -> tuple[Got, str | None]:
+        call, own = checked.call(), allocations.Guarded(checked.device)
+        call.arguments |= {name: _between_bands(each) for name, each in call.tensors().items()}
+        call.around, before = own.where_possible if watched else call.around, Snapshot(call)
+        return call.run(), before.changes(inputs=False) or own.overrun()
+
+    got, written = _under_the_watch(checked, run)
+    if written:
         return checked.failure("overwrite", written)
     return checked.unchanged(got, "with NaN before and after each input, and between its rows")
 

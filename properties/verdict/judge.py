@@ -1,6 +1,7 @@
 """From a kernel's results to a verdict on them, with what the errors look like."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor
 
 from attncheck.properties.expectations.source import ExpectationSource
-from attncheck.properties.verdict import precision
+from attncheck.properties.verdict import empty_rows, precision
 from attncheck.properties.verdict.measure import heat_map, measure_all
 from attncheck.properties.verdict.measurement import Measurement
 from attncheck.properties.verdict.result import Result, explain
 from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.budget import earlier_budgets
 from attncheck.reference.case import Case
-from attncheck.reference.expected import Expectation, Expected
+from attncheck.reference.expected import Expectation
 from attncheck.reference.features import FEATURES
 from attncheck.reference.problem import Problem
 from attncheck.reference.tensors import RESULTS
@@ -32,6 +34,7 @@ class Judge:
     name: str
     arithmetic: Arithmetic
     empty_lse: float | None = None  # in natural log
+    empty_rows: bool = True  # they are defined
     likely: Sequence[Arithmetic] = ()  # looser arithmetics to try first on a failure
     source: ExpectationSource = field(default_factory=ExpectationSource)
 
@@ -39,15 +42,20 @@ class Judge:
         return self.declared(self.source.quickest(problem, self.arithmetic), problem)
 
     def declared(self, expectation: Expectation, problem: Problem) -> Expectation:
-        """Return the expectation with the LSE that the kernel declares for empty rows."""
+        """Return the expectation with what the kernel declares of empty rows."""
+        if not self.empty_rows:
+            return empty_rows.changed(expectation, partial(empty_rows.undefined, problem.case))
         if self.empty_lse is None or problem.sink_logits is not None:
             return expectation
-        return _with_empty_lse(expectation, self.empty_lse)
+        return empty_rows.changed(expectation, partial(empty_rows.with_lse, self.empty_lse))
+
+    def under(self, arithmetic: Arithmetic, problem: Problem, got: Got) -> dict[str, Measurement]:
+        """Measure `got` under another arithmetic. It takes the plain path, which alone may fail."""
+        expectation = self.declared(self.source.plain(problem, arithmetic), problem)
+        return measured(got, expectation, problem.case)
 
     def fits(self, problem: Problem, got: Got) -> bool:
-        """Return whether `got` passes. Most answers are no, which only the plain path may give."""
-        expectation = self.declared(self.source.plain(problem, self.arithmetic), problem)
-        return all(x.passed for x in measured(got, expectation, problem.case).values())
+        return all(each.passed for each in self.under(self.arithmetic, problem, got).values())
 
     def verdict(self, problem: Problem, got: Got, expectation: Expectation) -> Result:
         """Return a pass, an uninformative pass, or a failure of the kind wrong or nan."""
@@ -60,31 +68,45 @@ class Judge:
                 return result(status="uninformative", message=message)
             return result(status="pass")
 
-        name, first = failing[0], found[failing[0]]
-        in_empty_row = RESULTS[name].side == "q" and bool(expectation.empty_rows[first.index[:3]])
-        lines = [explain(name, RESULTS[name].axes, first)]
-        if failing[1:]:
-            lines.append(f"Also failing: {', '.join(failing[1:])}.")
+        first = found[failing[0]]
+        is_a_row = RESULTS[failing[0]].side == "q"
+        name = max(failing, key=lambda each: (not math.isfinite(found[each].got), found[each].load))
+        lines = [explain(name, RESULTS[name].axes, worst := found[name])]
+        if others := [each for each in failing if each != name]:
+            lines.append(f"Also failing: {', '.join(others)}.")
         return result(
             status="fail",
-            kind="wrong" if math.isfinite(first.got) else "nan",
+            kind="wrong" if math.isfinite(worst.got) else "nan",
             tensor=name,
             message="\n".join(lines),
-            heat_map=heat_map(RESULTS[name], got[name], expectation.tensors[name], first.index),
-            in_empty_row=in_empty_row,
+            heat_map=heat_map(RESULTS[name], got[name], expectation.tensors[name], worst.index),
+            in_empty_row=is_a_row and bool(expectation.empty_rows[first.index[:3]]),
         )
 
-    def as_imprecise(self, failure: Result, problem: Problem, got: Got) -> Result:
+    def as_imprecise(
+        self, failure: Result, problem: Problem, got: Got, evidence: precision.Evidence
+    ) -> Result:
         """Return the failure, as merely imprecise if a looser arithmetic accounts for it."""
         if failure.in_empty_row or any(math.isinf(x.worst) for x in failure.measurements.values()):
             return failure
+        under = functools.cache(lambda arithmetic: self.under(arithmetic, problem, got))
+
+        def load(arithmetic: Arithmetic) -> float:
+            return max(under(arithmetic)[name].load for name in failure.failing)
 
         def fits(arithmetic: Arithmetic) -> bool:
-            return dataclasses.replace(self, arithmetic=arithmetic).fits(problem, got)
+            return all(each.passed for each in under(arithmetic).values())
 
         in_use = {x.shortcut: x.is_on(problem.case) for x in FEATURES if x.shortcut}
-        fitting = precision.fitting(self.arithmetic, problem.case, fits, self.likely, in_use)
-        return dataclasses.replace(failure, kind="imprecise", fits=fitting) if fitting else failure
+        steps = precision.possible_steps(self.arithmetic, problem.case, in_use)
+        found = precision.fitting(self.arithmetic, steps, fits, load, evidence, self.likely)
+        if not found:
+            return failure
+        earlier = {
+            version: {name: under(each)[name].sigmas for name in failure.failing}
+            for version, each in earlier_budgets(self.arithmetic).items()
+        }
+        return dataclasses.replace(failure, kind="imprecise", fits=found, earlier=earlier)
 
 
 def copied(got: Got) -> Got:
@@ -106,12 +128,3 @@ def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measur
     if all(each.passed for each in found.values()) or not expectation.confirm():
         return found
     return measured(got, expectation, case)
-
-
-def _with_empty_lse(expectation: Expectation, declared: float) -> Expectation:
-    lse, empty = expectation.tensors["lse"], expectation.empty_rows
-    sigma = 2.0**-23 * abs(declared) if math.isfinite(declared) else 0
-    lse = Expected(lse.value.masked_fill(empty, declared), lse.sigma.masked_fill(empty, sigma))
-    plain = expectation.recompute_plain
-    recompute = (lambda: _with_empty_lse(plain(), declared)) if plain else None
-    return Expectation(expectation.tensors | {"lse": lse}, empty, recompute)

@@ -44,6 +44,11 @@ class Measurement:
         return max(self.worst / WORST_LIMIT, *shares)
 
     @property
+    def sigmas(self) -> dict[str, float]:
+        """The figures that depend on the budget."""
+        return {"worst": self.worst, "rms": self.rms, "mean": self.mean}
+
+    @property
     def passed(self) -> bool:
         return self.load <= 1
 

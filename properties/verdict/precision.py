@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
@@ -34,36 +34,74 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
 }
 
 
-def fitting(
-    declared: Arithmetic,
-    case: Case,
-    fits: Callable[[Arithmetic], bool],
-    likely: Sequence[Arithmetic],
-    in_use: Mapping[str, bool],
-) -> tuple[Arithmetic, ...]:
-    """Return the looser arithmetics under which `fits` holds. Any of `likely` that do are enough.
+Step = tuple[str, Any]  # a field of the arithmetic, and a looser value
+#: These round a running sum. What they allow grows with its length, until it hides lost keys.
+ACCUMULATING = ("accumulator", "gradient_accumulator", "partials")
+_AS_TIGHT = 0.9  # times the share of the limit that the tightest arithmetic uses
+
+
+class Evidence(Protocol):
+    """What is known of a kernel beyond the results that failed."""
+
+    def shows(self, shortcut: str) -> bool:
+        """Return False if the kernel has been seen not to take the shortcut."""
+
+    def holds(self, arithmetic: Arithmetic) -> bool:
+        """Return False if some further result lies outside that arithmetic."""
+
+
+def possible_steps(declared: Arithmetic, case: Case, in_use: Mapping[str, bool]) -> list[Step]:
+    """Return the shortcuts that would matter in the case.
 
     `in_use` says, of each shortcut that belongs to one feature, whether that feature is on.
     """
-    if found := tuple(filter(fits, likely)):
-        return found
     steps = [(key, value) for key, value in _SHORTCUTS if getattr(declared, key) != value]
-    steps = [(key, value) for key, value in steps if in_use.get(key, _matters(declared, case, key))]
-    if not steps or not fits(dataclasses.replace(declared, **dict(steps))):
-        return ()
-    singles = (dataclasses.replace(declared, **{key: value}) for key, value in steps)
-    if found := tuple(filter(fits, singles)):
+    return [(key, value) for key, value in steps if in_use.get(key, _matters(declared, case, key))]
+
+
+def fitting(
+    declared: Arithmetic,
+    steps: Sequence[Step],
+    fits: Callable[[Arithmetic], bool],
+    load: Callable[[Arithmetic], float],
+    evidence: Evidence,
+    likely: Sequence[Arithmetic] = (),
+) -> tuple[Arithmetic, ...]:
+    """Return the tightest arithmetics that the results fit and the evidence bears out.
+
+    `load` is the share of a limit that they use under one. Any of `likely` that do are enough.
+    """
+
+    def taking(some: Sequence[Step]) -> Arithmetic:
+        return dataclasses.replace(declared, **dict(some))
+
+    def is_borne_out(looser: Arithmetic) -> bool:
+        return all(map(evidence.shows, _steps(declared, looser))) and evidence.holds(looser)
+
+    if found := tuple(each for each in likely if fits(each) and is_borne_out(each)):
         return found
+    if not steps or not fits(taking(steps)):
+        return ()
+    for each in sorted(filter(fits, (taking([step]) for step in steps)), key=load, reverse=True):
+        if (not found or load(each) >= _AS_TIGHT * load(found[0])) and is_borne_out(each):
+            found += (each,)
+    if found:
+        return found
+    steps = [step for step in steps if evidence.shows(step[0])]
+    if not steps or not (fits(taking(steps)) and evidence.holds(taking(steps))):
+        return ()
     for step in steps[::-1]:  # several are needed: leave out each one that is not
         rest = [each for each in steps if each != step]
-        if fits(dataclasses.replace(declared, **dict(rest))):
+        if fits(taking(rest)) and evidence.holds(taking(rest)):
             steps = rest
-    return (dataclasses.replace(declared, **dict(steps)),)
+    return (taking(steps),)
 
 
 def _matters(declared: Arithmetic, case: Case, key: str) -> bool:
     if key == "matmul":
         return case.dtype == "fp32" and declared.matmul != "tf32"
+    if key == "merged_splits":
+        return True
     if key == "dequantised":
         return case.fp8 != "none" and case.dtype != "fp32"
     if key == "fp8_weight_scale":
@@ -81,6 +119,9 @@ def common(
     """Return the arithmetics that fit two sets of cases, given those that fit each."""
     steps = partial(_steps, declared)
     unions = [dataclasses.replace(one, **steps(other)) for one in first for other in second]
+    # Narrow scores allow for a pre-scaled operand too.
+    narrow = (x for x in unions if x.scores != declared.scores)
+    unions += [dataclasses.replace(each, prescaled=declared.prescaled) for each in [*narrow]]
     fewest = min(len(steps(each)) for each in unions)
     return tuple(dict.fromkeys(each for each in unions if len(steps(each)) == fewest))
 
@@ -94,7 +135,7 @@ def described(declared: Arithmetic, looser: Arithmetic) -> str:
 def advice(declared: Arithmetic, fits: Sequence[Arithmetic]) -> str:
     """Say what the errors match, and how to declare it."""
     lines = [f"The errors match {', or '.join(described(declared, each) for each in fits)}."]
-    lines.append("A small fault, such as a scale that is slightly off, can look the same.")
+    lines.append("A very small fault can look the same.")
     which = "that is how" if len(fits) == 1 else "one of these is how"
     lines.append(f"If {which} the kernel is meant to compute, declare it:")
     lines += [f"  @attncheck.kernel(arithmetic=attncheck.{each!r})" for each in fits]

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from attncheck.properties.selection import property_of
 from attncheck.properties.verdict.key_map import KeyMap
@@ -28,6 +28,7 @@ KINDS = {
     "hang": "the kernel hung",
     "leak": "the kernel leaks memory",
 }
+LSE_GRADIENT = "LSE's gradient"  # as a result that may go unchecked
 FATAL = ("crash", "hang")  # the process does not outlive these
 UNREPEATED = {
     "flaky": "It is flaky: it did not fail every time in a fresh process.",
@@ -70,7 +71,12 @@ class Result:
     #: "fused" or "shared", if the values passed against an expectation that came that way.
     reference: str | None = None
     fallback: str | None = None  # why the reference did not take its usual path or device
-    ran_out: str | None = None  # for oom: whether the kernel or the harness ran out
+    ran_out: str | None = None  # of memory, the kernel or the harness; or time, in a slow case
+    #: For an imprecise result: each failing tensor's sigmas under each earlier budget version.
+    earlier: dict[int, dict[str, dict[str, float]]] = field(default_factory=dict)
+    #: Whether it passes without the room for normalised weights, where that room is large.
+    fits_tighter: bool | None = None
+    alone: bool = False  # a trial's other case fails by itself, so the property is not to blame
     retried: str | None = None  # why an earlier attempt, in another process, does not count
     #: What a fresh process showed of a failure: confirmed, flaky or order.
     repeats: str | None = None
@@ -84,12 +90,23 @@ class Result:
     @property
     def broken(self) -> str | None:
         """The property that failed, unless it was the comparison of values."""
-        return self.trial and property_of(self.trial)
+        return property_of(self.trial) if self.trial and not self.alone else None
 
     @property
     def title(self) -> str:
         """The words in which a failure is announced."""
-        return KINDS[str(self.kind)] + (f", found by the {self.broken} property" * bool(self.trial))
+        return KINDS[str(self.kind)] + (
+            f", found by the {self.broken} property" * bool(self.broken)
+        )
+
+    @property
+    def failing(self) -> list[str]:
+        return [name for name, each in self.measurements.items() if not each.passed]
+
+    @property
+    def origin(self) -> str | None:
+        """The first tensor that fails, from which the others may follow. `tensor` is the worst."""
+        return next(iter(self.failing), self.tensor)
 
     @property
     def load(self) -> float:
@@ -124,6 +141,8 @@ def replay_command(failure: Result, address: str | None, device: str) -> str:
         return f"attncheck.check_case(kernel, {str(failure.case)!r}, device={device!r})"
     if failure.kind == "leak":  # one call does not show it
         return shlex.join(["attncheck", "run", "--kernel", address, "--device", device])
+    if failure.alone and failure.variant:
+        failure = replace(failure, case=failure.variant, trial=None)
     words = ["attncheck", "replay", str(failure.case), "--kernel", address, "--device", device]
     if failure.trial:
         words += ["--property", failure.trial]

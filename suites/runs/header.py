@@ -47,6 +47,8 @@ def differences(first: Header, second: Header, *, across_machines: bool = False)
         for key, what in _SETTINGS.items()
         if (old := first.get(key)) != (new := second.get(key))
     ]
+    if (old := first.get("budget", 1)) != (new := second.get("budget", 1)):
+        found.append(f"the budget changed from version {old} to {new}")
     versions = [_toolchain(each["versions"], across_machines) for each in (first, second)]
     found += _changes("the toolchain", *versions)
     olds, news = _by_short_name(first), _by_short_name(second)
@@ -169,7 +171,7 @@ _KEYS: dict[str, Reader] = {
     **dict.fromkeys(("id", "started", "finished", "by", "folder", "suite", "suite_digest"), _text),
     **dict.fromkeys(("like", "adiffs", "reference", "reference_device"), _text),
     **dict.fromkeys(("device", "device_name", "architecture"), _text),
-    **dict.fromkeys(("seed", "cases", "workers"), _count),
+    **dict.fromkeys(("seed", "cases", "workers", "budget"), _count),
     **dict.fromkeys(("time", "timeout"), _seconds),
     **dict.fromkeys(("properties", "devices"), _list(_text)),
     "shard": _shard,

@@ -27,7 +27,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _FIELDS = (
     *("kind", "tensor", "message", "trials", "trial", "variant", "diagnosis", "key_map"),
     *("reference", "fallback", "ran_out", "repeats", "before", "fits", "unchecked", "known"),
-    "retried",
+    *("retried", "alone", "earlier"),
 )
 
 

@@ -30,7 +30,7 @@ Record = dict[str, Any]  # one line of results.jsonl
 _TELLING_TIMES = 20  # two runs of fewer cases may take the same times by chance
 _AS_STORED = (
     *("kind", "tensor", "unchecked", "trial", "reference", "fallback", "ran_out", "repeats"),
-    "retried",
+    *("retried", "alone"),
 )
 
 
@@ -92,6 +92,11 @@ class StoredRun:
     @property
     def architecture(self) -> str:
         return str(self.header["architecture"])
+
+    @property
+    def budget(self) -> int:
+        """The version of the error budget that its sigmas are in."""
+        return int(self.header.get("budget", 1))
 
     def versions(self, kernel: str) -> dict[str, str]:
         """Return the toolchain, with the libraries that the kernel declared."""
@@ -205,6 +210,7 @@ def result_of(record: Record, case: BaseCase, *, failing_only: bool = False) -> 
         before=tuple(record.get("before", ())),
         fits=tuple(_arithmetic(tuple(each.items())) for each in record.get("fits", ())),
         heat_map=HeatMap(**record["heat_map"]) if record.get("heat_map") else None,
+        earlier={int(version): each for version, each in record.get("earlier", {}).items()},
         empty_rows=bool(record.get("empty_rows")),
         **{key: record[key] for key in _AS_STORED if key in record},
     )

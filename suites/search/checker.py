@@ -13,8 +13,7 @@ from attncheck.properties.triage.causes import Cause, Causes, likely_arithmetics
 from attncheck.properties.verdict.result import FATAL, UNREPEATED, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import BaseCase
-from attncheck.reference.case import Case
-from attncheck.suites.search import leaks, probes
+from attncheck.suites.search import leaks, probes, variants
 from attncheck.suites.search.confirming import Confirming
 from attncheck.suites.search.explaining import explained
 from attncheck.suites.search.tally import Tally
@@ -147,7 +146,13 @@ class Checker:
             with self._triage:
                 self.tally.shrinking = True
                 self.on_progress()
-                plain = causes.plainest(failure)
+                start = failure
+                is_old = any(symptom(x.example) == symptom(failure) for x in self.tally.causes)
+                if not is_old and (
+                    alone := variants.alone(runner, failure, partial(self._check, runner))
+                ):
+                    failure, start = variants.without_blame(failure, alone), alone
+                plain = causes.plainest(start)
                 cause = causes.explaining(plain)
                 if isinstance(runner, Worker) and self._needs_confirming(failure, cause):
                     failure = self._confirmed(runner, failure, before, is_new=cause is None)
@@ -156,8 +161,7 @@ class Checker:
                 if failure.repeats in UNREPEATED:
                     return self._unrepeated(failure)
                 if cause is None:
-                    start = failure if plain.case == failure.case else plain
-                    start = self._variant_alone(runner, start) or start
+                    start = dataclasses.replace(plain, repeats=failure.repeats)
                     example, minimal = self._shrunk(runner, causes, start)
                     if seconds := self.suite.shrink_time:
                         example = explained(runner, example, time.monotonic() + seconds, start.case)
@@ -173,22 +177,6 @@ class Checker:
             raise
         finally:
             self.tally.shrinking = False
-
-    def _variant_alone(self, runner: Runner, failure: Result) -> Result | None:
-        """Return the failure of the trial's other case, if that fails alone. It is simpler."""
-        if failure.variant is None or failure.broken == "mask":
-            return None
-        variant: BaseCase | None = failure.variant
-        if isinstance(runner, Worker):
-            runner.retire()
-        elif failure.broken == "stale" and isinstance(variant, Case):
-            # This process may hold what went stale for those shapes.
-            longer = {"seq_q": variant.max_q + 67, "seq_k": variant.max_k + 67}
-            variant = self.tally.kernel.changed(variant, longer)
-        if variant is None:
-            return None
-        alone = self._check(runner, variant, selection_of(None, failure.fits))
-        return dataclasses.replace(alone, repeats=failure.repeats) if alone.failed else None
 
     def _needs_confirming(self, failure: Result, cause: Cause | None) -> bool:
         """Return whether to repeat it: if its cause is new, or earlier calls may be to blame."""

@@ -14,6 +14,8 @@ def explained(
     runner: Runner, failure: Result, deadline: float, found_as: BaseCase | None = None
 ) -> Result:
     """Return the failure with its diagnosis. `found_as` is the case that it was shrunk from."""
+    if failure.alone:
+        return failure  # its replay command is that of the other case
     if failure.kind == "hang" or (failure.kind in FATAL and found_as is None):
         return failure  # each further call could cost a process, or a timeout
     selection = selection_of(failure.trial, failure.fits)

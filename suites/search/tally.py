@@ -29,6 +29,7 @@ class Tally:
     references: Counter[str] = field(default_factory=Counter)  # cases fused, and shared
     fallbacks: Counter[str] = field(default_factory=Counter)  # of the reference
     retried: Counter[str] = field(default_factory=Counter)  # cases run again, by the reason
+    tighter: Counter[bool] = field(default_factory=Counter)  # cases by their `fits_tighter`
     features: set[str] = field(default_factory=set)  # of the cases that were tested
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
     properties: Counter[str] = field(default_factory=Counter)  # cases that each was tried on
@@ -85,6 +86,7 @@ class Tally:
         self._trials.update(result.trials)
         self.references.update(filter(None, [result.reference]))
         self.retried.update(filter(None, [result.retried]))
+        self.tighter.update([] if result.fits_tighter is None else [result.fits_tighter])
         if result.fallback:
             _count(self.fallbacks, result.fallback)
         for name in result.known:

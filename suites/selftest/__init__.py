@@ -14,6 +14,7 @@ from attncheck.kernels.faults import PLANTED
 from attncheck.properties.verdict.result import TESTED, Result
 from attncheck.suites import suite, units
 from attncheck.suites.search.scheduling import side_by_side
+from attncheck.suites.selftest import labels
 from attncheck.suites.selftest.peers import PEERS
 from attncheck.suites.workers.runners import Worker
 from attncheck.suites.workers.timeouts import TimeoutPolicy
@@ -34,6 +35,7 @@ class Outcome:
     failures: int = 0
     first: Result | None = None  # failure
     seconds: float = 0.0
+    grade: labels.Grade | None = None  # of our report on a planted fault
 
 
 @dataclass(kw_only=True)
@@ -77,7 +79,7 @@ class Selftest:
                     self.outcomes.append(outcome)
                     self.on_outcome(outcome)
 
-    def _search(self, kernel: Kernel, drawn: Iterable[units.Unit], outcome: Outcome) -> None:
+    def _search(self, kernel: Kernel, drawn: Iterator[units.Unit], outcome: Outcome) -> None:
         """Run the cases in a process of their own, since some faults keep state."""
         check = None
         if peer := PEERS.get(outcome.rule):
@@ -97,6 +99,10 @@ class Selftest:
                     if outcome.kernel in PLANTED:
                         break
             outcome.seconds = time.monotonic() - started
+            if outcome.first and outcome.kernel in PLANTED and not peer:
+                further = itertools.chain([unit], itertools.islice(drawn, labels.FURTHER_CASES))
+                worker.retire()  # a fault that keeps state would fail its case in another way now
+                outcome.grade = labels.graded(worker, self._suite, outcome.first, further)
         finally:
             self._live.remove(worker)
             worker.close()

@@ -17,14 +17,21 @@ import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling import raised
-from attncheck.properties.check import CheckCase, Setup
+from attncheck.properties.check import CheckCase, Setup, declined_for_empty_rows
 from attncheck.properties.expectations.source import AUTO, ReferenceOptions
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection
 from attncheck.properties.verdict.result import FATAL, Result
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import Unavailable
 from attncheck.reference.family import stored_case
-from attncheck.suites.workers import devices, exit_reports, kernel_transfer, processes, worker
+from attncheck.suites.workers import (
+    devices,
+    exit_reports,
+    kernel_transfer,
+    processes,
+    slowness,
+    worker,
+)
 from attncheck.suites.workers.timeouts import TICK, Deadline, TimeoutPolicy
 
 _MOST_REMEMBERED = 1000
@@ -143,12 +150,22 @@ class Worker:
         if (took := self._clock.longest) > timeouts.timeout and not result.failed:
             result = self._undisturbed(case, selection, timeouts.timeout)
             timeouts.was_late_once |= result.kind not in FATAL
+        if result.kind in FATAL and self._clock.undefined:
+            self.retire()
+            return declined_for_empty_rows(result)
+        if result.kind == "hang" and not timeouts.hangs:  # after one that is real, the run is red
+            result, took = slowness.as_slow(self.kernel, result, self._seconds, timeouts.timeout), 0
         self.may_be_spoiled = result.failed and self._live is not None
         if result.kind == "hang":
             timeouts.hangs += 1
         else:
             timeouts.slowest = max(timeouts.slowest, took)
         return result
+
+    def _seconds(self, case: BaseCase) -> float | None:
+        """Return how long the kernel takes for the case, or None if it is late or does not run."""
+        result = self._attempt(case, VALUES_ONLY, self._timeouts.timeout)
+        return self._clock.longest if result.kind not in FATAL and result.measurements else None
 
     def held_bytes(self) -> int:
         """Return how much memory the process holds between cases, or 0 if it does not say."""
@@ -201,7 +218,7 @@ class Worker:
         self.history.append(str(case))
         self._log.truncate(0)
         self._clock.longest, self._clock.trial, self._clock.variant = 0, b"", b""
-        self._clock.fused = False
+        self._clock.fused = self._clock.undefined = False
         try:
             result = self._ask(live, case, selection, limit)
         except TimeoutError:

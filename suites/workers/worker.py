@@ -50,6 +50,7 @@ class Clock(ctypes.Structure):
         ("longest", ctypes.c_double),  # of the finished calls of this case, or 0 before the first
         ("compiling", ctypes.c_bool),
         ("fused", ctypes.c_bool),  # the reference's fused path is at work
+        ("undefined", ctypes.c_bool),  # the case has rows that the kernel leaves undefined
         ("trial", ctypes.c_char * 64),  # the one in progress
         ("variant", ctypes.c_char * 2048),  # the case that it runs, if that is another
     )
@@ -92,6 +93,7 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
         around_pass=partial(_timed, clock),
         on_trial=partial(_announce, clock),
         on_fused=partial(setattr, clock, "fused"),
+        on_undefined=partial(setattr, clock, "undefined", True),
     )
     setup = Setup(kernel, device, job.options, observer)
     threading.Thread(target=_watch_for_compilers, args=(clock,), daemon=True).start()
