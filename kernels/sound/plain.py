@@ -144,7 +144,8 @@ def bias_in_base_2(
 ) -> Tensor:
     """The bias is multiplied by log2(e) in its own dtype, as in AOTriton."""
     if bias is not None:
-        bias = (bias * math.log2(math.e)).float() * math.log(2)
+        in_base_2 = (bias * math.log2(math.e)).clamp_min(torch.finfo(bias.dtype).min)
+        bias = torch.where(bias.isinf(), bias, in_base_2.float() * math.log(2))
     scores = _scores(q.float(), k.float(), scale, causal, (None, None), None, bias)
     return (scores.softmax(-1) @ _values(q, v.float())).to(q.dtype)
 

@@ -7,7 +7,7 @@ by more than the declared arithmetic allows, or the kernel does not round there.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -18,12 +18,14 @@ from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import is_from_a_call
 from attncheck.properties.checked_case import CheckedCase, NotApplicable
 from attncheck.properties.expectations.memory import is_out_of_memory
+from attncheck.properties.readback import dropout
 from attncheck.properties.trials import readback
 from attncheck.properties.verdict.error_sums import errors
 from attncheck.properties.verdict.judge import Got, Judge, copied
 from attncheck.properties.verdict.precision import ACCUMULATING
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.base_case import Changes
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
 
@@ -36,9 +38,11 @@ _SINKS = (
 )
 _FACTOR = 0.75  # it is exact once two bits have been dropped
 _NUDGE = 1 - 2.0**-7 * 1.1  # about two steps of bf16
-# Two calls' declared roundings differ by an RMS of at most 0.58 sqrt(2) sigma. A slight failure
-# cannot be expected to show more than a share of its own RMS.
-_BEYOND_DECLARED, _OF_THE_FAILURE = 0.9, 0.6
+# In sigmas, the RMS and the largest difference that two calls' declared roundings stay under. Each
+# call's RMS is about 0.3 on the sound kernels that we have measured.
+_DECLARED_RMS, _DECLARED_WORST = 0.75, 4.0
+_MOST_SCORES = 2**20
+_ENOUGH_ROWS, _MOST_COPIES = 256, 32  # so that an RMS says something
 _TOWARD_ZERO = -0.15  # sigmas of mean error. Truncation gives about -0.7
 _LONG = 256  # keys or queries, from which the values may not show a few that are lost
 
@@ -73,19 +77,23 @@ class _FurtherCalls:
     def __init__(self, checked: CheckedCase, failure: Result) -> None:
         self._checked, self._failure = checked, failure
         self._varies, self.holds = cache(self._varies_in), cache(self._holds)
+        self._like, self._results = cache(self._built), cache(self._results_on)
 
     def shows(self, shortcut: str) -> bool:
         if shortcut == "rounding":
-            stored = (x for name, x in self._failure.measurements.items() if name != "lse")
-            return any(each.bias < _TOWARD_ZERO for each in stored)
-        pair = _PAIRS.get(shortcut)
-        return pair is None or self._varies(pair)
+            judge, got = self._checked.judge, self._results("normal")
+            found = judge.under(judge.arithmetic, self._like("normal"), got)
+            return not found or any(x.bias < _TOWARD_ZERO for y, x in found.items() if y != "lse")
+        return shortcut not in _PAIRS or any(map(self._varies, _PAIRS[shortcut]))
 
     def _holds(self, arithmetic: Arithmetic) -> bool:
-        under = (self._checked.judge.under(arithmetic, *each) for each in self._ordinary)
-        return all(
-            each[name].passed for each in under for name in self._failure.failing if name in each
-        )
+        """Return whether it fits on ordinary values too, where no shortcut has much room."""
+        for values in ("peaked", "normal"):
+            got = {x: y for x, y in self._results(values).items() if x in self._failure.failing}
+            found = self._checked.judge.under(arithmetic, self._like(values), got) if got else {}
+            if not all(each.passed for each in found.values()):
+                return False
+        return True
 
     def names_a_wrong_key(self) -> bool:
         checked = self._checked
@@ -94,51 +102,57 @@ class _FurtherCalls:
         is_readable = is_long and not checked.has_undefined_rows and checked.problem.dlse is None
         return is_readable and bool(_tried(lambda: trial.make(checked)))
 
-    @cached_property
-    def _ordinary(self) -> list[tuple[Problem, Got]]:
-        """The case on ordinary values, where no shortcut has much room, with the results."""
-        checked, found = self._checked, []
-        for values in ("peaked", "normal"):
-            case = checked.kernel.changed(checked.case, {"values": values}) or checked.case
-            if not 0.01 <= case.softmax_scale <= 0.3:
-                case = checked.kernel.changed(case, {"scale": None}) or case
-            new = inputs.build(case, checked.device)
-            dout = None if checked.problem.dout is None else new.dout
-            problem = dataclasses.replace(new, dout=dout, keep=checked.problem.keep)
-            if got := self._run(problem):
-                found.append((problem, got))
-        return found
+    def _built(self, values: str | None) -> Problem:
+        """Return the case with other values, or its own, and with more heads if it has few rows."""
+        checked, case = self._checked, self._checked.case
+        rows = case.batch * case.heads_kv * min(case.max_q, case.max_k)
+        copies = min(-(-_ENOUGH_ROWS // rows), _MOST_COPIES, _MOST_SCORES // case.scores) or 1
+        changes: list[Changes] = [
+            {"heads_q": case.heads_q * copies, "heads_kv": case.heads_kv * copies}
+        ]
+        if values:
+            changes += [{"values": values}] + [{"scale": None}] * (
+                not 0.02 <= case.softmax_scale <= 0.3
+            )
+        for each in changes:
+            case = checked.kernel.changed(case, each) or case
+        if case == checked.case:
+            return checked.problem
+        new = inputs.build(case, checked.device)
+        new = dataclasses.replace(new, dout=None if checked.problem.dout is None else new.dout)
+        return (
+            _tried(lambda: dropout.with_keep(checked.kernel, new, checked.observer))
+            or checked.problem
+        )
 
-    def _run(self, problem: Problem) -> Got | None:
+    def _results_on(self, values: str) -> Got:
+        return self._run(self._like(values))
+
+    def _run(self, problem: Problem) -> Got:
         kernel, observer = self._checked.kernel, self._checked.observer
-        return _tried(lambda: copied(Call(kernel, problem, observer).run()))
+        return _tried(lambda: copied(Call(kernel, problem, observer).run())) or {}
 
     def _varies_in(self, pair: Pair) -> bool:
         """Return whether the errors of some pair of calls differ as roundings would."""
-        problems = [problem for problem, _ in self._ordinary]
-        if pair in _EXACT:  # otherwise extreme values would change a wrong answer too
-            problems.insert(0, self._checked.problem)
         is_refuted = False
-        for problem in problems:
-            first, second = map(self._sigmas, pair(problem))
+        for values in _VALUES[pair]:
+            first, second = map(self._sigmas, pair(self._like(values)))
             for name in (x for x in self._failure.failing if x in first and x in second):
-                live = max(1, int(((first[name] != 0) | (second[name] != 0)).sum()))
-                own, change = (
-                    float(x.norm()) / live**0.5 for x in (first[name], first[name] - second[name])
-                )
-                least = min(
-                    _BEYOND_DECLARED, _OF_THE_FAILURE * self._failure.measurements[name].rms
-                )
-                if change >= max(least, 0 if pair in _EXACT else own / 2):
+                change, live = first[name] - second[name], (first[name] != 0) | (second[name] != 0)
+                is_beyond = change.norm() > _DECLARED_RMS * live.sum().sqrt()
+                is_beyond |= change.abs().max() > _DECLARED_WORST
+                # Where the inputs changed a little, so did a wrong answer.
+                if is_beyond and change.norm() >= first[name].norm() * (
+                    0.5 if pair in _INEXACT else 0
+                ):
                     return True
                 is_refuted = True
         return not is_refuted
 
     def _sigmas(self, problem: Problem) -> dict[str, Tensor]:
         """Return each element's error in sigmas, which no exact scaling of the inputs changes."""
-        if not (got := self._run(problem)):
-            return {}
-        expected = self._checked.judge.expect(problem).tensors
+        got = self._run(problem)
+        expected = self._checked.judge.expect(problem).tensors if got else {}
         found = {name: errors(got[name], expected[name])[1] for name in got if name in expected}
         return {name: each for name, each in found.items() if each.isfinite().all()}
 
@@ -199,10 +213,19 @@ def _rebiased(problem: Problem) -> tuple[Problem, Problem]:
     return problem, _scaled(problem, ["bias"], _NUDGE)
 
 
-_EXACT = (_traded, _rescaled)
-_PAIRS: dict[str, Pair] = {
-    **dict.fromkeys(ACCUMULATING, _rescaled),
-    "prescaled": _traded,
-    **dict.fromkeys(("scores", "weights", "rounded_sum", "matmul", "dequantised"), _nudged),
-    "rounded_bias": _rebiased,
+_INEXACT = (_nudged, _rebiased)
+# The recipes on which each pair is tried, with None for the case's own. Extreme values would make
+# a wrong answer change with a nudge, too.
+_VALUES: dict[Pair, tuple[str | None, ...]] = {
+    _traded: (None, "sharp"),
+    _rescaled: (None, "normal"),
+    _nudged: ("peaked", "offset"),
+    _rebiased: ("normal",),
+}
+_PAIRS: dict[str, list[Pair]] = {
+    **{name: [_rescaled] for name in ACCUMULATING},
+    **{name: [_nudged] for name in ("scores", "weights", "rounded_sum", "matmul")},
+    "prescaled": [_traded],
+    "dequantised": [_traded, _rescaled],
+    "rounded_bias": [_rebiased],
 }

@@ -29,7 +29,7 @@ class Grade:
 def graded(runner: Runner, suite: Suite, first: Result, units: Iterable[Unit]) -> Grade:
     """Triage the units as a run would. The first of them is the one that failed as `first`."""
     kernel, failures = runner.kernel, [first]
-    truth, tally = TRUTHS[kernel.name], Tally(kernel, Combinations(()))
+    truth, tally = TRUTHS[kernel.name.rpartition(":")[2]], Tally(kernel, Combinations(()))
 
     def store(result: Result, *, shrunk: bool = False, unconfirmed: bool = False) -> None:
         failures.extend([result] * result.failed)
