@@ -51,6 +51,9 @@ class Arithmetic:
     merged_splits: bool = True
     #: A bias is rounded to the input dtype, perhaps after it is multiplied by log2(e).
     rounded_bias: bool = False
+    #: With fp32 inputs, a long sum may be truncated, or take its terms one at a time. False says
+    #: that it rounds to nearest, and that tiles of 64 to 1,024 terms are summed apart.
+    drifting_sums: bool = True
 
     def __post_init__(self) -> None:
         state = vars(self)

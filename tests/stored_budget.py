@@ -76,6 +76,10 @@ CASES = {
     "merged splits": ("values=abyss sink_logits=true sink_dtype=input", {"merged_splits": True}),
     "unnormalised": ("dtype=fp16 values=sharp", {"normalised_weights": False}),
     "rounded bias": ("dtype=fp16 bias=large bias_dtype=fp32", {"rounded_bias": True}),
+    "tiled sums": (
+        "dtype=fp32 seq_q=2 seq_k=1100 head_dim=2 values=offset grad=false",
+        {"drifting_sums": False},
+    ),
     "fp8": ("fp8=e4m3fn fp8_operands=qkv fp8_scale=head values=peaked", {}),
     "dequantised": (
         "dtype=fp16 fp8=e5m2 paging=block_table page_size=8 fp8_scale=page values=tiny",

@@ -28,7 +28,11 @@ from attncheck.reference.tensors import DIFFERENTIABLE
     empty_lse=-torch.inf,
     deterministic="forward",
     arithmetic=Arithmetic(
-        fast_exp=False, fast_tanh=False, fp8_accumulator_bits=23, normalised_weights=False
+        fast_exp=False,
+        fast_tanh=False,
+        fp8_accumulator_bits=23,
+        normalised_weights=False,
+        drifting_sums=False,
     ),
     accepts={
         "varlen": VARLENS,

@@ -9,7 +9,12 @@ from attncheck.reference.arithmetic import Arithmetic
 BUDGET_VERSION = 2
 # The declarations under which today's terms give an earlier version's sigmas.
 _EARLIER: dict[int, dict[str, Any]] = {
-    1: {"merged_splits": False, "normalised_weights": True, "rounded_bias": False},
+    1: {
+        "merged_splits": False,
+        "normalised_weights": True,
+        "rounded_bias": False,
+        "drifting_sums": True,
+    },
 }
 
 

@@ -98,7 +98,8 @@ def prescaled_summand_underflow(roundings: Roundings, x: Tensor, prescale: float
 
 def running_sum(roundings: Roundings, count: Tensor, accumulator: str) -> Tensor:
     """Return the error of adding `count` terms, relative to the size of the running sum."""
-    error = truncated_additions(roundings, count)
+    tiled = roundings.tiled_sums
+    error = tiled_additions(count) if tiled else truncated_additions(roundings, count)
     if (narrow := roundings.to(accumulator)).is_narrow:
         error = error + narrow_accumulator(narrow, count)
     return error
@@ -107,6 +108,16 @@ def running_sum(roundings: Roundings, count: Tensor, accumulator: str) -> Tensor
 def truncated_additions(roundings: Roundings, count: Tensor) -> Tensor:
     """Return a matrix unit's relative error. It truncates, so that grows with the count."""
     return roundings.sum_unit * (2 + count / roundings.period)
+
+
+def tiled_additions(count: Tensor) -> Tensor:
+    """Return the relative error of an fp32 sum that rounds to nearest and adds whole tiles."""
+    return FP32 * (2 + _tiled_steps(count))
+
+
+def _tiled_steps(count: Tensor) -> Tensor:
+    """Return the additions that a term passes through: those of its tile, and one for each tile."""
+    return (2 * count.sqrt()).minimum(count / SMALLEST_TILE)
 
 
 def narrow_accumulator(narrow: Rounding, count: Tensor) -> Tensor:
@@ -124,7 +135,8 @@ def sum_factors(roundings: Roundings, count: Tensor, accumulator: str) -> SumFac
     if (narrow := roundings.to(accumulator)).is_narrow:
         floor = floor + accumulator_underflow(narrow, count)
     squares, value = running + rounded_weights(roundings), running + rounded_result(roundings)
-    return SumFactors(squares, value, cancelling_additions(count), floor)
+    mass = cancelling_tiles(count) if roundings.tiled_sums else cancelling_additions(count)
+    return SumFactors(squares, value, mass, floor)
 
 
 def narrow_partials(roundings: Roundings) -> float:
@@ -155,6 +167,11 @@ def rounded_result(roundings: Roundings) -> float:
 def cancelling_additions(count: Tensor) -> Tensor:
     """Return the error that fp32 sums keep where terms cancel, relative to the terms' mass."""
     return 2 * FP32 + FP32 / 4 * count.sqrt()
+
+
+def cancelling_tiles(count: Tensor) -> Tensor:
+    """Return the error that sums of whole tiles keep where terms cancel, relative to their mass."""
+    return cancelling_additions(_tiled_steps(count))
 
 
 def one_signed_terms(roundings: Roundings, value: Tensor, mass: Tensor, count: Tensor) -> Tensor:

@@ -65,6 +65,8 @@ class Roundings:
         self.prescaled = arithmetic.prescaled or self.dequantised or self.scores.is_narrow
         self.operand_unit, self.period = _MATMULS[matmul]
         self.sum_unit = 2.0 ** -(arithmetic.fp8_accumulator_bits + 1) if fp8_products else FP32
+        by_matrix_unit = case.dtype != "fp32" or matmul != "ieee" or fp8_products
+        self.tiled_sums = not (arithmetic.drifting_sums or by_matrix_unit)
         self.weight_unit = max(self.weights.unit, self.scores.unit, 2**0.5 * self.operand_unit)
         # dS may be rounded before or after the softmax's scale and dropout's are applied.
         self.later_scale = max(1, abs(case.softmax_scale)) / case.keep_p

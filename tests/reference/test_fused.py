@@ -108,6 +108,14 @@ def test_drawn_cases_agree(data, arithmetic):
         assert largest(fast[name].value - right.value) <= 1e-12 * scale_of(right, case), name
 
 
+@pytest.mark.slow
+def test_the_fused_budget_tightens_with_sums_that_do_not_drift():
+    case = Case.parse("dtype=fp32 seq_q=3 seq_k=1500 head_dim=8 values=uniform")
+    fast, plain = both(case, Arithmetic(drifting_sums=False))
+    for name, right in plain.items():
+        assert 0.6 < (fast[name].sigma / right.sigma).median() < 1.02, name
+
+
 def test_rows_that_the_plain_budget_gives_up_are_no_disagreement():
     _, plain = both(Case.parse("dtype=fp16 seq_q=9 head_dim=16 values=abyss"), ARITHMETICS[3])
     assert not plain["dq"].sigma.isfinite().any()

@@ -1,5 +1,7 @@
 """Long sequences: the keys that the reference skips, sampled rows, and the accumulation term."""
 
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -131,3 +133,31 @@ def test_a_million_terms_of_one_sign_may_lose_what_a_matrix_unit_does(roundings_
     many = few.mapped(lambda x: x.repeat(1, 1, 256, 32))  # where the mean's limit is lowest
     got = many.value * (1 - roundings_a_step * 2.0**-24 * case.max_k / 16)
     assert measure("out", got, many, case.replace(seq_q=256)).passed == passes
+
+
+@pytest.mark.slow
+def test_fp32_sums_declared_not_to_drift_show_32_values_lost_among_128k(monkeypatch):
+    monkeypatch.setattr(precision, "fitting", lambda *_: ())
+    case = "dtype=fp32 seq_q=8 seq_k=131072 head_dim=16 values=uniform grad=false"
+    broken = tiled_with(lambda x: {"v": x["v"].index_fill(2, torch.arange(32), 0)})
+    undeclared = dataclasses.replace(broken, arithmetic=Arithmetic())
+    found = [judge(each, case).status for each in ("tiled", broken, undeclared)]
+    assert found == ["pass", "fail", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "matmul", "is_tighter"),
+    [
+        ("dtype=fp32", "ieee", True),
+        ("dtype=fp32", "tf32x3", False),
+        ("dtype=fp16", "ieee", False),
+    ],
+)
+def test_sums_that_do_not_drift_tighten_only_ieee_fp32(fields, matmul, is_tighter):
+    problem = inputs.build(Case.parse(f"{fields} seq_q=3 seq_k=2000 head_dim=8"), CPU)
+    default, tight = (Arithmetic(matmul=matmul, drifting_sums=each) for each in (True, False))
+    assert (tight.looser_than(default), [*default.looser_than(tight)]) == ({}, ["drifting_sums"])
+    before, after = (expect(problem, each).tensors for each in (default, tight))
+    for name, each in before.items():
+        assert (after[name].sigma <= each.sigma).all()
+        assert torch.equal(after[name].sigma, each.sigma) != is_tighter
