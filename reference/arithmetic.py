@@ -54,6 +54,8 @@ class Arithmetic:
     #: With fp32 inputs, a long sum may be truncated, or take its terms one at a time. False says
     #: that it rounds to nearest, and that tiles of 64 to 1,024 terms are summed apart.
     drifting_sums: bool = True
+    #: Autograd may go through a running maximum, and hand it the errors of out's fp32 additions.
+    differentiated_maximum: bool = True
 
     def __post_init__(self) -> None:
         state = vars(self)

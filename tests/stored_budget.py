@@ -80,6 +80,7 @@ CASES = {
         "dtype=fp32 seq_q=2 seq_k=1100 head_dim=2 values=offset grad=false",
         {"drifting_sums": False},
     ),
+    "differentiated maximum": ("dtype=fp32 values=uniform", {"differentiated_maximum": True}),
     "fp8": ("fp8=e4m3fn fp8_operands=qkv fp8_scale=head values=peaked", {}),
     "dequantised": (
         "dtype=fp16 fp8=e5m2 paging=block_table page_size=8 fp8_scale=page values=tiny",

@@ -14,6 +14,7 @@ _EARLIER: dict[int, dict[str, Any]] = {
         "normalised_weights": True,
         "rounded_bias": False,
         "drifting_sums": True,
+        "differentiated_maximum": False,
     },
 }
 

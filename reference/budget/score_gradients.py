@@ -45,7 +45,10 @@ class DsErrors:
 
         drift = self.p_error * self._centred
         self.noise = drift.square() + self._reach.square() * dp_variance
-        self.noise += at_running_maxima(block.log_weights, by_key + self.forward_mismatch())
+        mismatch = by_key + self.forward_mismatch()
+        if roundings.arithmetic.differentiated_maximum:
+            mismatch += self.mismatched_columns()
+        self.noise += at_running_maxima(block.log_weights, mismatch)
         self.noise += self.subnormal_weights()
         self.drift = drift + self.vanished_weights()
 
@@ -67,11 +70,22 @@ class DsErrors:
     def forward_mismatch(self) -> Tensor:
         """Return each key's part of the variance that out's roundings give a row's sum of dS."""
         roundings, block, exact = self._roundings, self._block, self._exact
-        summing = FP32 * (2 + (self._row.keys_seen / SMALLEST_TILE).sqrt() / 2) * exact.delta
+        summing = self._summing() * exact.delta
         terms = block.weights * exact.dweights
         terms, alike = roundings.with_like_weights(block.log_weights, terms)
         rounded = roundings.weight_unit**2 * (terms * alike).clamp_min(0)
         return block.weights * summing.square() + rounded
+
+    def mismatched_columns(self) -> Tensor:
+        """Return each key's part of the variance that adding up out gives a row's sum of dS.
+
+        Each column of out rounds on its own, so their errors remain where delta cancels.
+        """
+        squares = (self._exact.dout * self._block.out).square().sum(-1, keepdim=True)
+        return self._block.weights * (self._summing().square() * squares)
+
+    def _summing(self) -> Tensor:
+        return FP32 * (2 + (self._row.keys_seen / SMALLEST_TILE).sqrt() / 2)
 
     def subnormal_weights(self) -> Tensor:
         """Return the variance of a dS that is made from P as rounded or flushed."""

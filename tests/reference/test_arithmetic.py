@@ -163,6 +163,7 @@ def test_plain_kernels_meet_what_they_declare(name, data):
         ("online", "seq_q=17 seq_k=3952 head_dim=16 values=signs seed=123"),  # tied maxima
         ("online", "seq_q=207 head_dim=40 softcap=1.0 values=offset seed=980"),  # like weights
         ("online", "dtype=fp32 seq_q=3 seq_k=4200 head_dim=8 values=uniform seed=965"),
+        ("online", "dtype=fp32 heads_q=16 seq_q=1 seq_k=4096 head_dim=8 values=uniform"),
         ("rounded_sum", "heads_q=2 heads_kv=1 seq_q=11 seq_k=8562 values=ties grad=false seed=162"),
         ("prescaled", "dtype=fp16 seq_q=2 head_dim=128 scale=0.0001 values=flat seed=67"),
         ("eager", "dtype=fp16 heads_q=8 seq_q=1 head_dim=8 bias=lowest values=sunken seed=731"),
