@@ -43,7 +43,7 @@ def test_every_term_has_a_simulation():
 
 
 def test_every_term_has_a_row_in_the_page():
-    rows = re.findall(r"^\| `(\w+)` \|.*\| [\d.]+ \|$", PAGE.read_text(), re.M)
+    rows = re.findall(r"^\| `(\w+)` \|.+\|.+\| [\d.]+ \|$", PAGE.read_text(), re.M)
     assert sorted(rows) == sorted(TERMS)
 
 

@@ -117,7 +117,7 @@ def row_scale(term):
         sigma = term(declared(), count(scores), logits.softmax(-1)[:, -1], top)
         return add(weights) / weights.sum(-1) - 1, sigma
 
-    yield summed(3 * normal(128, 2**14), one_by_one)
+    yield summed(4 * normal(128, 2**14), one_by_one)
     yield summed(normal(256, 3).repeat(1, 1024), lambda x: by_tiles(x, 16))
     yield summed(normal(2000, 40), one_by_one, sink=3.0)
     scores = normal(2000, 64) - uniform(1e3, 1e5, 2000, 1)
