@@ -1,11 +1,9 @@
 """One known problem. `docs/adiffs.md` gives the format."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from attncheck.adiffs.predicate import Predicate
@@ -26,6 +24,10 @@ FIGURES = {  # with the wording of each
     "mean": "mean {:g}",
     "absolute": "{:g} absolute",
 }
+_EXTENT = (
+    *("kind", "when", "properties", "symptoms", "message", "tensors"),
+    *("error", "budget", "examples"),
+)
 _IN_VALUES = {"wrong": "wrong values", "nan": "NaN"}
 
 Errors = Mapping[str, Mapping[str, float]]  # by tensor, then by figure
@@ -66,13 +68,10 @@ class Entry:
     def label(self) -> str:
         return "accuracy gap" if self.is_gap else "defect" if self.accepted else "unaccepted defect"
 
-    @cached_property
-    def digest(self) -> str:
-        """It changes whenever the entry would cover other failures of its kernel."""
-        error = self.error if self.is_gap else {}
-        parts = self.when.written(), error, self.message, self.kind
-        lists = map(sorted, (self.properties, self.symptoms, self.tensors))
-        return files.digest(json.dumps([*parts, *lists], sort_keys=True))
+    @property
+    def extent(self) -> dict[str, Any]:
+        """The keys of its table that decide which failures of its kernel it covers."""
+        return {key: value for key, value in self.written().items() if key in _EXTENT}
 
     def names(self, kernel: Identity) -> bool:
         return any(map(kernel.is_named_by, self.kernel))

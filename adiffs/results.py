@@ -292,6 +292,8 @@ def read_results(runs: Sequence[StoredRun], adiffs: Adiffs) -> list[ResultTable]
         for kernel in run.header["kernels"]:
             empty = ResultTable(run.architecture, kernel, adiffs.of(run.architecture))
             tables[kernel] = found.setdefault((run.architecture, run.identity(kernel).key), empty)
+            if tables[kernel].kernel not in run.header["kernels"]:
+                run.synonyms[tables[kernel].kernel] = kernel
             tables[kernel].start(run)
         for line, record in run.records():
             try:

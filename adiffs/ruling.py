@@ -47,7 +47,7 @@ def rule(failure: Result, entries: Sequence[Entry]) -> Ruling:
     # A trial that gives the kernel another case can meet that case's known problem.
     facts = [facts_of(x, failure.empty_rows) for x in (failure.case, failure.variant) if x]
     near = [x for x in entries if x.is_about(failure.trial) and any(map(x.when.holds, facts))]
-    near.sort(key=lambda entry: entry.blocks)
+    near.sort(key=lambda x: (x.blocks, -len(x.when.conditions)))  # the narrowest gets the credit
     symptoms = _symptoms(failure)
     if not near:
         return Ruling("new", left=tuple(symptoms.items()))

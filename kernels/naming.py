@@ -20,10 +20,13 @@ class Identity:
     address: str | None = None
     aliases: tuple[str, ...] = ()  # other `--kernel` values that give the same function
     folder: str | None = None  # the run's working folder
+    is_ambiguous: bool = False  # another run gave this name to another file
 
     @cached_property
     def place(self) -> str:
         """Its `--kernel` value, from the working folder if it lies there, or else its name."""
+        if self.is_ambiguous and self.address:
+            return self.address
         found = (x for x in (self.name, self.address, *self.aliases) if x and ":" in x)
         is_registered = self.address == self.name or str(self.address).startswith("attncheck.")
         place = self.name if is_registered else next(found, self.name)
@@ -36,7 +39,9 @@ class Identity:
     @property
     def key(self) -> tuple[str, Parts]:
         """What its results are merged by. Functions in two files may have one name."""
-        return self.name, self.parts[-2:] if self.place.startswith("/") else self.parts
+        if self.place.startswith("/"):
+            return self.name, self.parts if self.is_ambiguous else self.parts[-2:]
+        return "" if ":" in self.name else self.name, self.parts
 
     def is_named_by(self, pattern: str) -> bool:
         """Return whether an entry's `kernel` means it. A path may leave out its first folders."""
@@ -95,7 +100,8 @@ def _likeness(first: Identity, second: Identity) -> float:
 
 def _paths(kernel: Identity) -> Collection[Parts]:
     """Return the paths that it may have been meant by. Only a bare function leaves that open."""
-    return {kernel.parts, *(_parts(x) for x in kernel.aliases if ":" not in kernel.name)}
+    others = [kernel.address, *(kernel.aliases if ":" not in kernel.name else ())]
+    return {kernel.parts, *(_parts(each) for each in others if each)}
 
 
 def _telling(kernel: Identity, among: Iterable[Identity]) -> int:

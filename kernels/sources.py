@@ -1,15 +1,17 @@
 """The files that a kernel comes from, so that a run can tell when they have changed."""
 
 import ast
+import functools
 import hashlib
 import inspect
 import sys
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from attncheck.kernels.contract import Kernel
+if TYPE_CHECKING:  # the gate reads digests, and has no torch
+    from attncheck.kernels.contract import Kernel
 
 _TOOLCHAIN = {"attncheck", "numpy", "torch", "triton", *sys.stdlib_module_names}
 _MOST_FILES = 1000
@@ -20,46 +22,60 @@ class _Module(NamedTuple):
     file: Path | None
 
 
-def file_of(kernel: Kernel) -> Path | None:
-    """Return the file that defines the kernel's function."""
+def file_of(kernel: "Kernel") -> Path | None:
+    """Return the file that defines the kernel's function, or its class."""
+    function = inspect.unwrap(kernel)
+    while isinstance(function, functools.partial):
+        function = inspect.unwrap(function.func)
     try:
-        file = Path(inspect.getfile(inspect.unwrap(kernel)))
-    except TypeError:
+        file = Path(inspect.getfile(function if inspect.isroutine(function) else type(function)))
+    except (TypeError, OSError):
         return None
     return file.resolve() if file.is_file() else None
 
 
-def digests(kernel: Kernel) -> dict[str, str]:
-    """Return a digest of the kernel's module and of each that it imports, by the module's name.
+def files_of(kernel: "Kernel") -> dict[str, Path]:
+    """Return the kernel's module and each that it imports, by the module's name.
 
     The imports are read from the source, so they are the same whatever else a process has loaded.
-    An installed or compiled module is marked so, and its own imports are not followed.
+    A compiled module, or one of another installed package, is marked so and not followed.
     """
-    found: dict[str, str] = {}
+    found: dict[str, Path] = {}
     waiting = [*_homes(kernel)]
+    own = {each.name.partition(".")[0] for each in waiting}
     while waiting and len(found) < _MOST_FILES:
         name, file = module = waiting.pop(0)
         if file is None or not file.is_file():
             continue
-        is_installed = {"site-packages", "dist-packages"} & {*file.parts}
-        mark = " (compiled)" if file.suffix != ".py" else " (installed)" if is_installed else ""
-        if name + mark in found:
-            continue
-        text = file.read_bytes().replace(b"\r\n", b"\n")
-        found[name + mark] = hashlib.sha256(text).hexdigest()[:16]
-        if not mark:
-            waiting += (x for each in _imports(module, text) for x in _along(each, file.parent))
+        is_foreign = is_installed(file) and name.partition(".")[0] not in own
+        mark = " (compiled)" if file.suffix != ".py" else " (installed)" if is_foreign else ""
+        if name + mark not in found:
+            found[name + mark] = file.resolve()
+            imports = () if mark else _imports(module, file.read_bytes())
+            waiting += (x for each in imports for x in _along(each, file.parent))
     return dict(sorted(found.items()))
 
 
-def _homes(kernel: Kernel) -> Iterator[_Module]:
-    """Yield the module that it was named by, and the one that defines its function."""
-    place = (kernel.source or kernel.address or "").rpartition(":")[0]
-    named = [Path(place)] if place.endswith(".py") else [x.file for x in _along(place)][-1:]
+def is_installed(file: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+
+
+def digest(file: Path) -> str:
+    """Return a digest that is the same whatever line ends a checkout gave the file."""
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def _homes(kernel: "Kernel") -> Iterator[_Module]:
+    """Yield the modules that it was named by, and the one that defines its function."""
+    named: list[Path | None] = []
+    for address in [kernel.source or kernel.address] if kernel.address else kernel.aliases:
+        place = str(address).rpartition(":")[0]
+        named += [Path(place)] if place.endswith(".py") else [x.file for x in _along(place)][-1:]
     for file in filter(None, [*named, file_of(kernel)]):
         packages = [x.name for x in file.parents[: _depth(file)]][::-1]
         steps = [*packages, *([file.stem] if file.stem != "__init__" else [])]
-        if not file.is_relative_to(Path(__file__).parent):  # ours has a version instead
+        is_ours = file.is_relative_to(Path(__file__).parent)  # which has a version instead
+        if not is_ours and steps[0] not in _TOOLCHAIN:
             yield _Module(".".join(steps), file)
 
 

@@ -53,5 +53,5 @@ def as_a_new_process():
         yield
     finally:
         sys.path[:], sys.dont_write_bytecode = path, wrote
-        for name in [x for x in sys.modules if x.rstrip("_") in ("mine", "helper")]:
+        for name in [x for x in sys.modules if x.rstrip("_") in ("mine", "helper", "adapter")]:
             del sys.modules[name]

@@ -161,6 +161,14 @@ def _get_killed_once():
         os.kill(os.getpid(), int(os.environ["SIGNAL"]))
 
 
+@declared
+def is_killed_as_it_grows(q, k, v):
+    _KEPT.append(None)
+    if len(_KEPT) > 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sound(q, k, v)
+
+
 def _raise_anything():
     word = "".join(random.choices(string.ascii_lowercase, k=9))
     raise RuntimeError(f"no {word} at {hex(id(object()))}")

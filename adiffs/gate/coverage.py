@@ -8,7 +8,8 @@ import numpy as np
 
 from attncheck.adiffs.gate.comparison import Comparison
 from attncheck.adiffs.gate.finding import Finding, finding
-from attncheck.adiffs.results import ResultTable
+from attncheck.adiffs.gate.regressions import OlderEntries, can_tell
+from attncheck.adiffs.results import ResultTable, Rows
 from attncheck.properties.verdict.tested import Extent, why_untested
 from attncheck.reference.choices import Choices
 from attncheck.reference.family import stored_case
@@ -36,7 +37,7 @@ def findings(
         if losses := list(_losses(comparison)):
             yield finding(new, LOST, losses[0], losses[1:])
         if untested := _untested_claims(comparison)[0]:
-            headline = f"it newly claims {listing(untested)}, and no case tested that"
+            headline = f"it newly claims {listing(untested)}, and no case showed that to work"
             hint = f"Run it with --like {old.runs[0].path}, and claim no more than it takes."
             yield finding(new, UNTESTED_CLAIM, headline, [hint])
     for each in baselines:
@@ -68,6 +69,7 @@ def reservations(results: ResultTable, comparisons: Sequence[Comparison]) -> Ite
         exempt=about.get("exempt", ()),
         properties=() if ["all"] in asked else [*dict.fromkeys(itertools.chain(*asked))],
         left_out=min(each.get("left_out", 0) for each in summaries),
+        retried=sum(each.get("retried", 0) for each in summaries),
         timed_out=any(each.get("timed_out") for each in summaries),
     ).reservations()
     if skipped := sum(each.get("skipped", 0) for each in summaries):
@@ -143,9 +145,10 @@ def _untested_claims(comparison: Comparison) -> tuple[list[str], list[str]]:
     claimed = [_claimed(each) for each in (old, new)]
     left = [*claims.new_claims(claimed[0], claimed[1])] if claimed[0] and claimed[1] else []
     excused = {name for each in new.abouts for name in each.get("undrawn", ())}
-    for row in np.flatnonzero(new.tested | (new.status == "uninformative"))[::-1] if left else ():
+    telling = _telling(comparison) if left else new.tested
+    for row in np.flatnonzero(telling | (new.status == "uninformative"))[::-1] if left else ():
         case = stored_case(new.cases[row])
-        if new.tested[row]:
+        if telling[row]:
             left = [each for each in left if not each.holds(case)]
         else:
             excused.update(str(each) for each in left if each.holds(case))
@@ -159,6 +162,15 @@ def _untested_claims(comparison: Comparison) -> tuple[list[str], list[str]]:
         )
         untested += [f"the {x} property" for x in sorted(promised & can - {*new.properties})]
     return [x for x in untested if x not in excused], [x for x in untested if x in excused]
+
+
+def _telling(comparison: Comparison) -> Rows:
+    """Mark the tested cases, but for those that are wrong under an entry from before the claim."""
+    new, older = comparison.candidate, OlderEntries(comparison)
+    rows = new.tested.copy()
+    for failure in (each for each in new.failures if each.row is not None and each.ruling.covered):
+        rows[failure.row] = new.accurate[failure.row] or not older.only_cover(failure, new.entries)
+    return rows if can_tell(comparison) else new.tested
 
 
 def _claimed(results: ResultTable) -> Choices | None:

@@ -47,12 +47,17 @@ def _weaker(before: About, now: About, old: ResultTable) -> Iterator[Weakening]:
     for name in now.get("exempt", ()):
         if added := {x for x in members([name]) - exempt if property_of(x) not in exempt}:
             yield Weakening(f"exempt={name}", "not", properties={*map(property_of, added)})
-    was, declared = before.get("declared", {}), now.get("declared", {})
-    if not (was and declared):  # an earlier release did not record them
+    # An earlier release did not record the rest, but its results show some.
+    shown = {
+        "cuda_graphs": "graphs" in old.properties,
+        "empty_rows": old.where("empty_rows", bool).any(),
+    }
+    was = before.get("declared") or {name: str(each).lower() for name, each in shown.items()}
+    if not (declared := now.get("declared")):
         return
 
     def weakened(name: str) -> partial[Weakening]:
-        return partial(Weakening, f"{name}={declared.get(name) or 'none'}", was.get(name, ""))
+        return partial(Weakening, f"{name}={declared.get(name) or 'none'}", was.get(name, "more"))
 
     if determinism(declared) < determinism(was):
         yield weakened("deterministic")()
@@ -63,7 +68,7 @@ def _weaker(before: About, now: About, old: ResultTable) -> Iterator[Weakening]:
     if was.get("empty_rows") == "true" != declared.get("empty_rows"):
         rows = old.where("empty_rows", bool)
         yield weakened("empty_rows")(cases={*itertools.compress(old.cases, rows)})
-    if declared.get("empty_lse") == "none" != was.get("empty_lse"):
+    if declared.get("empty_lse") == "none" != was.get("empty_lse", "none"):
         yield weakened("empty_lse")()
     if (gradients := declared.get("gradients", "any")) not in ("any", was.get("gradients")):
         kept = {*map(GRADIENT_NAMES.get, gradients.split(","))}

@@ -1,14 +1,15 @@
 """Regressions that an entry happens to cover, though it was made for other failures."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
-from attncheck.adiffs.entry import Entry
+from attncheck.adiffs.entry import Entry, read_entry
 from attncheck.adiffs.gate.comparison import Comparison
 from attncheck.adiffs.gate.finding import Finding, finding
 from attncheck.adiffs.results import Failure, counted
 from attncheck.adiffs.ruling import GAP_MARGIN, rule
+from attncheck.reference.errors import about
 from attncheck.reference.wording import count, listing
 
 _REMEDY = (
@@ -22,30 +23,44 @@ def can_tell(comparison: Comparison) -> bool:
     return all("entries" in each for each in comparison.baseline.abouts)
 
 
-def older_entries(comparison: Comparison) -> list[Entry]:
-    """Return the entries that the baseline knew, or that were made for its own failures."""
-    old = comparison.baseline
-    knew = {digest for each in old.abouts for digest in each.get("entries", {}).values()}
-    needed = {x.name for each in old.failures if not each.was_known for x in each.ruling.entries}
-    passed = {*itertools.compress(old.cases, old.status == "pass")}
-    return [
-        entry
-        for entry in comparison.candidate.entries
-        if not (entry.flaky or "nondeterministic" in entry.symptoms)
-        and (
-            entry.digest in knew
-            or not can_tell(comparison)
-            or (entry.name in needed and passed.isdisjoint(entry.examples))
-        )
-    ]
+class OlderEntries:
+    """The entries that the baseline knew, or that were made for its own failures."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        old, self._can_tell = comparison.baseline, can_tell(comparison)
+        self._knew: dict[str, Entry] = {}
+        for run, kernel in zip(old.runs, old.abouts, strict=True):
+            for name, extent in kernel.get("entries", {}).items():
+                with about(f"{run.path / 'run.json'} is damaged: entries: {name}"):
+                    table = extent | {"kernel": "*", "reason": "The baseline knew it"}
+                    self._knew[name] = read_entry(table, name, shipped=False)
+        names = {entry.name for entry in comparison.candidate.entries}
+        self._renamed = [x.extent for name, x in self._knew.items() if name not in names]
+        unmarked = (each for each in old.failures if not each.was_known and each.ruling.entries)
+        firsts = (next((x for x in old.entries if _covers(x, y)), None) for y in unmarked)
+        self._needed = {entry.name for entry in firsts if entry}
+        self._passed = {*itertools.compress(old.cases, old.status == "pass")}
+        self._passed -= {case for entry in self._knew.values() for case in entry.examples}
+
+    def has(self, entry: Entry, failure: Failure) -> bool:
+        """Return whether the entry would have covered the failure before that was ever seen."""
+        if entry.flaky or not self._passed.isdisjoint(entry.examples):
+            return False
+        if not self._can_tell or entry.name in self._needed or entry.extent in self._renamed:
+            return True
+        return entry.name in self._knew and _covers(self._knew[entry.name], failure)
+
+    def only_cover(self, failure: Failure, entries: Sequence[Entry]) -> bool:
+        return not rule(failure.result, [x for x in entries if not self.has(x, failure)]).covered
+
+
+def _covers(entry: Entry, failure: Failure) -> bool:
+    return bool(rule(failure.result, [entry]).entries)
 
 
 def regressions(comparison: Comparison) -> list[Failure]:
     """Return the known failures that passed in the baseline, and that only older entries cover."""
-    old, new, older = comparison.baseline, comparison.candidate, older_entries(comparison)
-    newer = {
-        run: new.entries_for(run, (x for x in new.entries if x not in older)) for run in new.runs
-    }
+    old, new, older = comparison.baseline, comparison.candidate, OlderEntries(comparison)
     failed = {old.cases[each.row] for each in old.failures if each.row is not None}
     errors, found = cache(lambda tensor: old.number(tensor, "max_abs_error")), []
     for failure in (each for each in counted(new.failures) if each.ruling.outcome == "known"):
@@ -59,8 +74,10 @@ def regressions(comparison: Comparison) -> list[Failure]:
             not each.max_abs_error <= GAP_MARGIN * errors(name)[row]
             for name, each in result.measurements.items()
         ]
-        is_tipped = result.kind == "imprecise" and not any(grew)
-        if not is_tipped and not rule(result, newer[failure.run]).covered:
+        is_by_chance = result.kind == "nondeterministic" or (
+            result.kind == "imprecise" and not any(grew)
+        )
+        if not is_by_chance and older.only_cover(failure, new.entries):
             found.append(failure)
     return found
 

@@ -12,7 +12,7 @@ from attncheck.adiffs.gate.comparison import Comparison, compare, touched
 from attncheck.adiffs.gate.finding import Finding
 from attncheck.adiffs.results import ResultTable, read_results
 from attncheck.properties.verdict.tested import reserved
-from attncheck.reference.wording import count, listing, paragraph, table
+from attncheck.reference.wording import count, paragraph, table
 from attncheck.suites.runs.discovery import open_runs
 
 
@@ -54,12 +54,16 @@ class Gate:
         for each in accuracy:
             is_required = has_no_other and each.architecture in self._required
             yield replace(each, blocks=each.blocks or is_required)
+        # Nor may a pass rest on experimental runs that tested nothing.
+        owed = {*self._required}
+        if all(each.is_experimental for each in self.results):
+            owed |= {each.architecture for each in self.results}
         for each in coverage.findings(self.results, self._baselines, self.comparisons, least):
-            yield replace(each, blocks=each.blocks or each.architecture in self._required)
-        folders = integrity.findings(self.runs, self.baseline_runs, self.results)
+            yield replace(each, blocks=each.blocks or each.architecture in owed)
+        folders = integrity.findings(self.runs, self.baseline_runs, self.results, self.comparisons)
         for each in (*folders, *self._missing()):
             name = each.architecture
-            yield replace(each, blocks=name in self._required or self.tier(name) == "supported")
+            yield replace(each, blocks=name in owed or self.tier(name) == "supported")
 
     def _missing(self) -> Iterator[Finding]:
         paths = {} if self._required else self.adiffs.paths
@@ -124,14 +128,7 @@ class Gate:
             phrases = [*coverage.reservations(results, comparisons)]
             phrases += (x for each in comparisons for x in regressions.reservations(each))
             phrases += budgets.reservations(results, comparisons)
-            cards = [_cards(each.baseline) for each in comparisons]
-            phrases += (
-                f"run on {_cards(results)}, and the baseline on {x}"
-                for x in cards
-                if x != _cards(results)
-            )
-            if len({run.header.get("device_name") for run in results.runs}) > 1 and not cards:
-                phrases.append(f"its runs were on different devices, {_cards(results)}")
+            phrases += integrity.reservations(results, comparisons)
             if self.baseline_runs and not comparisons:
                 phrases.append("not in the baseline")
             found += [(results.title, phrase) for phrase in phrases]
@@ -179,10 +176,6 @@ class Gate:
         return "\n\n".join([*paragraphs, *map(str, self.findings), "\n".join(ending)])
 
 
-def _cards(results: ResultTable) -> str:
-    return listing(sorted({str(run.header.get("device_name")) for run in results.runs}))
-
-
 def _caveats_of(comparison: Comparison) -> Iterator[str]:
     old, new = comparison.baseline, comparison.candidate
     if old.identity.place != new.identity.place:
@@ -190,11 +183,6 @@ def _caveats_of(comparison: Comparison) -> Iterator[str]:
     before, now = old.abouts[0], new.abouts[0]
     if now.get("sources") and all(before.get(x) == now.get(x) for x in ("address", "sources")):
         yield f"{new.title} was tested from the baseline's own files, unchanged."
-    if "declared" not in before:
-        yield (
-            f"The baseline of {new.title} is from an earlier attncheck, so of its declarations "
-            "only the arithmetic and the exemptions were compared."
-        )
     for entry, rows in comparison.recorded:
         where = f"{', '.join(touched(entry))} in {count(int(rows.sum()), 'case')}"
         yield f"{entry.name} is new since the baseline, so drift was not checked for {where}."

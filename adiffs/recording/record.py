@@ -67,7 +67,12 @@ class Recording:
             _Recorder(self, results, draft, results.identity.shortest(others), comparisons).record()
         if baselines:  # an entry that was just made may account for some drift
             adiffs.own |= {name: draft.known for name, draft in drafts.items()}
-            for text, is_recorded in accept(Gate(paths, baselines, adiffs), drafts, self.reason):
+            gate = Gate(paths, baselines, adiffs)
+            still = [(str(x), False) for x in gate.findings if x.kind == "regression"]
+            for text, is_recorded in (
+                *still * (not self.refused),
+                *accept(gate, drafts, self.reason),
+            ):
                 self.said.append(text)
                 self.refused += not is_recorded
         if changed := [each for each in drafts.values() if each.is_changed]:
@@ -99,7 +104,7 @@ class _Recorder:
         # A regression needs an entry of its own, whatever older one covers it.
         told = [each for each in comparisons if regressions.can_tell(each)]
         self._regressed = {x.row for each in told for x in regressions.regressions(each)}
-        self._older = {x.name for each in told for x in regressions.older_entries(each)}
+        self._older = [*map(regressions.OlderEntries, told)]
         # An entry may be for several kernels, and an earlier one may have raised it.
         latest = {entry.name: entry for entry in draft.known.entries}
         self._entries = {entry.name: latest.get(entry.name, entry) for entry in results.entries}
@@ -142,7 +147,9 @@ class _Recorder:
         for failure in among or results.failures:
             entries = by_run[failure.run]
             if failure.row in self._regressed:
-                entries = [each for each in entries if each.name not in self._older]
+                entries = [
+                    each for each in entries if not any(x.has(each, failure) for x in self._older)
+                ]
             elif failure.ruling.covered:
                 continue
             if not (ruling := rule(failure.result, entries)).covered:

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 import torch
 
+from attncheck.kernels.contract import Kernel
 from attncheck.properties.verdict.result import Result
 from attncheck.properties.verdict.tested import is_accurate
 from attncheck.reference.errors import InputError, Unavailable
@@ -35,7 +36,7 @@ class _Test:
 class Items:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._functions: dict[str, object] = {}  # two that share a name must not share results
+        self._kernels: dict[str, Kernel] = {}  # two that share a name must not share results
         #: The number of items of each test, also of those that are deselected later.
         self._collected: dict[str, int] = {}
         self._current: tuple[_Test, Runner] | None = None
@@ -44,13 +45,16 @@ class Items:
         """Return the arguments of `run` by id. A test that cannot run gets one failing item."""
         option = self._config.getoption
         given = {key: x for key in _OPTIONS if (x := option(f"attncheck_{key}")) is not None}
-        given |= {"suite": None} if "like" in given else {}
+        given = ({"suite": None, "cases": None} if "like" in given else {}) | given
         request = Request(**arguments | given, workers=0 if option("attncheck_in_process") else 1)
         try:
             plan = Plan(request, [self._device()])
             (kernel,) = plan.kernels
-            first = self._functions.setdefault(kernel.name, kernel.function)
-            if first is not kernel.function and not isinstance(arguments["kernels"][0], str):
+            first = self._kernels.setdefault(kernel.name, kernel)
+            is_other = (
+                first.function is not kernel.function or first.declarations != kernel.declarations
+            )
+            if is_other and not isinstance(arguments["kernels"][0], str):
                 kernel = replace(kernel, name=f"{kernel.name} in {name.rpartition(':')[2]}")
                 plan.kernels = [kernel]
             if plan.suite.cases > MOST_ITEMS * plan.shard.count:
@@ -62,7 +66,12 @@ class Items:
             return {"not-tested": (f"attncheck tested nothing: {error}", None)}
         self._collected[name] = len(units)
         checker = Checker(plan.tally(kernel), plan.suite, partial(plan.known.mark, kernel))
-        about = {"test": name, "collected": self._collected, "least": checker.tally.least}
+        about = {
+            "test": name,
+            "collected": self._collected,
+            "least": checker.tally.least,
+            "left_out": checker.tally.left_out,
+        }
         test = _Test(plan, checker, about | {"header": plan.header()})
         return {f"{unit.number}-{str(unit.case).replace(' ', '-')}": (test, unit) for unit in units}
 

@@ -29,6 +29,7 @@ class _Kernel:
     combinations: Combinations
     tests: dict[str, _Test] = field(default_factory=dict)
     accurate: int = 0
+    left_out: int = 0  # fixed cases
     kinds: set[str] = field(default_factory=set)  # the features and dtypes of tested cases
     tensors: set[str] = field(default_factory=set)
 
@@ -60,6 +61,7 @@ class SessionRun:
         kernel = self._kernels[name]
         if sent["test"] not in kernel.tests:
             kernel.tests[sent["test"]] = _Test(sent["least"], header["properties"] or [])
+            kernel.left_out += sent["left_out"]
             self._collected |= sent["collected"]
             self._note(header, name)
         test = kernel.tests[sent["test"]]
@@ -108,7 +110,11 @@ class SessionRun:
                 [f"{left:,} of its cases have no result"] if left > 0 else [*kernel.shortfalls()]
             )
             lines += (f"{'UNFINISHED' if left > 0 else 'NOT TESTED'}: {name}: {x}" for x in notes)
-            ending = {"note": "; ".join(notes) or None, "cut_short": bool(notes)}
+            ending = {
+                "note": "; ".join(notes) or None,
+                "cut_short": bool(notes),
+                "left_out": kernel.left_out,
+            }
             summary[name] = {**kernel.counts, **ending, **kernel.combinations.summary()}
             if len(kernel.combinations.labels) > 1:
                 lines.append(f"{name}: reached {kernel.combinations}")
@@ -134,5 +140,6 @@ class SessionRun:
             tensors=kernel.tensors,
             unreached=unreached(claims, kernel.kinds) if claims else (),
             exempt=about["exempt"],
+            left_out=kernel.left_out,
             properties=self.folder.header["properties"] or (),
         ).reservations()

@@ -23,7 +23,7 @@ def record_of_kernel(kernel: Kernel) -> dict[str, Any]:
         "address": kernel.address,
         "aliases": [each for each in kernel.aliases if each != kernel.address],
         "source_digest": file and files.digest(file.read_bytes()),
-        "sources": sources.digests(kernel),
+        "sources": {name: sources.digest(x) for name, x in sources.files_of(kernel).items()},
         "arithmetic": dataclasses.asdict(kernel.arithmetic),
         "versions": kernel.versions,
         "exempt": list(kernel.exempt),

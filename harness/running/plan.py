@@ -79,13 +79,13 @@ class Plan:
             raise InputError(f"{self.suite.name}: {first}: {memory.shortage(first, room)}")
         given = request.kernels or (self.earlier.addresses() if self.earlier else ())
         kernels = [registry.resolve(x, device) for x in given or registry.defaults(device)]
-        if self.earlier and not request.kernels:
-            self.earlier.require_this_checkout(kernels)
         if not given and self.suite.cases:  # of the defaults, those that the suite is for
             kernels = [x for x in kernels if not stream.mismatch(self.suite, x)] or kernels
         self.kernels = list({kernel.name: kernel for kernel in kernels}.values())
         for kernel in self.kernels:
             trials.exemptions(kernel)
+        if self.earlier:
+            self.earlier.require_this_checkout(self.kernels)
         self._records: dict[str, dict[str, Any]] = {}
         self._repetitions: dict[str, Repetition] = {}
 
@@ -205,7 +205,7 @@ class Plan:
         follows = repetition.follows if repetition else None
         return self._record(kernel) | {
             "features": self._labels(kernel),
-            "entries": {each.name: each.digest for each in self.known.entries(kernel)},
+            "entries": {each.name: each.extent for each in self.known.entries(kernel)},
             "least_tested": self._least(kernel),
             "like": follows and follows.name,
             "like_place": follows and follows.identity.place,

@@ -13,6 +13,8 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("weights", "input"): "weights rounded to the input format",
     ("merged_splits", True): "splits that are merged by their LSE",
     ("normalised_weights", True): "weights that are normalised before they are rounded",
+    ("drifting_sums", True): "fp32 sums that are truncated, or taken one term at a time",
+    ("differentiated_maximum", True): "autograd through a running maximum",
     ("matmul", "tf32x3"): "split TF32 products",
     ("matmul", "tf32"): "TF32 products",
     ("fast_exp", True): "an approximate exp",
@@ -100,8 +102,10 @@ def fitting(
 def _matters(declared: Arithmetic, case: Case, key: str) -> bool:
     if key == "matmul":
         return case.dtype == "fp32" and declared.matmul != "tf32"
-    if key == "merged_splits":
+    if key in ("merged_splits", "differentiated_maximum"):
         return True
+    if key == "drifting_sums":
+        return case.dtype == "fp32" and declared.matmul == "ieee"
     if key == "dequantised":
         return case.fp8 != "none" and case.dtype != "fp32"
     if key == "fp8_weight_scale":

@@ -48,6 +48,7 @@ class Extent:
     properties: Sequence[str] = ()  # if only these were asked for
     left_out: int = 0  # fixed cases, by `--cases`
     timed_out: bool = False
+    retried: int = 0  # cases that were run again after their worker was killed or ran out of memory
 
     def reservations(self) -> list[str]:
         """Return a phrase for each way in which a pass says less than it seems to."""
@@ -61,6 +62,7 @@ class Extent:
             f"only {count(tested, 'case')}": tested < FEW,
             **dict.fromkeys(not_run, True),
             f"{count(self.left_out, 'fixed case')} left out": self.left_out,
+            f"{count(self.retried, 'case')} needed a fresh worker": self.retried,
             "time ran out with cases left": self.timed_out,
             "forward only, no gradient checked": not any(x[0] == "d" for x in self.tensors),
             f"no case with {listing(self.unreached, 'or')}": self.unreached,

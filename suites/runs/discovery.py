@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from attncheck.reference.errors import InputError
+from attncheck.suites.runs.header import changed_sources
 from attncheck.suites.runs.stored_run import StoredRun
 
 _FILES = ("run.json", "results.jsonl")
@@ -25,7 +26,24 @@ def open_runs(paths: Iterable[Path]) -> list[StoredRun]:
             run = StoredRun.open(folder)
             if (first := runs.setdefault(run.digest, run)) is not run:
                 first.copies.append(folder)
+    _mark_ambiguous(runs.values())
     return list(runs.values())
+
+
+def _mark_ambiguous(runs: Iterable[StoredRun]) -> None:
+    """Mark the kernels that share a name on one architecture, but neither a file nor its text."""
+    named: dict[object, list[tuple[StoredRun, str]]] = {}
+    for run in runs:
+        for name in run.header["kernels"]:
+            named.setdefault((run.architecture, run.identity(name).key), []).append((run, name))
+    for kernels in named.values():
+        abouts = [run.about(name) for run, name in kernels]
+        is_one_file = len({each.get("address") for each in abouts}) == 1
+        if not is_one_file and any(
+            changed_sources(abouts[0], x, across_machines=True) for x in abouts
+        ):
+            for run, name in kernels:
+                run.ambiguous.add(name)
 
 
 def open_parts(path: Path) -> list[StoredRun]:

@@ -67,7 +67,7 @@ def changed_sources(first: Header, second: Header, *, across_machines: bool = Fa
     """Return the modules whose digests differ between two tables of one kernel."""
     old, new = first.get("sources"), second.get("sources")
     if not (old and new):
-        digests = {each.get("source_digest") for each in (first, second)}
+        digests = {each.get("source_digest") for each in (first, second)} - {None}
         return ["its function's file"] * (len(digests) > 1)
     if across_machines:
         return [x for x in old if "(" not in x and old[x] != new.get(x, old[x])]
@@ -154,14 +154,15 @@ _OF_A_KERNEL = {
 _KERNEL: dict[str, Reader] = {
     **dict.fromkeys(("address", "source_digest", "like", "like_place"), _text),
     **dict.fromkeys(("aliases", "exempt", "features", "undrawn"), _list(_text)),
-    **dict.fromkeys(("sources", "versions", "declared", "entries"), _texts),
+    **dict.fromkeys(("sources", "versions", "declared"), _texts),
+    "entries": _table(lambda _: _table(lambda _: None)),
     "op": lambda value: choice(*FAMILIES)(value),
     "arithmetic": _arithmetic,
     "claims": _table(lambda _: None),
     "least_tested": _count,
 }
 _SUMMARY: dict[str, Reader] = {
-    **dict.fromkeys((*STATUSES, "left_out", "skipped"), _count),
+    **dict.fromkeys((*STATUSES, "left_out", "skipped", "retried"), _count),
     **dict.fromkeys(("cut_short", "timed_out"), flag),
     **dict.fromkeys(("pairs", "triples"), _list(_count)),
     "note": _text,

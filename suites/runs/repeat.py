@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from attncheck.kernels import naming, sources
+from attncheck.kernels import naming
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.choices import Choices
@@ -88,9 +88,10 @@ class Earlier:
         return [checkouts.address_here(each.run, each.name) for each in self._kernels]
 
     def require_this_checkout(self, kernels: Sequence[Kernel]) -> None:
-        """Raise `InputError` unless the kernels that `addresses` gave are this checkout's."""
-        for earlier, kernel in zip(self._kernels, kernels, strict=True):
-            checkouts.require_this_checkout(earlier.run, sources.file_of(kernel))
+        """Raise `InputError` if some kernel comes from the earlier run's checkout."""
+        for kernel in kernels:
+            if earlier := self._counterpart(kernel, kernels):
+                checkouts.require_this_checkout(earlier.run, earlier.name, kernel)
 
     def repetition(
         self, kernel: Kernel, about: claims.About, among: Sequence[Kernel], seed: int, *, gpu: bool

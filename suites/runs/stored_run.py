@@ -7,7 +7,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,10 @@ class StoredRun:
     #: After `records`: the failures that were still being confirmed when the run died.
     unconfirmed: list[Record] = field(default_factory=list, init=False)
     copies: list[Path] = field(default_factory=list, init=False)  # that were found beside it
+    #: Its kernels whose names a run beside it gave to other files.
+    ambiguous: set[str] = field(default_factory=set, init=False)
+    #: Its own name for each kernel that the runs beside it call otherwise.
+    synonyms: dict[str, str] = field(default_factory=dict, init=False)
     _counted: Counter[tuple[str, str]] = field(default_factory=Counter, init=False)
 
     @classmethod
@@ -84,10 +88,11 @@ class StoredRun:
         return digest.hexdigest(), timed
 
     def identity(self, kernel: str) -> Identity:
-        return headers.identity(self.header, kernel)
+        found = headers.identity(self.header, own := self.synonyms.get(kernel, kernel))
+        return replace(found, is_ambiguous=own in self.ambiguous)
 
     def summary(self, kernel: str) -> dict[str, Any]:
-        return dict(self.header.get("summary", {}).get(kernel, {}))
+        return dict(self.header.get("summary", {}).get(self.synonyms.get(kernel, kernel), {}))
 
     @property
     def architecture(self) -> str:
@@ -103,7 +108,7 @@ class StoredRun:
         return {**self.header["versions"], **self.about(kernel).get("versions", {})}
 
     def about(self, kernel: str) -> dict[str, Any]:
-        return dict(self.header["kernels"].get(kernel, {}))
+        return dict(self.header["kernels"].get(self.synonyms.get(kernel, kernel), {}))
 
     def address(self, kernel: str) -> str | None:
         """Return the `--kernel` value as it was typed, so that it serves in another checkout."""

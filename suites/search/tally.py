@@ -72,6 +72,7 @@ class Tally:
             properties=self.asked,
             left_out=self.left_out,
             timed_out=self.timed_out,
+            retried=self.retried.total(),
         )
 
     @property
@@ -113,6 +114,7 @@ class Tally:
             "note": self.note or (f"{self.untried[0]} was never tried" if is_short else None),
             "cut_short": self.cut_short or is_short,
             "timed_out": self.timed_out,
+            "retried": self.retried.total(),
             "left_out": self.left_out,
             **self.combinations.summary(),
         }

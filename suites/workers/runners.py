@@ -38,7 +38,7 @@ _MOST_REMEMBERED = 1000
 _MOST_LOG_BYTES, _TAIL_BYTES = 2**24, 2**14
 # No fault raises these signals: a scheduler or a person sends them.
 _FROM_OUTSIDE = {signal.SIGTERM, *(getattr(signal, x, None) for x in ("SIGKILL", "SIGHUP"))}
-_MOST_RETRIES = 2
+_MOST_EXCUSED_KILLS = 3  # more are no accident: the system may be ending a leak
 KILLED = "its worker was killed from outside"
 
 
@@ -113,6 +113,7 @@ class Worker:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no hole
         self._stopped = self._was_killed = False
+        self._excused_kills = 0
         self._requests = 0  # sent to this process. An answer carries its request's number
 
     def start(self) -> _Live:
@@ -201,11 +202,10 @@ class Worker:
         return data.decode(errors="replace")
 
     def _undisturbed(self, case: BaseCase, selection: TrialSelection, limit: float) -> Result:
-        """Run the case, again if its worker is killed. If it always is, the kernel is to blame."""
+        """Run the case, again if its worker is killed. If that keeps happening, it is a crash."""
         result = self._attempt(case, selection, limit)
-        for _ in range(_MOST_RETRIES):
-            if not self._was_killed:
-                break
+        while self._was_killed and self._excused_kills < _MOST_EXCUSED_KILLS:
+            self._excused_kills += 1
             again = self._attempt(
                 case, selection, self._timeouts.limit(first_call=True, hurried=False)
             )

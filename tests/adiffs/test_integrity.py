@@ -66,7 +66,8 @@ def test_results_belong_to_their_header(tmp_path):
 
 def shards(folder, first=(), second=(), cut=60):
     for number, (results, options) in enumerate(((SOUND[:cut], first), (SOUND[cut:], second)), 1):
-        options = {"about": {"sources": {"mine": "1", "fast (compiled)": "1"}}, **dict(options)}
+        about = {"sources": {"mine": "1", "fast (compiled)": "1"}, "source_digest": "1"}
+        options = {"about": about, **dict(options)}
         keys = {"shard": [number, 2], **options.pop("keys", {})}
         store(folder / str(number), results, keys=keys, **options)
     return Gate([folder], [], Adiffs())

@@ -22,7 +22,7 @@ def is_bad(case):
 
 def run(name, fails, knew=None, failure=failing):
     """`knew` is the text of the adiffs file that the run had. None is a run of an old release."""
-    entries = {x.name: x.digest for x in parse(knew, "sm89").entries} if knew else {}
+    entries = {x.name: x.extent for x in parse(knew, "sm89").entries} if knew else {}
     status = {"status": "known"} if knew else {}
     results = (dataclasses.replace(failure(x), **status) if fails(x) else passing(x) for x in CASES)
     return store(Path(name), results, about={} if knew is None else {"entries": entries})
@@ -53,6 +53,35 @@ def test_an_entry_that_was_written_or_widened_since_is_made_for_it(command):
     for text in (BROAD, narrow + DEFECT.replace("bad-dq", "second")):
         adiffs_file(Path("adiffs"), text)
         assert command("gate new --baseline old")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        BROAD.replace('["dq"]', '["dq", "lse"]'),
+        BROAD + "when.batch = { min = 1 }",
+        BROAD.replace("bad-dq", "renamed"),
+        BROAD.replace('["wrong"]', '["wrong", "nondeterministic"]'),
+    ],
+)
+def test_an_edit_that_is_not_for_a_regression_does_not_excuse_it(edited, command):
+    run("old", was_bad, BROAD), run("new", is_bad, BROAD)
+    adiffs_file(Path("adiffs"), edited)
+    assert "BLOCKS regression" in command("gate new --baseline old")[1]
+
+
+def test_a_regression_as_broad_as_the_old_entry_can_be_recorded_and_gets_the_credit(command):
+    adiffs_file(Path("adiffs"), BROAD)
+    (
+        run("old", was_bad, BROAD),
+        run("new", lambda case: case.seed % 5, BROAD),
+        run("part", is_bad, BROAD),
+    )
+    assert command("adiffs record part --baseline old --accept-defects --reason Causal")[0] == 0
+    out = command("gate part --baseline old --notes notes.md")[1]
+    assert ("FIXED" in out, "Not seen" in Path("notes.md").read_text()) == (False, False)
+    assert command("adiffs record new --baseline old --accept-defects --reason All")[0] == 0
+    assert command("gate new --baseline old")[0] == 0
 
 
 def test_with_a_baseline_that_recorded_no_entries_it_warns(command):

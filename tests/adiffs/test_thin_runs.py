@@ -104,6 +104,7 @@ def test_an_experimental_architecture_cannot_carry_a_release(tmp_path):
     )
     assert "No supported architecture" in Gate([sound], [], Adiffs(folder), ["sm89"]).conclusion()
     assert findings([broken], folder=folder, required=["sm89"]) == [("new failure", True)]
+    assert findings([empty], folder=folder) == [("lost coverage", True)]
     both = {"folder": folder, "required": ["sm89", "sm90"]}
     assert findings([broken, supported], **both) == [("new failure", False)]
     assert findings([empty, supported], **both) == [("lost coverage", True)]

@@ -1,5 +1,8 @@
 """What a run with `--like` tests is this candidate, with all that it claims and declares."""
 
+import contextlib
+import functools
+import itertools
 import json
 import os
 import shutil
@@ -9,12 +12,19 @@ from pathlib import Path
 
 import project
 import pytest
+import torch
 from project import CAUSAL, SOFTCAP, write
+from stored import DEFECT, adiffs_file
 from unruly import stored
 
 import attncheck
+from attncheck.kernels import registry, sources
+from attncheck.kernels.architecture import architecture
 
 pytestmark = pytest.mark.slow
+BROAD = (
+    DEFECT.replace('"k"', '"*"').replace("when", "#").replace('["dq"]', '["out", "dq", "dk", "dv"]')
+)
 FIRST = "run suite.toml --kernel mine.py:attention --out v1"
 
 
@@ -121,14 +131,105 @@ def test_the_next_checkout_is_tested_and_not_the_last(way, is_old, fresh, tmp_pa
     assert (code, "has no such file; name the candidate with --kernel" in error) == (2, True)
 
 
-def test_a_module_that_python_finds_in_the_last_checkout_is_refused(fresh, tmp_path, monkeypatch):
-    write("old/src"), write("new/src")
+@pytest.mark.parametrize("is_old", [False, True], ids=["recorded", "version 1"])
+@pytest.mark.parametrize("kernel", ["mine:attention", "adapter.py:attention"])
+def test_a_module_that_python_finds_in_the_last_checkout_is_refused(
+    kernel, is_old, fresh, tmp_path, monkeypatch
+):
+    for checkout, factor in (("old", 1), ("same", 1), ("new", 2)):
+        write(f"{checkout}/src", factor=factor)
+        Path(checkout, "adapter.py").write_text("from mine import attention")
     monkeypatch.syspath_prepend(tmp_path / "old/src")
     os.chdir("old")
-    fresh("run src/suite.toml --kernel mine:attention --out ../v1")
+    fresh(f"run src/suite.toml --kernel {kernel} --out ../v1")
+    if is_old:
+        as_version_1("../v1")
+    os.chdir("../same")
     assert fresh("run --like ../v1")[0] == 0
     os.chdir("../new")
-    assert "Python imports the kernel from" in fresh("run --like ../v1")[2]
+    for option in ("", f"--kernel {kernel}"):
+        assert "Python imports helper from" in fresh(f"run --like ../v1 {option}")[2]
+
+
+def test_a_last_checkout_inside_this_one_is_not_taken_for_it(fresh, tmp_path):
+    write("last"), write(body="v = 2 * v")
+    os.chdir("last")
+    fresh(f"run suite.toml --kernel {tmp_path}/last/mine.py:attention --out ../v1")
+    os.chdir("..")
+    assert fresh("run --like v1 --property values")[0] == 1
+    as_version_1("v1")
+    assert "there is also mine.py" in fresh("run --like v1")[2]
+
+
+def test_kernels_of_one_name_from_two_folders_stay_apart(fresh):
+    for release, name in itertools.product(("v1", "v2"), "ab"):
+        write(f"{release}/{name}", body=f"pass  # {name}")
+        with contextlib.chdir(f"{release}/{name}"):
+            fresh(f"run suite.toml --kernel mine.py:attention --out ../../runs/{release}/{name}")
+    assert fresh("gate runs/v2 --baseline runs/v1")[0] == 0
+    code, out, _ = fresh("gate runs/v2/a --baseline runs/v1")
+    assert (code, out.count("BLOCKS"), "v1/b/mine.py" in out) == (1, 1, True)
+
+
+def test_shards_from_two_checkouts_merge_and_a_later_edit_is_said(fresh, tmp_path):
+    for number in (0, 1, 2):
+        write(str(number))
+        line = f"run suite.toml --kernel {tmp_path}/{number}/mine.py:attention"
+        with contextlib.chdir(str(number)):
+            fresh(
+                f"{line} --shard {number}/2 --out ../v2/{number}"
+                if number
+                else f"{line} --out ../v1"
+            )
+    code, out, _ = fresh("gate v2 --baseline v1")
+    assert (code, "has changed since" in out) == (0, False)
+    write("1", body="v = 2 * v")
+    assert "its file has changed since the run" in fresh("gate v2")[1].splitlines()[-1]
+
+
+@pytest.mark.parametrize("folder", ["lib/site-packages", "src"])
+def test_the_sources_of_a_partial_and_of_an_installed_kernel_are_recorded(
+    folder, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    write(tmp_path / folder)
+    with project.as_a_new_process():
+        partial = functools.partial(__import__("mine").attention)
+        assert "mine" in sources.files_of(registry.resolve(partial, torch.device("cpu")))
+
+
+def test_a_new_claim_that_is_always_wrong_under_an_old_entry_blocks(fresh):
+    write(dtypes=["bf16"])
+    adiffs_file(Path("adiffs"), BROAD, f"{architecture(torch.device('cpu'))}.toml")
+    fresh(FIRST)
+    write(body="v = v * (1 + (q.dtype == torch.half))")
+    assert fresh("run --like v1 --out v2")[0] == 0
+    assert "BLOCKS untested claim" in fresh("gate v2 --baseline v1")[1]
+
+
+def test_what_a_baseline_of_version_1_shows_can_be_given_up_and_the_rest_is_said(fresh):
+    write(deterministic=True)
+    fresh(FIRST), as_version_1("v1")
+    write(gradients=[])
+    fresh("run --like v1 --out v2")
+    assert "gradients=none" in fresh("gate v2 --baseline v1")[1]
+    fresh("adiffs record v2 --baseline v1 --reason 'Serving only'")
+    code, out, _ = fresh("gate v2 --baseline v1")
+    assert (code, "did not record its claims or determinism" in out.splitlines()[-1]) == (0, True)
+
+
+def test_pytest_repeats_with_new_claims_and_keeps_two_declarations_apart(fresh):
+    test = """
+train = attncheck.kernel(attention, dtypes=["bf16"], deterministic={})
+serve = attncheck.kernel(attention, dtypes=["fp16"], gradients=[])
+test_train, test_serve = (attncheck.as_tests(x, "suite.toml", cases=8) for x in (train, serve))
+"""
+    write()
+    assert under_pytest(test.format(True), "--attncheck-out=v1")[0] == 0
+    write(keywords="causal", body=CAUSAL)
+    assert under_pytest(test.format(False), "--attncheck-like=v1", "--attncheck-out=v2")[0] == 0
+    blocking = [x for x in fresh("gate v2 --baseline v1")[1].splitlines() if x.startswith("BLOCKS")]
+    assert [x.rpartition("declares ")[2] for x in blocking] == ["deterministic=none (was both)"]
 
 
 def test_a_dropped_kernel_is_missed_though_another_has_its_files_name(fresh):

@@ -60,6 +60,11 @@ def test_a_case_that_always_kills_its_worker_is_the_kernels_fault(run):
     assert_blamed(run("is_always_killed", cases=5)[2], "crash", 5)
 
 
+def test_workers_that_keep_being_killed_are_no_accident(run):
+    code, out, _ = run("is_killed_as_it_grows", "--property values", cases=18)
+    assert (code, "killed by SIGKILL" in out) == (1, True)
+
+
 def test_errors_whose_words_vary_make_few_causes_and_one_entry(run, command):
     code, out, records = run("raises_anything", "--in-process", cases=200)
     assert (code, sum(x["status"] == "fail" for x in records) > 20) == (1, True)
