@@ -84,9 +84,8 @@ def decode(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> tuple[Tensor, Te
 
 
 @attncheck.kernel(
-    **_DECODE | {"arithmetic": attncheck.Arithmetic(partials="input")},
+    **_DECODE | {"arithmetic": attncheck.Arithmetic(partials="input", normalised_weights=False)},
     cases_per_shape=6,
-    normalised_weights=False,
 )
 def decode_split(q: Tensor, k: Tensor, v: Tensor, *, scale: float, num_splits: int) -> Tensor:
     length = max(128, 1 << ((k.shape[2] - 1) // num_splits).bit_length())  # as it checks

@@ -7,8 +7,8 @@ by more than the declared arithmetic allows, or the kernel does not round there.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from attncheck.properties.readback import dropout
 from attncheck.properties.trials import readback
 from attncheck.properties.verdict.error_sums import errors
 from attncheck.properties.verdict.judge import Got, Judge, copied
+from attncheck.properties.verdict.measurement import WORST_LIMIT
 from attncheck.properties.verdict.precision import ACCUMULATING
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.arithmetic import Arithmetic
@@ -39,9 +40,10 @@ _SINKS = (
 _FACTOR = 0.75  # it is exact once two bits have been dropped
 _NUDGE = 1 - 2.0**-7 * 1.1  # about two steps of bf16
 # In sigmas, the RMS and the largest difference that two calls' declared roundings stay under. Each
-# call's RMS is about 0.3 on the sound kernels that we have measured.
-_DECLARED_RMS, _DECLARED_WORST = 0.75, 4.0
-_MOST_SCORES = 2**20
+# call's RMS is at most 0.58, and about 0.3 on the sound kernels that we have measured.
+_DECLARED_RMS, _DECLARED_WORST = 0.85, 4.0
+_CLEAR_LEAD = 1.5  # times what another kind of rounding changes
+_MOST_ELEMENTS = 2**20  # scores, or elements of Q and K, to which a case may grow
 _ENOUGH_ROWS, _MOST_COPIES = 256, 32  # so that an RMS says something
 _TOWARD_ZERO = -0.15  # sigmas of mean error. Truncation gives about -0.7
 _LONG = 256  # keys or queries, from which the values may not show a few that are lost
@@ -73,24 +75,45 @@ def _has_narrow_sinks(judge: Judge, problem: Problem, got: Got) -> bool:
     return judge.fits(narrow, got)
 
 
+class _Change(NamedTuple):
+    """How the errors of one tensor differ between two calls."""
+
+    norm: float  # in sigmas
+    share: float  # of the norm of the first call's errors
+    is_beyond: bool  # what the declared roundings could change
+
+    @classmethod
+    def of(cls, first: Tensor, second: Tensor) -> "_Change":
+        change, live = first - second, ((first != 0) | (second != 0)).sum()
+        is_beyond = change.norm() > _DECLARED_RMS * live.sqrt()
+        is_beyond |= change.abs().max() > _DECLARED_WORST
+        return cls(float(change.norm()), float(change.norm() / first.norm()), bool(is_beyond))
+
+
 class _FurtherCalls:
+    """The evidence on one failure. Each call is made when it is first needed, and only once."""
+
     def __init__(self, checked: CheckedCase, failure: Result) -> None:
         self._checked, self._failure = checked, failure
-        self._varies, self.holds = cache(self._varies_in), cache(self._holds)
         self._like, self._results = cache(self._built), cache(self._results_on)
+        self._changes, self.holds = cache(self._changes_in), cache(self._holds)
 
-    def shows(self, shortcut: str) -> bool:
-        if shortcut == "rounding":
-            judge, got = self._checked.judge, self._results("normal")
-            found = judge.under(judge.arithmetic, self._like("normal"), got)
-            return not found or any(x.bias < _TOWARD_ZERO for y, x in found.items() if y != "lse")
-        return shortcut not in _PAIRS or any(map(self._varies, _PAIRS[shortcut]))
+    def shows(self, shortcut: str, *, alone: bool = False) -> bool:
+        if shortcut in _LEANINGS:
+            return getattr(self._leaning, shortcut) == _LEANINGS[shortcut]
+        return shortcut not in _PAIRS or any(self._varies(x, alone) for x in _PAIRS[shortcut])
 
     def _holds(self, arithmetic: Arithmetic) -> bool:
         """Return whether it fits on ordinary values too, where no shortcut has much room."""
-        for values in ("peaked", "normal"):
-            got = {x: y for x, y in self._results(values).items() if x in self._failure.failing}
-            found = self._checked.judge.under(arithmetic, self._like(values), got) if got else {}
+        probes = [("peaked", None, arithmetic), ("normal", None, arithmetic)]
+        if self._checked.case.dtype == "bf16":  # a rounding is 8 times smaller in fp16
+            probes.append(
+                ("peaked", "fp16", dataclasses.replace(arithmetic, flush_subnormals=True))
+            )
+        for values, dtype, allowed in probes:
+            results, problem = self._results(values, dtype), self._like(values, dtype)
+            got = {x: y for x, y in results.items() if x in self._failure.failing}
+            found = self._checked.judge.under(allowed, problem, got) if got else {}
             if not all(each.passed for each in found.values()):
                 return False
         return True
@@ -102,18 +125,57 @@ class _FurtherCalls:
         is_readable = is_long and not checked.has_undefined_rows and checked.problem.dlse is None
         return is_readable and bool(_tried(lambda: trial.make(checked)))
 
-    def _built(self, values: str | None) -> Problem:
+    @cached_property
+    def _leaning(self) -> Arithmetic:
+        """The declared arithmetic, with truncation and flushing if the kernel is seen to do them."""
+        judge = self._checked.judge
+        seen = judge.arithmetic
+        if self._checked.case.dtype == "fp32":
+            return seen
+        # Under level scores a wrong scale moves neither of these two.
+        got = {x: y for x, y in self._results("flat", None).items() if x in ("out", "dv")}
+        found = judge.under(seen, self._like("flat", None), got) if got else {}
+        if any(each.bias < _TOWARD_ZERO for each in found.values()):
+            seen = dataclasses.replace(seen, rounding="truncate")
+        for values in ("tiny", "sharp") if self._checked.case.dtype == "fp16" else ():
+            results = self._results(values, None)
+            sigmas = self._sigmas(self._like(values, None), results, seen)
+            if any(((results[x] == 0) & (y.abs() > WORST_LIMIT)).any() for x, y in sigmas.items()):
+                return dataclasses.replace(seen, flush_subnormals=True)
+        return seen
+
+    def _varies(self, pair: Pair, alone: bool) -> bool:
+        """Return whether the errors of some pair of calls differ as roundings would."""
+        changes = [(x, *y) for x in _VALUES[pair] for y in self._changes(pair, x).items()]
+        for values, name, change in changes:
+            if change.is_beyond and change.share >= _LEAST_SHARE.get(pair, 0.25):
+                # A nudge makes the running sums round anew, too.
+                rival = self._changes(_rescaled, values) if alone and pair is _nudged else {}
+                if name not in rival or change.norm > _CLEAR_LEAD * rival[name].norm:
+                    return True
+        return not changes
+
+    def _changes_in(self, pair: Pair, values: str | None) -> dict[str, _Change]:
+        problems = pair(self._like(values, None))
+        first, second = (self._sigmas(x, self._run(x), self._leaning) for x in problems)
+        # A trade scales dQ and dK, which then round anew whatever the kernel does with Q and K.
+        names = ("out", "lse", "dv") if pair is _traded else self._failure.failing
+        return {x: _Change.of(first[x], second[x]) for x in names if x in first and x in second}
+
+    def _built(self, values: str | None, dtype: str | None) -> Problem:
         """Return the case with other values, or its own, and with more heads if it has few rows."""
         checked, case = self._checked, self._checked.case
         rows = case.batch * case.heads_kv * min(case.max_q, case.max_k)
-        copies = min(-(-_ENOUGH_ROWS // rows), _MOST_COPIES, _MOST_SCORES // case.scores) or 1
+        operands = case.batch * case.heads_q * (case.max_q + case.max_k) * case.head_dim
+        room = _MOST_ELEMENTS // max(case.scores, operands)
+        copies = min(-(-_ENOUGH_ROWS // rows), _MOST_COPIES, room) or 1
         changes: list[Changes] = [
-            {"heads_q": case.heads_q * copies, "heads_kv": case.heads_kv * copies}
+            {"heads_q": case.heads_q * copies, "heads_kv": case.heads_kv * copies},
+            {"dtype": dtype or case.dtype},
         ]
         if values:
-            changes += [{"values": values}] + [{"scale": None}] * (
-                not 0.02 <= case.softmax_scale <= 0.3
-            )
+            changes += [{"values": values}, {"scale": None}]
+            changes += [{"bias": "normal"}] * (case.bias == "lowest")
         for each in changes:
             case = checked.kernel.changed(case, each) or case
         if case == checked.case:
@@ -125,34 +187,17 @@ class _FurtherCalls:
             or checked.problem
         )
 
-    def _results_on(self, values: str) -> Got:
-        return self._run(self._like(values))
+    def _results_on(self, values: str, dtype: str | None) -> Got:
+        return self._run(self._like(values, dtype))
 
     def _run(self, problem: Problem) -> Got:
         kernel, observer = self._checked.kernel, self._checked.observer
         return _tried(lambda: copied(Call(kernel, problem, observer).run())) or {}
 
-    def _varies_in(self, pair: Pair) -> bool:
-        """Return whether the errors of some pair of calls differ as roundings would."""
-        is_refuted = False
-        for values in _VALUES[pair]:
-            first, second = map(self._sigmas, pair(self._like(values)))
-            for name in (x for x in self._failure.failing if x in first and x in second):
-                change, live = first[name] - second[name], (first[name] != 0) | (second[name] != 0)
-                is_beyond = change.norm() > _DECLARED_RMS * live.sum().sqrt()
-                is_beyond |= change.abs().max() > _DECLARED_WORST
-                # Where the inputs changed a little, so did a wrong answer.
-                if is_beyond and change.norm() >= first[name].norm() * (
-                    0.5 if pair in _INEXACT else 0
-                ):
-                    return True
-                is_refuted = True
-        return not is_refuted
-
-    def _sigmas(self, problem: Problem) -> dict[str, Tensor]:
+    def _sigmas(self, problem: Problem, got: Got, arithmetic: Arithmetic) -> dict[str, Tensor]:
         """Return each element's error in sigmas, which no exact scaling of the inputs changes."""
-        got = self._run(problem)
-        expected = self._checked.judge.expect(problem).tensors if got else {}
+        judge = dataclasses.replace(self._checked.judge, arithmetic=arithmetic)
+        expected = judge.expect(problem).tensors if got else {}
         found = {name: errors(got[name], expected[name])[1] for name in got if name in expected}
         return {name: each for name, each in found.items() if each.isfinite().all()}
 
@@ -213,7 +258,9 @@ def _rebiased(problem: Problem) -> tuple[Problem, Problem]:
     return problem, _scaled(problem, ["bias"], _NUDGE)
 
 
-_INEXACT = (_nudged, _rebiased)
+_LEANINGS = {"rounding": "truncate", "flush_subnormals": True}  # their errors are toward 0
+# Of the error, what must change. Where the inputs changed a little, so did a wrong answer.
+_LEAST_SHARE: dict[Pair, float] = {_nudged: 0.5, _rebiased: 0.5}
 # The recipes on which each pair is tried, with None for the case's own. Extreme values would make
 # a wrong answer change with a nudge, too.
 _VALUES: dict[Pair, tuple[str | None, ...]] = {

@@ -26,6 +26,7 @@ class Cause:
     example: Result  # the smallest failure
     minimal: bool  # False if time ran out while it was shrunk
     fits: tuple[Arithmetic, ...] = ()  # the looser arithmetics that all its failures fit
+    telling: list[BaseCase] = field(default_factory=list)  # the cases that changed `fits`
     # Each way in which it has shown: a symptom, and the features that the symptom needed.
     forms: list[tuple[Symptom, frozenset[str]]] = field(default_factory=list)
 
@@ -71,12 +72,22 @@ class Causes:
         for cause in self.found:
             if cause.example.repeats not in UNREPEATED and self._explains(cause, failure):
                 if cause.fits and failure.fits:
-                    cause.fits = common(self._kernel.arithmetic, cause.fits, failure.fits)
+                    self._refit(cause, failure)
                 return cause
         # An error whose words are never the same would otherwise be a cause in every case.
         errors = (x for x in self.found if x.example.kind == failure.kind and failure.error_type)
         alike = [x for x in errors if x.example.error_type == failure.error_type]
         return alike[-1] if len(alike) >= MOST_GISTS else None
+
+    def _refit(self, cause: Cause, failure: Result) -> None:
+        """Make the cause's arithmetics fit one more failure, with as few shortcuts as will do."""
+        if not {*cause.fits} & {*failure.fits}:
+            again = [self._check(case, failure) for case in (cause.example.case, *cause.telling)]
+            cause.telling.append(failure.case)
+            if enough := tuple(x for x in failure.fits if all(x in each.fits for each in again)):
+                cause.fits = enough
+                return
+        cause.fits = common(self._kernel.arithmetic, cause.fits, failure.fits)
 
     def shrunk(self, failure: Result, deadline: float) -> tuple[Result, bool]:
         return shrink(self._kernel, failure, lambda case: self._reproduce(case, failure), deadline)

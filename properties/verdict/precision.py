@@ -24,10 +24,7 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("flush_subnormals", True): "flushed subnormals",
     ("fp8_weight_scale", 1): "unscaled FP8 weights",
     ("dequantised", True): "FP8 operands dequantised to 16 bits",
-    (
-        "rounded_bias",
-        True,
-    ): "a bias that is rounded to the input dtype, as after a factor of log2(e)",
+    ("rounded_bias", True): "a bias rounded to the input dtype, as after a factor of log2(e)",
     ("prescaled", True): "a pre-scaled Q or K",
     ("rounding", "truncate"): "truncation",
     ("gradient_accumulator", "input"): "16-bit accumulation of gradients",
@@ -45,8 +42,8 @@ _AS_TIGHT = 0.9  # times the share of the limit that the tightest arithmetic use
 class Evidence(Protocol):
     """What is known of a kernel beyond the results that failed."""
 
-    def shows(self, shortcut: str) -> bool:
-        """Return False if the kernel has been seen not to take the shortcut."""
+    def shows(self, shortcut: str, *, alone: bool = False) -> bool:
+        """Return False if the kernel has been seen not to take the shortcut, or not only it."""
 
     def holds(self, arithmetic: Arithmetic) -> bool:
         """Return False if some further result lies outside that arithmetic."""
@@ -78,7 +75,9 @@ def fitting(
         return dataclasses.replace(declared, **dict(some))
 
     def is_borne_out(looser: Arithmetic) -> bool:
-        return all(map(evidence.shows, _steps(declared, looser))) and evidence.holds(looser)
+        taken = _steps(declared, looser)
+        is_shown = all(evidence.shows(each, alone=len(taken) == 1) for each in taken)
+        return is_shown and evidence.holds(looser)
 
     if found := tuple(each for each in likely if fits(each) and is_borne_out(each)):
         return found
