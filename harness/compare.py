@@ -132,7 +132,7 @@ def compare(
 
 def _headline(result: Result) -> str:
     if result.failed:
-        return f"FAIL {result.tensor}: {KINDS[str(result.kind)]}"
+        return f"FAIL {result.worst_tensor}: {KINDS[str(result.kind)]}"
     checked = f"{result.status.upper()} {', '.join(result.measurements)}"
     if result.status != "pass":
         return checked

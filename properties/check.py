@@ -145,7 +145,7 @@ def _compared(checked: CheckedCase) -> Result:
         other = problem.case.replace(align=next(x for x in ALIGNMENTS if x != kernel.align))
         if judge.fits(dataclasses.replace(problem, case=other), got):
             return dataclasses.replace(result, misaligned=True)
-    if result.in_empty_row and result.origin != "lse":
+    if result.in_empty_row and result.tensor != "lse":
         return dataclasses.replace(result, message=f"{result.message}\n{_EMPTY_ROW}")
     return rounding.labelled(checked, result, problem, got)
 

@@ -293,7 +293,13 @@ class _Recorder:
 
 def _trials(failures: Iterable[Failure]) -> tuple[str, ...]:
     return tuple(
-        sorted({x.result.trial for x in failures if x.result.trial and not x.result.alone})
+        sorted(
+            {
+                x.result.trial
+                for x in failures
+                if x.result.trial and not (x.result.alone and x.result.variant)
+            }
+        )
     )
 
 

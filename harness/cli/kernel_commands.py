@@ -25,7 +25,7 @@ Properties = Annotated[
     Option(
         "--property",
         metavar="NAME",
-        help="Only this property or group; `list` shows them. Repeatable. Default: all.",
+        help="Only this property or group: see `attncheck list`. Repeatable. Default: all.",
     ),
 ]
 ReferencePath = Annotated[

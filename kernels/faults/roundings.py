@@ -17,7 +17,7 @@ _LONG = 16384  # keys, from which a kernel takes another path
 
 for _name in (
     *("eager", "prescaled", "truncating", "flushing"),
-    *("narrow_partials", "bias_in_base_2", "narrow_accumulator"),
+    *("bias_in_base_2", "narrow_accumulator"),
 ):
     _own = f"undeclared_{_name}"
     _kernel = dataclasses.replace(

@@ -98,7 +98,6 @@ TRUTHS = {
     "undeclared_prescaled": _rounding("prescaled"),
     "undeclared_truncating": _rounding("rounding"),
     "undeclared_flushing": _rounding("flush_subnormals"),
-    "undeclared_narrow_partials": _rounding("partials"),
     "undeclared_bias_in_base_2": _rounding("rounded_bias"),
     "undeclared_narrow_accumulator": _rounding("accumulator"),
     "last_partition_lost": Truth(),

@@ -11,7 +11,6 @@ from attncheck.kernels.containment import contained
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.arguments import Translation
 from attncheck.properties.observer import Observer
-from attncheck.properties.verdict.result import LSE_GRADIENT
 from attncheck.reference.errors import Unsupported, brief
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
@@ -103,9 +102,11 @@ class Call:
         if not (leaves and out.requires_grad):
             return
         outputs, given = [out], [dout]
-        if (lse := self.given.get("lse")) is not None and not lse.requires_grad:
-            self.unchecked[LSE_GRADIENT] = "LSE is not differentiable"
-        elif lse is not None and "dlse" in self.arguments:
+        if (
+            (lse := self.given.get("lse")) is not None
+            and lse.requires_grad
+            and "dlse" in self.arguments
+        ):
             outputs, given = [out, lse], [dout, self.arguments["dlse"]]
         self.in_backward = True
         try:

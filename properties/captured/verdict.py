@@ -49,7 +49,7 @@ class Comparison:
         if result.failed:
             hints = list(self._lse_base(result, taken, judge, expectation))
             del expectation  # each other reading makes another
-            if result.origin == "out":
+            if result.tensor == "out":
                 hints += self._other_reading(taken, judge)
             if not hints:
                 result = judge.as_imprecise(
@@ -134,7 +134,7 @@ class Comparison:
 
 
 def _circumstances(failure: Result, taken: Capture) -> Iterator[str]:
-    if failure.in_empty_row and failure.origin != "lse":
+    if failure.in_empty_row and failure.tensor != "lse":
         yield (
             "That row sees no key, so it should be 0. If the kernel leaves such rows undefined, "
             "zero them first."
@@ -172,7 +172,7 @@ class _NoFurtherCalls:
 
     failure: Result
 
-    def shows(self, shortcut: str) -> bool:
+    def shows(self, shortcut: str, *, alone: bool = False) -> bool:
         return shortcut not in ACCUMULATING or self.failure.load <= _MOST_UNCONFIRMED_LOAD
 
     def holds(self, arithmetic: Arithmetic) -> bool:

@@ -120,14 +120,14 @@ class _FurtherCalls:
 
     def names_a_wrong_key(self) -> bool:
         checked = self._checked
-        trial = readback.TRIALS.get(f"mask:{self._failure.origin}", readback.TRIALS["mask:out"])
+        trial = readback.TRIALS.get(f"mask:{self._failure.tensor}", readback.TRIALS["mask:out"])
         is_long = max(checked.case.max_q, checked.case.max_k) >= _LONG
         is_readable = is_long and not checked.has_undefined_rows and checked.problem.dlse is None
         return is_readable and bool(_tried(lambda: trial.make(checked)))
 
     @cached_property
     def _leaning(self) -> Arithmetic:
-        """The declared arithmetic, with truncation and flushing if the kernel is seen to do them."""
+        """The declared arithmetic, with the truncation and flushing that the kernel shows."""
         judge = self._checked.judge
         seen = judge.arithmetic
         if self._checked.case.dtype == "fp32":

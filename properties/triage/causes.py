@@ -19,6 +19,9 @@ from attncheck.reference.base_case import BaseCase, features_of
 
 # What went wrong, where, and under which property.
 Symptom = tuple[str | None, str | None, str | None]
+# A diagonal that is one off is the other alignment's, too, where the lengths differ by one.
+_FINITE = {"wrong", "misaligned"}
+_MISCALCULATED = {*_FINITE, "nan", "empty row"}
 
 
 @dataclass(eq=False)
@@ -38,8 +41,8 @@ def symptom(failure: Result) -> Symptom:
         return (failure.kind, None, failure.broken)
     if failure.misaligned:
         return ("misaligned", None, failure.broken)
-    place = "gradients" if failure.origin in ("dq", "dk", "dv") else failure.origin
-    first = failure.measurements.get(str(failure.origin))
+    place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
+    first = failure.measurements.get(str(failure.tensor))
     # What a trial finds in memory is NaN in one case, and merely wrong in the next.
     is_wrong = failure.trial or (first and math.isfinite(first.got))
     kind = "wrong" if is_wrong and failure.kind == "nan" else failure.kind
@@ -149,6 +152,12 @@ def _echoes(cause: Cause, failure: Result) -> bool:
     example = cause.example
     if example.repeats in UNREPEATED:
         return False
+    if failure.alone and not failure.variant:  # it has strides that no case describes
+        shown = (each for each in (example.case, example.variant) if each)
+        is_strided = any(x.startswith("layout") for each in shown for x in features_of(each))
+        return is_strided and example.kind in ("wrong", "nan", "overwrite")
+    if failure.broken == "dropout" and not example.trial:
+        return example.tensor == "dropout"
     cases = filter(None, (failure.case, failure.variant))
     has_its_features = any(features_of(example.case) <= features_of(case) for case in cases)
     if failure.kind == "imprecise":
@@ -164,7 +173,7 @@ def _related(cause: Cause, example: Result, minimal: bool) -> bool:
         return False
     needs = features_of(example.case)
     for shown, known in cause.forms:
-        if shown[0] not in ("wrong", "nan", "empty row") or not (known <= needs or needs <= known):
+        if shown[0] not in _MISCALCULATED or not (known <= needs or needs <= known):
             continue
         if shown[2] != example.broken:
             continue
@@ -173,7 +182,7 @@ def _related(cause: Cause, example: Result, minimal: bool) -> bool:
         shared, alike = len(known & needs), shown == symptom(example)
         # One fault can give NaN here and a wrong gradient there. Two common features say that it
         # is one fault, and so does the same single feature when both results are simply wrong.
-        if shared > 1 or (shared and known == needs and shown[0] == symptom(example)[0] == "wrong"):
+        if shared > 1 or (shared and known == needs and {shown[0], symptom(example)[0]} <= _FINITE):
             return True
         # A fault that needs no feature says nothing of one that does.
         if alike and (shared or known == needs or not minimal):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from random import Random
 
 from attncheck.kernels.contract import Kernel
-from attncheck.reference.base_case import Changes
+from attncheck.reference.base_case import Changes, features_of
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.features import BY_FIELD, FEATURES, removals
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
@@ -16,6 +16,7 @@ _QUALIFIERS = (
     *("mask_dims", "bias_dims", "bias_dtype", "page_layout", "page_size"),
     *("fp8_scale", "fp8_operands"),
 )
+_MOST_TO_ENLARGE = 2**15  # scores
 
 
 def _below(size: int, least: int = 1) -> list[int]:
@@ -96,8 +97,29 @@ def _plainer(kernel: Kernel, case: Case) -> Iterator[Changes]:
             yield {name: feature.plainest}
 
 
+def _fewer_features_with_more_room(kernel: Kernel, case: Case) -> Iterator[Changes]:
+    """Yield the removals again, with more elements: a faint fault may pass on a few by chance."""
+    if case.size <= _MOST_TO_ENLARGE:
+        for changes in removals(case).values():
+            if (plainer := kernel.changed(case, changes)) and features_of(plainer) < features_of(
+                case
+            ):
+                yield (
+                    changes
+                    | {"values": "normal"}
+                    | {x: 8 * getattr(plainer, x) for x in ("heads_q", "heads_kv")}
+                )
+
+
 _FEWER = (_fewer_sequences, _fewer_heads, _fewer_features)
-SHRINKING = (*_FEWER, _shorter, _smaller_numbers, _narrower, _plainer)
+SHRINKING = (
+    *_FEWER,
+    _shorter,
+    _smaller_numbers,
+    _narrower,
+    _plainer,
+    _fewer_features_with_more_room,
+)
 
 
 def needs(case: Case) -> dict[str, Changes]:

@@ -41,6 +41,8 @@ def _lse_gradient(checked: CheckedCase) -> Result | None:
     kernel, case, plain = checked.kernel, checked.case, checked.expectation
     require("dq" in checked.got or "dk" in checked.got)
     if not checked.has_differentiable_lse:
+        if "lse" in checked.got:
+            checked.unchecked[LSE_GRADIENT] = "LSE is not differentiable"
         require(kernel.lse_gradient)
         message = "the kernel declares lse_gradient, but returns no LSE that is differentiable"
         return checked.failure("shape", message, tensor="lse")
@@ -70,7 +72,7 @@ def _gradients(checked: CheckedCase, problem: Problem) -> Got:
             raise
         checked.unchecked[LSE_GRADIENT] = f"backward raised {type(error).__name__}"
         raise NotApplicable from None
-    if reason := call.unchecked.get("gradients") or call.unchecked.get(LSE_GRADIENT):
+    if reason := call.unchecked.get("gradients"):
         checked.unchecked[LSE_GRADIENT] = reason
         raise NotApplicable
     return got

@@ -4,6 +4,7 @@ The memory begins 2^31 elements before the tensors, so that an offset that wraps
 """
 
 import contextlib
+import dataclasses
 import mmap
 import sys
 from collections.abc import Callable, Iterator
@@ -69,16 +70,19 @@ def _rounded_up(number: int, step: int) -> int:
 
 
 def _stretch(along: str, bits: int, checked: CheckedCase, call: Call) -> str:
-    """Give each operand that can have one a stride at which its last index is past 2^bits."""
+    """Give each operand that can have one a stride at which its last index is past 2^bits.
+
+    With 0 bits the operands lie in the same order, as closely as they can.
+    """
     axes, tensors = {}, call.tensors()
     for name in (x for x in ("q", "k", "v", "dout") if x in tensors):
         storage = call.translation.keys if name in "kv" else call.translation.queries
         axis = {"batch": 0, "heads": storage.head_axis, "tokens": storage.token_axis}[along]
         least = 2
         if axis == storage.token_axis:
-            least = 2 + _LARGEST_TILE * 2 ** (bits - 31)
+            least = 2 + _LARGEST_TILE * 2 ** (max(bits, 31) - 31)
         elif storage.paged and not axis:
-            least = 3 + bits - 31  # no page is 2^31 elements long
+            least = 3 + max(bits, 31) - 31  # no page is 2^31 elements long
         is_free = checked.kernel.choices.allows(f"layout_{name[:2]}", "sliced")
         exists = not (along == "batch" and storage.flat)
         if exists and is_free and least <= tensors[name].shape[axis] <= _MOST_STEPS:
@@ -94,15 +98,17 @@ def _stretch(along: str, bits: int, checked: CheckedCase, call: Call) -> str:
     for name, axis in axes.items():
         tensor = tensors[name]
         steps, size = tensor.shape[axis] - 1, tensor.element_size()
-        step = _rounded_up(-(-(size << bits) // steps), slot)
+        step = _rounded_up(-(-(size << bits) // steps), slot) if bits else 2 * slot
         inner = torch.empty(tensor.select(axis, 0).shape, device="meta").stride()
         strides[name] = (*inner[:axis], step // size, *inner[axis:])
         end = max(end, step * steps + slot)
-    lead = _LEAD * max(tensors[name].element_size() for name in axes)
+    lead = (_LEAD if bits else end) * max(tensors[name].element_size() for name in axes)
     arena = _reserve(lead + end, checked.device)
     for name, lane in lanes.items():
         call.arguments[name] = placed(tensors[name], arena, lead + lane, strides[name])
     each = ", ".join(f"{name} {strides[name]}" for name in axes)
+    if not bits:
+        return f"with gaps along the {along} axis, at small offsets. The strides were {each}"
     return f"with strides at which offsets pass 2^{bits} elements: {each}"
 
 
@@ -132,7 +138,7 @@ def _raise_pages(bits: int, checked: CheckedCase, call: Call) -> str:
     return f"with page numbers from {shift:,}, at which offsets pass 2^{bits} elements"
 
 
-def _spread(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> Result | None:
+def _spread(move: partial[str], checked: CheckedCase) -> Result | None:
     try:
         failure = _judged(move, checked)
     except Exception as error:
@@ -142,8 +148,16 @@ def _spread(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> R
     finally:
         if checked.device.type == "cuda":
             torch.cuda.empty_cache()
+    if failure and move.func is _stretch and (near := _at_small_offsets(move.args[0], checked)):
+        return near
     require(not (failure and _is_ours(checked)))
     return failure
+
+
+def _at_small_offsets(along: str, checked: CheckedCase) -> Result | None:
+    """Return the failure with such strides alone, for which no integer's width is to blame."""
+    failure = _judged(partial(_stretch, along, 0), checked)
+    return failure and dataclasses.replace(failure, alone=True)
 
 
 def _is_ours(checked: CheckedCase) -> bool:
@@ -184,7 +198,7 @@ def _judged(move: Callable[[CheckedCase, Call], str], checked: CheckedCase) -> R
     return checked.unchanged(call.results(), when)
 
 
-def _trial(move: Callable[[CheckedCase, Call], str], weight: float) -> Trial:
+def _trial(move: partial[str], weight: float) -> Trial:
     """Return a trial that is rarer on a GPU, where the memory is real and takes a while to get."""
     return Trial(partial(_spread, move), lambda x: weight / (1 if x.device.type == "cpu" else 8))
 

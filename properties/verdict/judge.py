@@ -15,7 +15,7 @@ from attncheck.properties.expectations.source import ExpectationSource
 from attncheck.properties.verdict import empty_rows, precision
 from attncheck.properties.verdict.measure import heat_map, measure_all
 from attncheck.properties.verdict.measurement import Measurement
-from attncheck.properties.verdict.result import Result, explain
+from attncheck.properties.verdict.result import Result, explain, worst_of
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.budget import earlier_budgets
 from attncheck.reference.case import Case
@@ -68,19 +68,18 @@ class Judge:
                 return result(status="uninformative", message=message)
             return result(status="pass")
 
-        first = found[failing[0]]
-        is_a_row = RESULTS[failing[0]].side == "q"
-        name = max(failing, key=lambda each: (not math.isfinite(found[each].got), found[each].load))
+        first, name = failing[0], worst_of(found)  # the others may follow from the first
+        spec, index = RESULTS[first], found[first].index
         lines = [explain(name, RESULTS[name].axes, worst := found[name])]
         if others := [each for each in failing if each != name]:
             lines.append(f"Also failing: {', '.join(others)}.")
         return result(
             status="fail",
             kind="wrong" if math.isfinite(worst.got) else "nan",
-            tensor=name,
+            tensor=first,
             message="\n".join(lines),
-            heat_map=heat_map(RESULTS[name], got[name], expectation.tensors[name], worst.index),
-            in_empty_row=is_a_row and bool(expectation.empty_rows[first.index[:3]]),
+            heat_map=heat_map(spec, got[first], expectation.tensors[first], index),
+            in_empty_row=spec.side == "q" and bool(expectation.empty_rows[index[:3]]),
         )
 
     def as_imprecise(

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from attncheck.properties.selection import property_of
@@ -76,7 +76,8 @@ class Result:
     earlier: dict[int, dict[str, dict[str, float]]] = field(default_factory=dict)
     #: Whether it passes without the room for normalised weights, where that room is large.
     fits_tighter: bool | None = None
-    alone: bool = False  # a trial's other case fails by itself, so the property is not to blame
+    #: The trial's other case, or its strides, fail by themselves, so the property is not to blame.
+    alone: bool = False
     retried: str | None = None  # why an earlier attempt, in another process, does not count
     #: What a fresh process showed of a failure: confirmed, flaky or order.
     repeats: str | None = None
@@ -104,9 +105,9 @@ class Result:
         return [name for name, each in self.measurements.items() if not each.passed]
 
     @property
-    def origin(self) -> str | None:
-        """The first tensor that fails, from which the others may follow. `tensor` is the worst."""
-        return next(iter(self.failing), self.tensor)
+    def worst_tensor(self) -> str | None:
+        """The tensor that is furthest beyond its limits, and which a message starts with."""
+        return worst_of(self.measurements) if self.failing else self.tensor
 
     @property
     def load(self) -> float:
@@ -125,6 +126,12 @@ class Result:
         """The name of the exception that the message starts with, if it does."""
         name = self.message.partition(":")[0]
         return name if name.isidentifier() else ""
+
+
+def worst_of(measurements: Mapping[str, Measurement]) -> str:
+    """Return the name of a failing tensor that is not finite, or else of the one with most load."""
+    failing = {name: each for name, each in measurements.items() if not each.passed}
+    return max(failing, key=lambda x: (not math.isfinite(failing[x].got), failing[x].load))
 
 
 def subjects(failures: Iterable[Result]) -> Callable[[Result], str]:

@@ -90,7 +90,7 @@ def test_lower_right():
     kernel = load("sdpa_lower_right").attention
     require_pass(tried(kernel, "heads_q=2 heads_kv=1 seq_q=5 seq_k=9 causal=true", "memory"))
     require_pass(judge(kernel, "seq_q=5 seq_k=9 value_dim=24 causal=true dropout_p=0.5"))
-    assert judge(kernel, "seq_q=9 seq_k=5 causal=true").status == "declined"
+    assert "empty rows" in judge(kernel, "seq_q=9 seq_k=5 causal=true").unchecked
 
 
 def test_upper_left_is_rejected():

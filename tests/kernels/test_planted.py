@@ -6,7 +6,7 @@ import pytest
 import torch
 from judging import CPU, judge
 
-from attncheck import InputError
+from attncheck import Case, InputError
 from attncheck.kernels import registry
 from attncheck.kernels.faults import PLANTED, memory
 from attncheck.kernels.sound import SOUND
@@ -23,6 +23,9 @@ CLASSES = {
     "stale plans, graphs",
     "sink logits, dropout",
     "hangs, races",
+    "gradient of lse",
+    "undeclared roundings",
+    "faint wrong answers",
 }
 FAULTS_OF_LIBRARIES = {
     "Composable Kernel": 3,
@@ -61,16 +64,27 @@ def test_a_misspelt_name_gets_a_suggestion():
         registry.resolve("attncheck.kernels.faults:page_tail_leak", CPU)
 
 
-@pytest.mark.parametrize("name", PLANTED)
+def as_claimed(kernel, text):
+    """The case, without the masks that the kernel does not have."""
+    case = Case.parse(text)
+    masks = (("causal", False), ("window_left", None))
+    return case.replace(
+        **{x: off for x, off in masks if not kernel.choices.allows(x, getattr(case, x))}
+    )
+
+
+@pytest.mark.parametrize(
+    "name", [x for x in PLANTED if x != "epsilon_in_denominator"]
+)  # no trigger
 def test_a_fault_is_sound_away_from_its_trigger(name):
-    result = judge(PLANTED[name].kernel, PLAIN)
+    result = judge(PLANTED[name].kernel, as_claimed(PLANTED[name].kernel, PLAIN))
     assert result.status == "pass", result.message
 
 
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_kernel_passes(name):
     case = "dtype=fp16 batch=2 heads_q=4 heads_kv=2 seq_q=37 seq_k=150 causal=true window_left=99"
-    result = judge(SOUND[name], case)
+    result = judge(SOUND[name], as_claimed(SOUND[name], case))
     assert result.status == "pass", result.message
 
 
