@@ -35,6 +35,7 @@ _EMPTY_ROW = (
 )
 _LEAST_SUBNORMAL_SHARE = 0.25  # the smallest normal weight, over the mean weight
 _LEAST_GAIN = 1.5
+_AT_EASE = 0.5  # of the limit. Normalised weights may pass a tighter budget too, but narrowly
 _FORWARD_ONLY = "That was in backward. If it has none, declare @attncheck.kernel(gradients=[])."
 
 
@@ -151,7 +152,7 @@ def _compared(checked: CheckedCase) -> Result:
 
 
 def _fits_tighter(checked: CheckedCase) -> bool | None:
-    """Return whether out passes without the room for normalised weights, if that room is large."""
+    """Return whether out fits with ease without the room for normalised weights, if that is large."""
     case, declared = checked.case, checked.judge.arithmetic
     weights = Roundings(declared, case).weights
     if not declared.normalised_weights or case.max_k * weights.normal < _LEAST_SUBNORMAL_SHARE:
@@ -162,4 +163,4 @@ def _fits_tighter(checked: CheckedCase) -> bool | None:
     gains = checked.expectation.tensors["out"].sigma / expectation.tensors["out"].sigma
     if not gains.nanmedian() >= _LEAST_GAIN:
         return None
-    return measured({"out": checked.got["out"]}, expectation, case)["out"].passed
+    return measured({"out": checked.got["out"]}, expectation, case)["out"].load <= _AT_EASE

@@ -149,9 +149,10 @@ class _FurtherCalls:
         changes = [(x, *y) for x in _VALUES[pair] for y in self._changes(pair, x).items()]
         for values, name, change in changes:
             if change.is_beyond and change.share >= _LEAST_SHARE.get(pair, 0.25):
-                # A nudge makes the running sums round anew, too.
-                rival = self._changes(_rescaled, values) if alone and pair is _nudged else {}
-                if name not in rival or change.norm > _CLEAR_LEAD * rival[name].norm:
+                # A nudge makes the running sums and a scaled operand round anew, too.
+                others = (_rescaled, _traded) if alone and pair is _nudged else ()
+                rivals = filter(None, (self._changes(x, values).get(name) for x in others))
+                if all(change.norm > _CLEAR_LEAD * each.norm for each in rivals):
                     return True
         return not changes
 

@@ -5,10 +5,12 @@ import torch
 from compiling import compiling
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from judging import judge
+from judging import judge, tried
 
 pytest.importorskip("triton")
 
+import triton
+import triton.language as tl
 import triton_compile
 
 from attncheck import Case, Unsupported, strategies
@@ -254,3 +256,28 @@ def test_sizes_strides_and_windows_share_one_variant():
     ]
     code = f"import triton_compile as t; print(len(list(t.build('sm90', {cases}))))"
     assert compiling("-c", code) == "3\n"  # forward, and the two of backward
+
+
+@pytest.mark.parametrize("case", ["seq_q=20 seq_k=70 causal=true", f"{RAGGED} varlen=packed"])
+def test_the_gradient_of_lse(case):
+    result = tried("triton", case, "lse-gradient", device=DEVICE)
+    assert (result.status, result.trials) == ("pass", ("lse-gradient",))
+
+
+@triton.jit
+def _copy_heads(source, target, stride: tl.int64, size: tl.constexpr):
+    head, at = tl.program_id(0), tl.arange(0, size)
+    tl.store(target + head * size + at, tl.load(source + head * stride + at))
+
+
+@pytest.mark.slow
+def test_offsets_do_not_fail_a_kernel_for_the_interpreters_integers():
+    def widened(q, k, v):
+        packed = q.new_empty(q.shape)
+        _copy_heads[(q.shape[1],)](q, packed, q.stride(1), q.shape[2] * q.shape[3])
+        return tiled.attention(packed, k, v)
+
+    case = "dtype=fp16 heads_q=4 seq_q=4 head_dim=32 grad=false"
+    result = tried(widened, case, "offsets:heads-31", device=DEVICE)
+    assert result.status == "pass", result.message
+    assert ("offsets" in result.unchecked) != ("offsets:heads-31" in result.trials)

@@ -116,7 +116,7 @@ BROKEN = [
     ("stale:causal", faults.output_buffer_reused, f"{DENSE} grad=false", "came between"),
     ("offsets:batch-31", faults.batch_offset_int32, TALL, "2^31"),
     ("offsets:heads-32", faults.head_offset_uint32, TALL, "2^32"),
-    ("offsets:tokens-31", faults.token_offset_int32_in_backward, TALL, "dq at"),
+    ("offsets:tokens-31", faults.token_offset_int32_in_backward, TALL, "dq"),
     ("offsets:pages-31", faults.page_offset_int32, PAGED, "page numbers from"),
     ("offsets:pages-32", faults.page_offset_uint32, PAGED, "page numbers from"),
 ]

@@ -86,7 +86,9 @@ def rough_tanh(q, k, v, *, softcap):
 
 
 def dequantising(q, k, v, *, k_descale, v_descale):
-    k, v = (k.float() * k_descale).to(q.dtype), (v.float() * v_descale).to(q.dtype)
+    k, v = (
+        (x.float() * y[..., None, None]).to(q.dtype) for x, y in ((k, k_descale), (v, v_descale))
+    )
     return tiled.attention(q, k, v)
 
 

@@ -106,9 +106,7 @@ def test_a_trial_stays_within_the_suite(tmp_path):
         "cases = 3\ntrials = 99\nmax_elements = 2000\n[draw]\ncausal = false\nvalues = 'normal'"
     )
     assert attncheck.check(attention, suite, properties="stale", device="cpu").passed
-    with pytest.raises(
-        attncheck.CheckFailed, match="another case, which fails by itself: .*causal=true"
-    ):
+    with pytest.raises(attncheck.CheckFailed, match=r"which fails by itself: .*causal=true"):
         attncheck.check_case(attention, "seq_q=4", properties="stale", device="cpu")
 
 

@@ -1,0 +1,125 @@
+"""Sound kernels that are easily misjudged pass, and their broken neighbours do not."""
+
+import dataclasses
+import shutil
+import subprocess
+
+import pytest
+import torch
+from judging import judge, tried
+from torch.utils import cpp_extension
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+import attncheck
+from attncheck import Arithmetic, Case
+from attncheck.kernels import faults, sound, tiled
+
+ABYSS = "dtype=fp16 batch=2 heads_q=2 seq_q=511 scale=1.0 values=abyss seed=443 grad=false"
+EMPTY = "heads_q=2 seq_q=17 seq_k=12 causal=true"
+OPERATOR = """
+#include <ATen/ops/empty_like.h>
+#include <torch/library.h>
+
+std::vector<at::Tensor> copy(const at::Tensor& given, int64_t rows) {
+    auto out = at::empty_like(given);
+    out.narrow(2, 0, rows).copy_(given.narrow(2, 0, rows));
+    return {out, at::Tensor()};
+}
+TORCH_LIBRARY(listing, m) { m.def("copy(Tensor given, int rows) -> Tensor[]"); }
+TORCH_LIBRARY_IMPL(listing, CPU, m) { m.impl("copy", copy); }
+"""
+
+
+def test_splits_that_are_merged_by_lse_pass_unless_they_are_ruled_out():
+    assert not judge(sound.splits_unasked, ABYSS).failed
+    strict = dataclasses.replace(sound.splits_unasked, arithmetic=Arithmetic(merged_splits=False))
+    assert judge(strict, ABYSS).fits == (Arithmetic(),)
+
+
+def test_sinks_come_in_the_dtype_that_is_declared():
+    seen = []
+
+    def attention(q, k, v, *, sink_logits):
+        seen.append(sink_logits.dtype)
+        return tiled.attention(q, k, v, sink_logits=sink_logits.to(q.dtype).float())
+
+    case = "heads_q=8 seq_q=2 sink_logits=true"
+    assert judge(attncheck.kernel(attention, sink_dtype="input"), case).status == "pass"
+    undeclared = judge(attention, case)
+    assert (undeclared.kind, 'sink_dtype="input"' in undeclared.message) == ("imprecise", True)
+    assert seen[:2] == [torch.bfloat16, torch.float32]
+    assert "sink_dtype" not in str(Case.parse(case))
+
+
+def test_only_the_empty_rows_go_unchecked():
+    result = tried(sound.fp32_softmax, EMPTY)
+    assert (result.status, "empty rows" in result.unchecked) == ("pass", True)
+    assert result.measurements["dq"].informative
+    assert judge(faults.diagonal_off_beside_empty_rows, EMPTY).kind == "wrong"
+
+
+def test_an_error_beside_undefined_rows_declines_the_case():
+    def attention(q, k, v, *, causal):
+        raise ValueError("a row has no key")
+
+    kernel = attncheck.kernel(attention, empty_rows=False)
+    assert judge(kernel, EMPTY).status == "declined"
+    assert judge(kernel, "seq_q=12 causal=true").kind == "error"
+
+
+def ignoring(q, k, v):
+    out, lse = tiled.attention(q, k, v)
+    return out, lse.detach() + 0 * lse
+
+
+def detached(q, k, v):
+    out, lse = tiled.attention(q, k, v)
+    return out, lse.detach()
+
+
+@pytest.mark.parametrize("function", [ignoring, detached])
+def test_a_gradient_of_lse_may_be_left_out_unless_it_is_declared(function):
+    result = tried(function, "seq_q=20", "lse-gradient")
+    assert (result.status, result.trials) == ("pass", ())
+    assert "LSE's gradient" in result.unchecked
+    assert tried(attncheck.kernel(function, lse_gradient=True), "seq_q=20", "lse-gradient").failed
+
+
+@pytest.mark.parametrize("kernel", [tiled.attention, sound.fp32_softmax, sound.online])
+@pytest.mark.parametrize("case", ["softcap=5", "bias=normal causal=true heads_q=4 heads_kv=2"])
+def test_a_right_gradient_of_lse_passes(kernel, case):
+    result = tried(kernel, f"seq_q=20 seq_k=70 {case}", "lse-gradient")
+    assert (result.status, result.trials) == ("pass", ("lse-gradient",))
+
+
+@pytest.mark.parametrize("name", ["guards", "freed"])
+def test_an_error_that_needs_our_watch_is_not_the_kernels(name):
+    def shy(q, k, v):
+        assert _get_current_dispatch_mode() is None
+        return tiled.attention(q, k, v)
+
+    result = tried(shy, "seq_q=5", name)
+    assert (result.status, "its own allocations" in result.unchecked) == ("pass", True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_the_watch_sees_inside_an_operator_that_returns_an_undefined_tensor(tmp_path):
+    (tmp_path / "copy.cpp").write_text(OPERATOR)
+    paths = [f"-I{x}" for x in cpp_extension.include_paths()]
+    paths += [f"-L{x}" for x in cpp_extension.library_paths()]
+    paths += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    command = ["c++", "-std=c++20", "-shared", "-fPIC", "copy.cpp", *paths, "-lc10", "-ltorch_cpu"]
+    subprocess.run([*command, "-o", "copy.so"], cwd=tmp_path, check=True)
+    torch.ops.load_library(tmp_path / "copy.so")
+
+    def copying(rows):
+        def attention(q, k, v):
+            return torch.ops.listing.copy(tiled.attention(q, k, v)[0], rows)[0]
+
+        return attention
+
+    result = tried(copying(5), "seq_q=5 grad=false", "guards", "freed")
+    assert (result.status, {*result.trials}) == ("pass", {"guards", "freed"})
+    assert "its own allocations" not in result.unchecked
+    assert tried(copying(4), "seq_q=5 grad=false", "freed").failed
