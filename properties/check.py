@@ -152,7 +152,7 @@ def _compared(checked: CheckedCase) -> Result:
 
 
 def _fits_tighter(checked: CheckedCase) -> bool | None:
-    """Return whether out fits with ease without the room for normalised weights, if that is large."""
+    """Return whether out fits with ease without the room for normalised weights, where large."""
     case, declared = checked.case, checked.judge.arithmetic
     weights = Roundings(declared, case).weights
     if not declared.normalised_weights or case.max_k * weights.normal < _LEAST_SUBNORMAL_SHARE:

@@ -53,7 +53,10 @@ class Comparison:
                 hints += self._other_reading(taken, judge)
             if not hints:
                 result = judge.as_imprecise(
-                    result, taken.problem, taken.got, _NoFurtherCalls(result)
+                    result,
+                    taken.problem,
+                    taken.got,
+                    _NoFurtherCalls(result, taken.problem.case.softmax_scale),
                 )
             lines += hints or _circumstances(result, taken)
         elif idle := [name for name, each in result.measurements.items() if not each.informative]:
@@ -166,13 +169,17 @@ def _blind_spots(result: Result, taken: Capture, expectation: Expectation) -> It
                 yield f"Zeros in {name} would have passed in {blind:,} of the batch's {heads}."
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass
 class _NoFurtherCalls:
     """Without the kernel, a large error is not laid to an accumulator: lost keys fit one too."""
 
     failure: Result
+    scale: float
+    is_decisive = False
 
     def shows(self, shortcut: str, *, alone: bool = False) -> bool:
+        if shortcut == "prescaled":  # a power of two scales exactly
+            return abs(math.frexp(self.scale)[0]) != 0.5
         return shortcut not in ACCUMULATING or self.failure.load <= _MOST_UNCONFIRMED_LOAD
 
     def holds(self, arithmetic: Arithmetic) -> bool:

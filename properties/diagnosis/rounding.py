@@ -93,6 +93,8 @@ class _Change(NamedTuple):
 class _FurtherCalls:
     """The evidence on one failure. Each call is made when it is first needed, and only once."""
 
+    is_decisive = True
+
     def __init__(self, checked: CheckedCase, failure: Result) -> None:
         self._checked, self._failure = checked, failure
         self._like, self._results = cache(self._built), cache(self._results_on)
@@ -100,11 +102,12 @@ class _FurtherCalls:
 
     def shows(self, shortcut: str, *, alone: bool = False) -> bool:
         if shortcut in _LEANINGS:
-            return getattr(self._leaning, shortcut) == _LEANINGS[shortcut]
+            return bool(getattr(self._leaning, shortcut) == _LEANINGS[shortcut])
         return shortcut not in _PAIRS or any(self._varies(x, alone) for x in _PAIRS[shortcut])
 
     def _holds(self, arithmetic: Arithmetic) -> bool:
         """Return whether it fits on ordinary values too, where no shortcut has much room."""
+        probes: list[tuple[str, str | None, Arithmetic]]
         probes = [("peaked", None, arithmetic), ("normal", None, arithmetic)]
         if self._checked.case.dtype == "bf16":  # a rounding is 8 times smaller in fp16
             probes.append(

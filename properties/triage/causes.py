@@ -29,9 +29,9 @@ class Cause:
     example: Result  # the smallest failure
     minimal: bool  # False if time ran out while it was shrunk
     fits: tuple[Arithmetic, ...] = ()  # the looser arithmetics that all its failures fit
-    telling: list[BaseCase] = field(default_factory=list)  # the cases that changed `fits`
     # Each way in which it has shown: a symptom, and the features that the symptom needed.
     forms: list[tuple[Symptom, frozenset[str]]] = field(default_factory=list)
+    telling: list[BaseCase] = field(default_factory=list)  # the cases that changed `fits`
 
 
 def symptom(failure: Result) -> Symptom:

@@ -42,6 +42,8 @@ _AS_TIGHT = 0.9  # times the share of the limit that the tightest arithmetic use
 class Evidence(Protocol):
     """What is known of a kernel beyond the results that failed."""
 
+    is_decisive: bool  # it can tell shortcuts apart, so that only the tightest need be offered
+
     def shows(self, shortcut: str, *, alone: bool = False) -> bool:
         """Return False if the kernel has been seen not to take the shortcut, or not only it."""
 
@@ -84,7 +86,8 @@ def fitting(
     if not steps or not fits(taking(steps)):
         return ()
     for each in sorted(filter(fits, (taking([step]) for step in steps)), key=load, reverse=True):
-        if (not found or load(each) >= _AS_TIGHT * load(found[0])) and is_borne_out(each):
+        is_needless = evidence.is_decisive and found and load(each) < _AS_TIGHT * load(found[0])
+        if not is_needless and is_borne_out(each):
             found += (each,)
     if found:
         return found
