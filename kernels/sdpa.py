@@ -122,6 +122,7 @@ def cudnn(device: torch.device) -> Kernel:
         arithmetic=Arithmetic(normalised_weights=False),
         devices="cuda",
         cases_per_shape=18,  # it builds a plan for each shape, so each gets every value recipe
+        deterministic=False,  # with one query, the last bit of LSE varies from call to call
     )
 
 
@@ -158,9 +159,8 @@ def _adapter(backend: SDPBackend, **declarations: Any) -> Kernel:
     vars(attention)["standalone"] = _STANDALONE.format(
         backend=backend.name, joined=_JOINED * (backend == SDPBackend.MATH)
     )
-    return kernel(
-        attention, align="top_left", deterministic="forward", cuda_graphs=True, **declarations
-    )
+    declarations.setdefault("deterministic", "forward")
+    return kernel(attention, align="top_left", cuda_graphs=True, **declarations)
 
 
 class _Watch(Watcher):

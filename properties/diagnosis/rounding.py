@@ -21,7 +21,7 @@ from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.readback import dropout
 from attncheck.properties.trials import readback
 from attncheck.properties.verdict.error_sums import errors
-from attncheck.properties.verdict.judge import Got, Judge, copied
+from attncheck.properties.verdict.judge import Got, Judge, copied, measured
 from attncheck.properties.verdict.measurement import WORST_LIMIT
 from attncheck.properties.verdict.precision import ACCUMULATING
 from attncheck.properties.verdict.result import Result
@@ -46,6 +46,7 @@ _CLEAR_LEAD = 1.5  # times what another kind of rounding changes
 _MOST_ELEMENTS = 2**20  # scores, or elements of Q and K, to which a case may grow
 _ENOUGH_ROWS, _MOST_COPIES = 256, 32  # so that an RMS says something
 _TOWARD_ZERO = -0.15  # sigmas of mean error. Truncation gives about -0.7
+_REPEATS = 3
 _LONG = 256  # keys or queries, from which the values may not show a few that are lost
 
 
@@ -61,7 +62,8 @@ def labelled(checked: CheckedCase, failure: Result, problem: Problem, got: Got) 
     calls = _FurtherCalls(again, failure)
     try:
         result = checked.judge.as_imprecise(failure, problem, got, calls)
-        return failure if result.fits and calls.names_a_wrong_key() else result
+        is_refuted = result.fits and (calls.comes_and_goes() or calls.names_a_wrong_key())
+        return failure if is_refuted else result
     finally:
         checked.observer.on_trial(checked.trial, checked.variant)
 
@@ -120,6 +122,16 @@ class _FurtherCalls:
             if not all(each.passed for each in found.values()):
                 return False
         return True
+
+    def comes_and_goes(self) -> bool:
+        """Return whether the same call is sometimes far better, as with a race."""
+        checked, failure = self._checked, self._failure
+        expectation = checked.judge.expect(checked.problem)
+        for got in filter(None, (self._run(checked.problem) for _ in range(_REPEATS))):
+            found = measured(got, expectation, checked.case)
+            if max(each.load for each in found.values()) < min(1, failure.load / 2):
+                return True
+        return False
 
     def names_a_wrong_key(self) -> bool:
         checked = self._checked

@@ -73,13 +73,16 @@ class Judge:
         lines = [explain(name, RESULTS[name].axes, worst := found[name])]
         if others := [each for each in failing if each != name]:
             lines.append(f"Also failing: {', '.join(others)}.")
+        in_empty_row = spec.side == "q" and bool(expectation.empty_rows[index[:3]])
+        if in_empty_row and first != name:  # advice on that row may follow
+            lines.append(explain(first, spec.axes, found[first]))
         return result(
             status="fail",
             kind="wrong" if math.isfinite(worst.got) else "nan",
             tensor=first,
             message="\n".join(lines),
             heat_map=heat_map(spec, got[first], expectation.tensors[first], index),
-            in_empty_row=spec.side == "q" and bool(expectation.empty_rows[index[:3]]),
+            in_empty_row=in_empty_row,
         )
 
     def as_imprecise(

@@ -94,11 +94,14 @@ class Result:
         return property_of(self.trial) if self.trial and not self.alone else None
 
     @property
+    def blamed(self) -> str | None:
+        """The property that a report names. A race may strike in any trial's calls, by chance."""
+        return None if self.repeats == "flaky" and self.broken != "repeat" else self.broken
+
+    @property
     def title(self) -> str:
         """The words in which a failure is announced."""
-        return KINDS[str(self.kind)] + (
-            f", found by the {self.broken} property" * bool(self.broken)
-        )
+        return KINDS[str(self.kind)] + f", found by the {self.blamed} property" * bool(self.blamed)
 
     @property
     def failing(self) -> list[str]:

@@ -17,7 +17,7 @@ def alone(runner: Runner, failure: Result, check: Callable[..., Result]) -> Resu
         return None
 
     def failing(case: BaseCase | None) -> Result | None:
-        result = case and check(case, selection_of(None, failure.fits))
+        result = case and check(case, selection_of("freed", failure.fits))
         return result if result and result.failed else None
 
     if isinstance(runner, Worker):

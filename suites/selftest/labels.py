@@ -50,8 +50,8 @@ def graded(runner: Runner, suite: Suite, first: Result, units: Iterable[Unit]) -
 
 def _untrue(kernel: Kernel, truth: Truth, cause: Cause) -> str | None:
     example = cause.example
-    if example.broken in MECHANISMS and example.broken not in truth.mechanisms.split():
-        return f"the {example.broken} property is blamed, on {example.case}"
+    if example.blamed in MECHANISMS and example.blamed not in truth.mechanisms.split():
+        return f"the {example.blamed} property is blamed, on {example.case}"
     if truth.shortcuts:
         offered = {key for each in cause.fits for key in each.looser_than(kernel.arithmetic)}
         is_true = offered == {*truth.shortcuts.split()}

@@ -58,3 +58,7 @@ def test_a_check_does_not_import_the_compiler():
         "sys.exit('torch._dynamo' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_cudnn_is_not_held_to_equal_bits():
+    assert (sdpa.cudnn(CPU).deterministic, sdpa.flash(CPU).deterministic) == ("none", "forward")

@@ -1,6 +1,7 @@
 """A rounding is called imprecise and is given its own cause. A wrong answer never is."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -154,3 +155,26 @@ def test_selftest_grades_the_label_and_the_cause(monkeypatch):
     monkeypatch.setitem(TRUTHS, "undeclared_flushing", TRUTHS["keys_past_the_end"])
     assert (found := grade()).is_excused
     assert "less accurate" in found.label
+
+
+def test_an_error_that_comes_and_goes_is_no_rounding():
+    def rounding_when(is_due):
+        calls = itertools.count()
+
+        def attention(q, k, v, *, scale):
+            kernel = sound.narrow_accumulator if is_due(next(calls)) else tiled.attention
+            results = kernel(q, k, v, scale=scale)
+            return results if isinstance(results, torch.Tensor) else results[0]
+
+        return judge(attention, "seq_q=16 seq_k=4096 head_dim=32 values=offset grad=false").kind
+
+    assert rounding_when(lambda call: True) == "imprecise"
+    assert rounding_when(lambda call: call % 2 == 0) == "wrong"
+
+
+@pytest.mark.parametrize(("repeats", "is_named"), [("confirmed", True), ("flaky", False)])
+def test_a_flaky_failure_is_not_laid_to_the_trial_that_it_struck(repeats, is_named):
+    result = Result(
+        kernel="k", case=Case(), status="fail", kind="wrong", trial="stale:seed", repeats=repeats
+    )
+    assert ("stale" in result.title) == is_named
