@@ -6,17 +6,17 @@ by more than the declared arithmetic allows, or the kernel does not round there.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import is_from_a_call
 from attncheck.properties.checked_case import CheckedCase, NotApplicable
+from attncheck.properties.diagnosis.scalings import Pair, nudged, rebiased, rescaled, traded
 from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.readback import dropout
 from attncheck.properties.trials import readback
@@ -31,14 +31,11 @@ from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
 
 T = TypeVar("T")
-Pair = Callable[[Problem], tuple[Problem, Problem]]
 
 _SINKS = (
     "The errors match sink logits that are rounded to the dtype of Q. If the kernel takes them so, "
     'declare @attncheck.kernel(sink_dtype="input").'
 )
-_FACTOR = 0.75  # it is exact once two bits have been dropped
-_NUDGE = 1 - 2.0**-7 * 1.1  # about two steps of bf16
 # In sigmas, the RMS and the largest difference that two calls' declared roundings stay under. Each
 # call's RMS is at most 0.58, and about 0.3 on the sound kernels that we have measured.
 _DECLARED_RMS, _DECLARED_WORST = 0.85, 4.0
@@ -48,6 +45,24 @@ _ENOUGH_ROWS, _MOST_COPIES = 256, 32  # so that an RMS says something
 _TOWARD_ZERO = -0.15  # sigmas of mean error. Truncation gives about -0.7
 _REPEATS = 3
 _LONG = 256  # keys or queries, from which the values may not show a few that are lost
+_LEANINGS = {"rounding": "truncate", "flush_subnormals": True}  # their errors are toward 0
+# Of the error, what must change. Where the inputs changed a little, so did a wrong answer.
+_LEAST_SHARE: dict[Pair, float] = {nudged: 0.5, rebiased: 0.5}
+# The recipes on which each pair is tried, with None for the case's own. Extreme values would make
+# a wrong answer change with a nudge, too.
+_VALUES: dict[Pair, tuple[str | None, ...]] = {
+    traded: (None, "sharp"),
+    rescaled: (None, "normal"),
+    nudged: ("peaked", "offset"),
+    rebiased: ("normal",),
+}
+_PAIRS: dict[str, list[Pair]] = {
+    **{name: [rescaled] for name in ACCUMULATING},
+    **{name: [nudged] for name in ("scores", "weights", "rounded_sum", "matmul")},
+    "prescaled": [traded],
+    "dequantised": [traded, rescaled],
+    "rounded_bias": [rebiased],
+}
 
 
 def labelled(checked: CheckedCase, failure: Result, problem: Problem, got: Got) -> Result:
@@ -165,7 +180,7 @@ class _FurtherCalls:
         for values, name, change in changes:
             if change.is_beyond and change.share >= _LEAST_SHARE.get(pair, 0.25):
                 # A nudge makes the running sums and a scaled operand round anew, too.
-                others = (_rescaled, _traded) if alone and pair is _nudged else ()
+                others = (rescaled, traded) if alone and pair is nudged else ()
                 rivals = filter(None, (self._changes(x, values).get(name) for x in others))
                 if all(change.norm > _CLEAR_LEAD * each.norm for each in rivals):
                     return True
@@ -175,7 +190,7 @@ class _FurtherCalls:
         problems = pair(self._like(values, None))
         first, second = (self._sigmas(x, self._run(x), self._leaning) for x in problems)
         # A trade scales dQ and dK, which then round anew whatever the kernel does with Q and K.
-        names = ("out", "lse", "dv") if pair is _traded else self._failure.failing
+        names = ("out", "lse", "dv") if pair is traded else self._failure.failing
         return {x: _Change.of(first[x], second[x]) for x in names if x in first and x in second}
 
     def _built(self, values: str | None, dtype: str | None) -> Problem:
@@ -227,68 +242,3 @@ def _tried(call: Callable[[], T]) -> T | None:
         if not (is_from_a_call(error) or is_out_of_memory(error)):
             raise
         return None
-
-
-def _scaled(
-    problem: Problem, names: Sequence[str], factor: float, *, exact: bool = False
-) -> Problem:
-    """Return the problem with those tensors scaled. To be `exact`, they first lose two bits."""
-    tensors: dict[str, Any] = {}
-    descales = dict(problem.descales)
-    for name in names:
-        if name in descales:
-            descales[name] = descales[name] * factor
-        elif (tensor := getattr(problem, name)) is not None:
-            bits = tensor.view(torch.int32 if tensor.element_size() == 4 else torch.int16)
-            coarse = (bits & ~3).view(tensor.dtype) if exact else tensor
-            tensors[name] = (coarse.double() * factor).to(tensor.dtype)
-    if problem.case.shared_kv:
-        tensors["v"] = tensors.get("k", problem.k)[..., : problem.case.value_dim]
-        descales |= {"v": descales["k"]} if "k" in descales else {}
-    return dataclasses.replace(problem, descales=descales, **tensors)
-
-
-def _traded(problem: Problem) -> tuple[Problem, Problem]:
-    """Move a factor from Q to K. The scores stay the same, and a scaled operand rounds anew."""
-    coarse = _scaled(problem, ("q", "k"), 1, exact=True)
-    return _scaled(coarse, ["q"], _FACTOR), _scaled(coarse, ["k"], _FACTOR)
-
-
-def _rescaled(problem: Problem) -> tuple[Problem, Problem]:
-    """Scale V and dO. The weights stay the same, and every running sum rounds anew."""
-    names = ("v", "dout", "dlse")
-    first = _scaled(problem, names, 1, exact=True)
-    if problem.case.shared_kv:
-        one, other = _traded(first)
-        return one, _scaled(other, names[1:], _FACTOR)
-    return first, _scaled(_scaled(first, names, _FACTOR), ["dlse"], _FACTOR)
-
-
-def _nudged(problem: Problem) -> tuple[Problem, Problem]:
-    """Change Q and K a little, so that every score and weight rounds anew."""
-    return problem, _scaled(problem, ["q", "k"], _NUDGE)
-
-
-def _rebiased(problem: Problem) -> tuple[Problem, Problem]:
-    """Change the bias a little, so that it rounds anew."""
-    return problem, _scaled(problem, ["bias"], _NUDGE)
-
-
-_LEANINGS = {"rounding": "truncate", "flush_subnormals": True}  # their errors are toward 0
-# Of the error, what must change. Where the inputs changed a little, so did a wrong answer.
-_LEAST_SHARE: dict[Pair, float] = {_nudged: 0.5, _rebiased: 0.5}
-# The recipes on which each pair is tried, with None for the case's own. Extreme values would make
-# a wrong answer change with a nudge, too.
-_VALUES: dict[Pair, tuple[str | None, ...]] = {
-    _traded: (None, "sharp"),
-    _rescaled: (None, "normal"),
-    _nudged: ("peaked", "offset"),
-    _rebiased: ("normal",),
-}
-_PAIRS: dict[str, list[Pair]] = {
-    **{name: [_rescaled] for name in ACCUMULATING},
-    **{name: [_nudged] for name in ("scores", "weights", "rounded_sum", "matmul")},
-    "prescaled": [_traded],
-    "dequantised": [_traded, _rescaled],
-    "rounded_bias": [_rebiased],
-}
