@@ -12,9 +12,9 @@ from torch import Tensor
 
 from attncheck.properties.captured import values
 from attncheck.properties.captured.capture import Capture, capture
+from attncheck.properties.captured.evidence import NoFurtherCalls
 from attncheck.properties.verdict.judge import Judge
 from attncheck.properties.verdict.measurement import WORST_LIMIT
-from attncheck.properties.verdict.precision import ACCUMULATING
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError
@@ -25,7 +25,6 @@ from attncheck.reference.tensors import GRADIENTS
 from attncheck.reference.wording import count
 
 _PAIRS = (("bhsd", "bshd"), ("bottom_right", "top_left"), ("e", "2"))
-_MOST_UNCONFIRMED_LOAD = 10
 _OTHER = dict(_PAIRS) | {second: first for first, second in _PAIRS}
 
 
@@ -52,12 +51,8 @@ class Comparison:
             if result.tensor == "out":
                 hints += self._other_reading(taken, judge)
             if not hints:
-                result = judge.as_imprecise(
-                    result,
-                    taken.problem,
-                    taken.got,
-                    _NoFurtherCalls(result, taken.problem.case.softmax_scale),
-                )
+                evidence = NoFurtherCalls(judge, taken.problem, result)
+                result = judge.as_imprecise(result, taken.problem, taken.got, evidence)
             lines += hints or _circumstances(result, taken)
         elif idle := [name for name, each in result.measurements.items() if not each.informative]:
             result = dataclasses.replace(result, status="uninformative")
@@ -167,20 +162,3 @@ def _blind_spots(result: Result, taken: Capture, expectation: Expectation) -> It
             if blind := int((size.any(2) & ~tested).sum()):
                 heads = count(tested.numel(), "head")
                 yield f"Zeros in {name} would have passed in {blind:,} of the batch's {heads}."
-
-
-@dataclass
-class _NoFurtherCalls:
-    """Without the kernel, a large error is not laid to an accumulator: lost keys fit one too."""
-
-    failure: Result
-    scale: float
-    is_decisive = False
-
-    def shows(self, shortcut: str, *, alone: bool = False) -> bool:
-        if shortcut == "prescaled":  # a power of two scales exactly
-            return abs(math.frexp(self.scale)[0]) != 0.5
-        return shortcut not in ACCUMULATING or self.failure.load <= _MOST_UNCONFIRMED_LOAD
-
-    def holds(self, arithmetic: Arithmetic) -> bool:
-        return True

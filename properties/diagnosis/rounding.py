@@ -8,8 +8,9 @@ by more than the declared arithmetic allows, or the kernel does not round there.
 import dataclasses
 from collections.abc import Callable
 from functools import cache, cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from attncheck.properties import inputs
@@ -27,6 +28,7 @@ from attncheck.properties.verdict.precision import ACCUMULATING
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import Changes
+from attncheck.reference.features import removals
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
 
@@ -44,10 +46,13 @@ _MOST_ELEMENTS = 2**20  # scores, or elements of Q and K, to which a case may gr
 _ENOUGH_ROWS, _MOST_COPIES = 256, 32  # so that an RMS says something
 _TOWARD_ZERO = -0.15  # sigmas of mean error. Truncation gives about -0.7
 _REPEATS = 3
+_SHORT, _FAR = 128, 16384  # keys. Both are whole tiles, so that no padding dilutes the weights
 _LONG = 256  # keys or queries, from which the values may not show a few that are lost
 _LEANINGS = {"rounding": "truncate", "flush_subnormals": True}  # their errors are toward 0
 # Of the error, what must change. Where the inputs changed a little, so did a wrong answer.
 _LEAST_SHARE: dict[Pair, float] = {nudged: 0.5, rebiased: 0.5}
+_WRONG_SCALE = 0.006  # relative. A scale that is rounded to bf16 is off by 0.004 at most
+_ALONG = 0.3  # the cosine between the errors and those that a wrong scale makes
 # The recipes on which each pair is tried, with None for the case's own. Extreme values would make
 # a wrong answer change with a nudge, too.
 _VALUES: dict[Pair, tuple[str | None, ...]] = {
@@ -77,8 +82,8 @@ def labelled(checked: CheckedCase, failure: Result, problem: Problem, got: Got) 
     calls = _FurtherCalls(again, failure)
     try:
         result = checked.judge.as_imprecise(failure, problem, got, calls)
-        is_refuted = result.fits and (calls.comes_and_goes() or calls.names_a_wrong_key())
-        return failure if is_refuted else result
+        refutations = calls.comes_and_goes, calls.has_a_wrong_scale, calls.names_a_wrong_key
+        return failure if result.fits and any(each() for each in refutations) else result
     finally:
         checked.observer.on_trial(checked.trial, checked.variant)
 
@@ -124,19 +129,25 @@ class _FurtherCalls:
 
     def _holds(self, arithmetic: Arithmetic) -> bool:
         """Return whether it fits on ordinary values too, where no shortcut has much room."""
-        probes: list[tuple[str, str | None, Arithmetic]]
-        probes = [("peaked", None, arithmetic), ("normal", None, arithmetic)]
-        if self._checked.case.dtype == "bf16":  # a rounding is 8 times smaller in fp16
-            probes.append(
-                ("peaked", "fp16", dataclasses.replace(arithmetic, flush_subnormals=True))
-            )
-        for values, dtype, allowed in probes:
-            results, problem = self._results(values, dtype), self._like(values, dtype)
+        case, declared = self._checked.case, self._checked.judge.arithmetic
+        probes: dict[tuple[Any, ...], Arithmetic]
+        probes = {("peaked", None): arithmetic, ("normal", None): arithmetic}
+        if case.dtype == "bf16":  # a rounding is 8 times smaller in fp16
+            probes["peaked", "fp16"] = dataclasses.replace(arithmetic, flush_subnormals=True)
+        if arithmetic.partials != declared.partials and self._can_grow():
+            probes["uniform", None, _FAR] = arithmetic  # an accumulator outgrows their room there
+        for probe, allowed in probes.items():
+            results, problem = self._results(*probe), self._like(*probe)
             got = {x: y for x, y in results.items() if x in self._failure.failing}
             found = self._checked.judge.under(allowed, problem, got) if got else {}
             if not all(each.passed for each in found.values()):
                 return False
         return True
+
+    def _can_grow(self) -> bool:
+        case = self._checked.case
+        size = case.batch * case.heads_q * _FAR * max(min(case.max_q, _SHORT), case.head_dim)
+        return case.max_k < _FAR and size <= 16 * _MOST_ELEMENTS
 
     def comes_and_goes(self) -> bool:
         """Return whether the same call is sometimes far better, as with a race."""
@@ -147,6 +158,21 @@ class _FurtherCalls:
             if max(each.load for each in found.values()) < min(1, failure.load / 2):
                 return True
         return False
+
+    def has_a_wrong_scale(self) -> bool:
+        """Return whether a wrong scale lies under the roundings, whose room may hide it."""
+        problem, judge = self._like("peaked", None), self._checked.judge
+        case, got = problem.case, self._results("peaked", None)
+        if "out" not in got or self._leaning.rounding == "truncate":  # that shrinks the scores
+            return False
+        scaled = case.replace(scale=case.softmax_scale * (1 + _WRONG_SCALE))
+        right, wrong = (
+            judge.expect(dataclasses.replace(problem, case=x, dout=None, dlse=None)).tensors["out"]
+            for x in (case, scaled)
+        )
+        seen, made = (errors(x, right)[1].flatten().nan_to_num() for x in (got["out"], wrong.value))
+        along = (seen @ made).abs()
+        return bool(along > made @ made and along > _ALONG * seen.norm() * made.norm())
 
     def names_a_wrong_key(self) -> bool:
         checked = self._checked
@@ -163,9 +189,9 @@ class _FurtherCalls:
         if self._checked.case.dtype == "fp32":
             return seen
         # Under level scores a wrong scale moves neither of these two.
-        got = {x: y for x, y in self._results("flat", None).items() if x in ("out", "dv")}
-        found = judge.under(seen, self._like("flat", None), got) if got else {}
-        if any(each.bias < _TOWARD_ZERO for each in found.values()):
+        got = {x: y for x, y in self._results("flat", None, _SHORT).items() if x in ("out", "dv")}
+        found = judge.under(seen, self._like("flat", None, _SHORT), got) if got else {}
+        if any(x.bias < _TOWARD_ZERO for x in found.values()) and not self._shrinks_one_key():
             seen = dataclasses.replace(seen, rounding="truncate")
         for values in ("tiny", "sharp") if self._checked.case.dtype == "fp16" else ():
             results = self._results(values, None)
@@ -173,6 +199,21 @@ class _FurtherCalls:
             if any(((results[x] == 0) & (y.abs() > WORST_LIMIT)).any() for x, y in sigmas.items()):
                 return dataclasses.replace(seen, flush_subnormals=True)
         return seen
+
+    def _shrinks_one_key(self) -> bool:
+        """Return whether V comes back smaller under a weight of 1, which no rounding explains."""
+        kernel, case = self._checked.kernel, self._like("normal", None).case
+        for name in removals(case):
+            case = kernel.changed(case, removals(case).get(name, {})) or case
+        if not (single := kernel.changed(case, {"seq_q": 1, "seq_k": 1})):
+            return False
+        problem = inputs.build(single, self._checked.device)
+        problem = dataclasses.replace(problem, q=torch.zeros_like(problem.q), dout=None)
+        if single.dropout_p or not (got := self._run(problem)):
+            return False
+        exact = self._checked.judge.expect(problem).tensors["out"].value
+        fits_format = exact == FORMATS[single.dtype].rounded(exact)
+        return bool((fits_format & (got["out"].abs() < exact.abs())).double().mean() > 0.1)
 
     def _varies(self, pair: Pair, alone: bool) -> bool:
         """Return whether the errors of some pair of calls differ as roundings would."""
@@ -193,9 +234,15 @@ class _FurtherCalls:
         names = ("out", "lse", "dv") if pair is traded else self._failure.failing
         return {x: _Change.of(first[x], second[x]) for x in names if x in first and x in second}
 
-    def _built(self, values: str | None, dtype: str | None) -> Problem:
-        """Return the case with other values, or its own, and with more heads if it has few rows."""
+    def _built(self, values: str | None, dtype: str | None, keys: int | None = None) -> Problem:
+        """Return the case with other values, or its own, and with more heads if it has few rows.
+
+        With `keys`, it has that many if the kernel allows, and no more queries.
+        """
         checked, case = self._checked, self._checked.case
+        if keys:
+            lengths = {"seq_q": min(case.max_q, _SHORT), "seq_k": keys}
+            case = checked.kernel.changed(case, lengths) or case
         rows = case.batch * case.heads_kv * min(case.max_q, case.max_k)
         operands = case.batch * case.heads_q * (case.max_q + case.max_k) * case.head_dim
         room = _MOST_ELEMENTS // max(case.scores, operands)
@@ -218,8 +265,8 @@ class _FurtherCalls:
             or checked.problem
         )
 
-    def _results_on(self, values: str, dtype: str | None) -> Got:
-        return self._run(self._like(values, dtype))
+    def _results_on(self, values: str, dtype: str | None, *keys: int) -> Got:
+        return self._run(self._like(values, dtype, *keys))
 
     def _run(self, problem: Problem) -> Got:
         kernel, observer = self._checked.kernel, self._checked.observer

@@ -17,6 +17,7 @@ from attncheck.reference.expected import Expectation
 from attncheck.reference.features import removals
 from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem
+from attncheck.reference.tensors import GRADIENTS
 
 _WHEN = "with a gradient for LSE beside that for out"
 _SMALL: tuple[Changes, ...] = ({"batch": 1, "seq_q": 24, "seq_k": 24}, {"values": "normal"})
@@ -42,15 +43,20 @@ def _lse_gradient(checked: CheckedCase) -> Result | None:
     require("dq" in checked.got or "dk" in checked.got)
     if not checked.has_differentiable_lse:
         if "lse" in checked.got:
+            if failure := _unless_consistent(checked, takes=False):
+                return failure
             checked.unchecked[LSE_GRADIENT] = "LSE is not differentiable"
         require(kernel.lse_gradient)
         message = "the kernel declares lse_gradient, but returns no LSE that is differentiable"
         return checked.failure("shape", message, tensor="lse")
-    # Autograd makes NaN of logsumexp over nothing, even where the gradient is 0.
-    has_idle_rows = bool(plain.empty_rows.any()) or case.varlen in ("padded", "strided")
-    require(kernel.lse_gradient or not has_idle_rows)
     problem = _with_dlse(checked.problem, plain.empty_rows)
     got = _gradients(checked, problem)
+    # Autograd makes NaN of logsumexp over nothing, even where the gradient is 0.
+    has_idle_rows = bool(plain.empty_rows.any()) or case.varlen in ("padded", "strided")
+    is_excusable = has_idle_rows and not kernel.lse_gradient
+    if is_excusable and any(got[x].isnan().any() for x in GRADIENTS if x in got):
+        checked.unchecked[LSE_GRADIENT] = f"it is NaN beside rows that see no key. {_DECLARE}"
+        raise NotApplicable
     if _fits(got, checked.judge.expect(problem), problem):
         require(not _fits(got, plain, problem))  # or the gradient was too small to show
         return _unless_consistent(checked, takes=True)
@@ -62,8 +68,11 @@ def _lse_gradient(checked: CheckedCase) -> Result | None:
     raise NotApplicable
 
 
-def _gradients(checked: CheckedCase, problem: Problem) -> Got:
-    """Return the results. Unless it declared otherwise, a kernel may refuse the gradient."""
+def _gradients(checked: CheckedCase, problem: Problem, *, is_differentiable: bool = False) -> Got:
+    """Return the results. Unless it declared otherwise, a kernel may refuse the gradient.
+
+    `is_differentiable` requires that of LSE.
+    """
     call = checked.call(problem)
     try:
         got = copied(call.run())
@@ -75,6 +84,7 @@ def _gradients(checked: CheckedCase, problem: Problem) -> Got:
     if reason := call.unchecked.get("gradients"):
         checked.unchecked[LSE_GRADIENT] = reason
         raise NotApplicable
+    require(not is_differentiable or ("lse" in got and call.given["lse"].requires_grad))
     return got
 
 
@@ -94,18 +104,16 @@ def _unless_consistent(checked: CheckedCase, *, takes: bool) -> Result | None:
     if case == checked.case or Visibility(small).has_empty_rows():
         return None
     small = dropout.with_keep(kernel, small, checked.observer)
-    without = checked.judge.expect(small)
-    small = _with_dlse(small, without.empty_rows)
+    both = _with_dlse(small, torch.zeros((), dtype=torch.bool, device=checked.device))
     try:
-        got = _gradients(checked, small)
+        got = _gradients(checked, both, is_differentiable=not takes)
     except NotApplicable:
+        return None
+    finally:
         checked.variant = None
+    if tuple(_fits(got, checked.judge.expect(x), x) for x in (small, both)) != (takes, not takes):
         return None
-    fits = _fits(got, checked.judge.expect(small), small), _fits(got, without, small)
-    checked.variant = None
-    if fits != (not takes, takes):
-        return None
-    ignoring = small if takes else _with_dlse(checked.problem, checked.expectation.empty_rows)
+    ignoring = both if takes else _with_dlse(checked.problem, checked.expectation.empty_rows)
     when = f"{_WHEN}. It ignores that here, and takes it in {checked.case if takes else case}"
     return checked.right_for(ignoring, _gradients(checked, ignoring), when)
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from judging import judge, tried
+from judging import judge, scaled_gradient, tiled_with, tried
 from torch.utils import cpp_extension
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
@@ -123,3 +123,26 @@ def test_the_watch_sees_inside_an_operator_that_returns_an_undefined_tensor(tmp_
     assert (result.status, {*result.trials}) == ("pass", {"guards", "freed"})
     assert "its own allocations" not in result.unchecked
     assert tried(copying(4), "seq_q=5 grad=false", "freed").failed
+
+
+@pytest.mark.parametrize(
+    "case", ["seq_q=30 seq_k=20 causal=true", "batch=2 seq_q=9,20 seq_k=30,11 varlen=padded"]
+)
+def test_a_wrong_gradient_of_lse_fails_beside_idle_rows_too(case):
+    flipped = tiled_with(
+        finish=lambda out, lse: (out, scaled_gradient(lse, -1).where(lse.isfinite(), lse.detach()))
+    )
+    sound = dataclasses.replace(tiled.attention, lse_gradient=False)
+    assert tried(sound, case, "lse-gradient").trials == ("lse-gradient",)
+    result = tried(dataclasses.replace(flipped, lse_gradient=False), case, "lse-gradient")
+    assert (result.status, result.trial) == ("fail", "lse-gradient")
+
+
+@pytest.mark.parametrize(("longest", "fails"), [(0, False), (32, True)])
+def test_an_lse_that_is_detached_on_some_paths_only_fails(longest, fails):
+    def attention(q, k, v, *, scale):
+        out, lse = tiled.attention(q, k, v, scale=scale)
+        return out, lse if k.shape[2] <= longest else lse.detach()
+
+    result = tried(attention, "seq_q=20 seq_k=70", "lse-gradient")
+    assert (result.failed, bool(result.unchecked)) == (fails, not fails)

@@ -178,3 +178,69 @@ def test_a_flaky_failure_is_not_laid_to_the_trial_that_it_struck(repeats, is_nam
         kernel="k", case=Case(), status="fail", kind="wrong", trial="stale:seed", repeats=repeats
     )
     assert ("stale" in result.title) == is_named
+
+
+@attncheck.kernel(accepts={"dtype": "bf16"})  # in fp16 it would be far off
+def shrinking(q, k, v, *, scale):
+    return (tiled.attention(q.float(), k.float(), v.float(), scale=scale)[0] * 0.993).to(q.dtype)
+
+
+def with_unmasked_padding(q, k, v, *, scale):
+    k, v = (torch.nn.functional.pad(x, (0, 0, 0, -x.shape[2] % 128)) for x in (k, v))
+    return tiled.attention(q, k, v, scale=scale)[0]
+
+
+def with_a_wrong_scale(kernel):
+    return lambda q, k, v, *, scale: kernel(q, k, v, scale=scale * 1.01)
+
+
+def prescaling(q, k, v, *, scale):
+    return tiled.attention(q * scale, k, v, scale=1.0)[0]
+
+
+def with_narrow_scores(q, k, v, *, scale):
+    return ((q.float() @ k.float().mT * scale).to(q.dtype).float().softmax(3) @ v.float()).to(q)
+
+
+PEAKED = "seq_q=64 seq_k=200 head_dim=128 values=peaked grad=false"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        (shrinking, "seq_q=64 seq_k=200 head_dim=32 values=uniform grad=false"),
+        (with_unmasked_padding, "seq_q=64 seq_k=4097 head_dim=32 values=uniform grad=false"),
+        (with_a_wrong_scale(prescaling), PEAKED),
+        (with_a_wrong_scale(with_narrow_scores), PEAKED),
+    ],
+)
+def test_a_wrong_answer_that_looks_like_a_rounding_or_comes_with_one_is_wrong(kernel, case):
+    assert judge(kernel, case).kind == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case", "shortcut"),
+    [
+        (prescaling, PEAKED.replace("peaked", "sharp"), "prescaled"),
+        (with_narrow_scores, PEAKED, "scores"),
+        (
+            with_a_narrow_accumulator,
+            "dtype=fp16 seq_q=40 seq_k=3500 head_dim=128 values=uniform grad=false",
+            "accumulator",
+        ),
+    ],
+)
+def test_the_rounding_alone_is_offered_its_declaration(kernel, case, shortcut):
+    kernel = attncheck.kernel(kernel)
+    assert offered(kernel, judge(kernel, case)) == {shortcut}
+
+
+@pytest.mark.parametrize(("keys", "lost"), [(16384, 64), (16384, 512), (65536, 128), (65536, 2048)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stored_tensors_with_lost_keys_are_offered_nothing(keys, lost, dtype):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 1, n, 32, generator=generator).to(dtype) for n in (4, keys, keys))
+    out = tiled.attention(q, k[:, :, :-lost], v[:, :, :-lost])[0]
+    with pytest.raises(attncheck.CheckFailed) as caught:
+        attncheck.assert_attention_close(out, q, k, v)
+    assert "Arithmetic" not in str(caught.value)
