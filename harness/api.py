@@ -42,6 +42,7 @@ def check(
     out: str | Path | None = None,
     reference: str | None = None,
     reference_device: str | torch.device | None = None,
+    fail_fast: bool = False,
 ) -> Report:
     """Fuzz a kernel as `attncheck run` does, and raise `CheckFailed` unless it passes.
 
@@ -78,17 +79,19 @@ def check_case(
     properties: str | Sequence[str] | None = None,
     reference: str | None = None,
     reference_device: str | torch.device | None = None,
+    time: float | None = None,
 ) -> Report:
     """Check one case as `attncheck replay` does, and raise `CheckFailed` if the kernel fails.
 
-    A declined or uninformative case raises nothing, and its report has `passed` False.
+    A declined or uninformative case raises nothing, and its report has `passed` False. `time`
+    bounds the trials, in seconds.
     """
     __tracebackhide__ = True
     if registry.LOADING.get():
         return _SKIPPED
     try:
         options = read_reference_options(reference, reference_device)
-        report = replay(kernel, case, device, properties=properties, options=options)
+        report = replay(kernel, case, device, properties=properties, options=options, time=time)
     except Unavailable as error:
         raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
     if report.failures:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties import diagnosis, inputs, trials
+from attncheck.properties import diagnosis, trials
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import headline, result_of_raising
 from attncheck.properties.checked_case import CheckedCase, without_unused_backward
@@ -54,7 +54,7 @@ CheckCase = Callable[[Setup, Any, TrialSelection], Result]
 
 def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY) -> Result:
     """Run one case, compare its values with the reference's, and make the selected trials."""
-    kernel, device, options, _ = setup
+    kernel, device, options, observer = setup
     case = kernel.adopt(case)
     result = partial(Result, kernel=kernel.name, case=case)
     if refusal := kernel.choices.refusal(case):
@@ -64,7 +64,8 @@ def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY
     selection = trials.fitted(selection, kernel, case, device)
     try:
         with torch.inference_mode(False):  # the caller's would hide every gradient
-            return _check(setup, inputs.build(case, device), selection)
+            source = ExpectationSource(options, observer)
+            return _check(setup, source, source.built(case, device), selection)
     except (MemoryError, RuntimeError) as error:
         if not memory.is_out_of_memory(error):
             raise
@@ -72,7 +73,9 @@ def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY
         return result(status="oom", ran_out="harness", message=message)
 
 
-def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
+def _check(
+    setup: Setup, source: ExpectationSource, problem: Problem, selection: TrialSelection
+) -> Result:
     (kernel, _, options, observer), case, call = setup, problem.case, None
     if is_undefined := not kernel.empty_rows and Visibility(problem).has_empty_rows():
         observer.on_undefined()
@@ -88,7 +91,7 @@ def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
         if result.kind == "error" and call and call.in_backward and kernel.gradients is None:
             return dataclasses.replace(result, message=f"{result.message}\n{_FORWARD_ONLY}")
         return result
-    unchecked, changed = call.unchecked, before and before.changes()
+    unchecked, changes = call.unchecked, before and before.changes_later(at_once=observer.waits)
     if case.is_sampled:
         unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
     if is_undefined:
@@ -96,7 +99,7 @@ def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
     has_differentiable_lse = "lse" in got and call.given["lse"].requires_grad
     got = copied(got) if selection.names else got
     del call, before  # the reference needs the memory
-    source, asked = ExpectationSource(options, observer), without_unused_backward(problem, got)
+    asked = without_unused_backward(problem, got)
     judge = dataclasses.replace(judge_of(kernel), source=source, likely=selection.likely)
     cached = source.cached(asked, kernel.arithmetic)
     expectation = cached or source.quickest(asked, kernel.arithmetic)
@@ -106,10 +109,11 @@ def _check(setup: Setup, problem: Problem, selection: TrialSelection) -> Result:
         kernel, observer, judge, problem, got, declared, within, rounding.labelled, is_brief
     )
     checked.unchecked, checked.has_differentiable_lse = unchecked, has_differentiable_lse
-    if changed:
+    result, made = judge.verdict(asked, got, declared), ("inputs",) * selection.has("inputs")
+    if changes and (changed := changes()):
         return checked.failure("overwrite", changed, trial="inputs", trials=("inputs",))
-    result, made = _compared(checked), ("inputs",) * selection.has("inputs")
-    way = ("shared" if cached else "fused") if checked.expectation.recompute_plain else None
+    result = _compared(checked, result)
+    way = checked.expectation.way
     result = trials.made(
         checked, dataclasses.replace(result, trials=made, reference=way), selection
     )
@@ -132,10 +136,10 @@ def declined_for_empty_rows(failure: Result) -> Result:
     return Result(kernel=failure.kernel, case=failure.case, status="declined", message=message)
 
 
-def _compared(checked: CheckedCase) -> Result:
+def _compared(checked: CheckedCase, result: Result) -> Result:
+    """Return the verdict on the values, with what else they show."""
     kernel, judge, got = checked.kernel, checked.judge, checked.got
     problem = without_unused_backward(checked.problem, got)
-    result = judge.verdict(problem, got, checked.expectation)
     if not result.failed:
         if problem.keep is not None and (fault := dropout.rate_fault(problem)):
             return dataclasses.replace(
@@ -158,9 +162,10 @@ def _fits_tighter(checked: CheckedCase) -> bool | None:
     if not declared.normalised_weights or case.max_k * weights.normal < _LEAST_SUBNORMAL_SHARE:
         return None
     tighter = dataclasses.replace(declared, normalised_weights=False)
-    judge = dataclasses.replace(checked.judge, arithmetic=tighter)
-    expectation = judge.expect(dataclasses.replace(checked.problem, dout=None))
-    gains = checked.expectation.tensors["out"].sigma / expectation.tensors["out"].sigma
+    judge, forward = checked.judge.unscreened, dataclasses.replace(checked.problem, dout=None)
+    usual = judge.expect(forward) if checked.expectation.is_screen else checked.expectation
+    expectation = dataclasses.replace(judge, arithmetic=tighter).expect(forward)
+    gains = usual.tensors["out"].sigma / expectation.tensors["out"].sigma
     if not gains.nanmedian() >= _LEAST_GAIN:
         return None
     return measured({"out": checked.got["out"]}, expectation, case)["out"].load <= _AT_EASE

@@ -1,6 +1,8 @@
 """A case that a kernel has been run on, as the trials and the diagnosis take it up."""
 
 import dataclasses
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -52,6 +54,7 @@ class CheckedCase:
     variant: Case | None = None
     unchecked: dict[str, str] = field(default_factory=dict)  # as in a result
     has_differentiable_lse: bool = False
+    deadline: float = math.inf  # of the trials, on the monotonic clock
 
     @property
     def case(self) -> Case:
@@ -75,6 +78,11 @@ class CheckedCase:
         self.trial, self.variant = trial, None
         self.observer.on_trial(trial, None)
 
+    def require_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            self.unchecked["some trials"] = "their time ran out"
+            raise NotApplicable
+
     def varied(self, *options: dict[str, Any]) -> Case:
         """Return the case with the first of these changes that the kernel and the suite allow."""
         for changes in options:
@@ -83,7 +91,12 @@ class CheckedCase:
                 return case
         raise NotApplicable
 
+    def built(self, case: Case) -> Problem:
+        """Return the inputs of another case."""
+        return self.judge.source.built(case, self.device)
+
     def call(self, problem: Problem | None = None, *, poisoned: bool = False) -> Call:
+        self.require_time()
         problem = problem or self.problem
         if problem.case != self.case:
             require(not self.kernel.choices.refusal(problem.case))
@@ -95,7 +108,9 @@ class CheckedCase:
     def unchanged(self, got: Got, when: str) -> Result | None:
         """Return a failure unless these results fit the case too. `when` says what differed."""
         ours = self.got
-        new = {x: got[x] for x in differing({x: (got[x], ours[x]) for x in got if x in ours})}
+        pairs = {x: (got[x], ours[x]) for x in got if x in ours}
+        # Fused kernels measure a result as quickly as they would find it equal.
+        new = {x: got[x] for x in (pairs if self.expectation.is_fused else differing(pairs))}
         if all(x.passed for x in measured(new, self.expectation, self.case).values()):
             return None
         return self._failure(self.problem, {**ours, **new}, self.expectation, when)

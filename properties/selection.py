@@ -1,5 +1,6 @@
 """The properties by name, and which of their trials a check makes."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -80,6 +81,7 @@ class TrialSelection:
     names: frozenset[str] = frozenset(PROPERTIES)  # properties, or single trials
     most: int | None = None  # trials that make further calls; the case decides which
     within: Choices | None = None  # what a drawn case came from, beyond which no trial varies it
+    seconds: float = math.inf  # after so long, the trials begin no further call
     diagnose: bool = False
     likely: Sequence[Arithmetic] = ()  # looser arithmetics to try first, if the case fails
 

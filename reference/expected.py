@@ -9,14 +9,13 @@ from torch import Tensor
 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.blocks import ByRow
-from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.attention.values import Attention, ResultSums
 from attncheck.reference.budget.backward import BackwardBudget
 from attncheck.reference.budget.duplicates import DuplicateRows
 from attncheck.reference.budget.forward import forward_errors
 from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.budget.totals import shared_gradient
-from attncheck.reference.problem import Problem
+from attncheck.reference.problem import Problem, in_use
 from attncheck.reference.tensors import GRADIENTS, RESULTS
 
 
@@ -26,9 +25,15 @@ class Expected:
 
     value: Tensor
     sigma: Tensor
+    #: The rows that it holds, if not all. Only a screen leaves out those that a sample does.
+    rows: Tensor | None = None
+
+    def chosen(self, whole: Tensor) -> Tensor:
+        """Return the same rows of a tensor that has all."""
+        return whole if self.rows is None else whole[:, :, self.rows.to(whole.device)]
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Expected":
-        return Expected(change(self.value), change(self.sigma))
+        return Expected(change(self.value), change(self.sigma), self.rows)
 
     def at(self, index: Any) -> "Expected":
         return Expected(self.value[index], self.sigma[index])
@@ -40,19 +45,28 @@ class Expectation:
 
     tensors: dict[str, Expected]
     empty_rows: Tensor  # bool, shaped like LSE: queries that see no key
-    #: If this came by a short cut, what computes the plain one. Only that may fail a kernel.
-    recompute_plain: Callable[[], "Expectation"] | None = None
+    #: If this came by a short cut, what computes the next surer one. Only the plain one, which has
+    #: none, may fail a kernel.
+    recompute: Callable[[], "Expectation"] | None = None
+    way: str | None = None  # the short cut: screened, fused or shared
+    is_screen: bool = False  # its sigmas are lower bounds
+    is_fused: bool = False  # it is a screen from fused kernels, which then measure results too
 
-    def confirm(self) -> bool:
-        """Become the plain one, and say whether that is a change."""
-        if self.recompute_plain is None:
+    def refine(self) -> bool:
+        """Become the next surer one, and say whether there was any."""
+        if self.recompute is None:
             return False
-        vars(self).update(vars(self.recompute_plain()))
+        vars(self).update(vars(self.recompute()))
         return True
+
+    def confirm(self) -> None:
+        """Become the plain one."""
+        while self.refine():
+            pass
 
     def to(self, device: torch.device) -> "Expectation":
         moved = {name: x.mapped(lambda y: y.to(device)) for name, x in self.tensors.items()}
-        return Expectation(moved, self.empty_rows.to(device))
+        return replace(self, tensors=moved, empty_rows=self.empty_rows.to(device))
 
 
 @torch.no_grad()
@@ -96,12 +110,11 @@ def _expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None) ->
     values = results.finish()
     if backward is not None:
         variances |= backward.finish(values, results.per_head)
-    return assembled(roundings, attention.visibility, values, variances, flags["empty"])
+    return assembled(roundings, values, variances, flags["empty"])
 
 
 def assembled(
     roundings: Roundings,
-    visibility: Visibility,
     values: dict[str, Tensor],
     variances: dict[str, Tensor],
     empty_rows: Tensor,
@@ -113,11 +126,15 @@ def assembled(
         variances["dk"][shared] += variances.pop("dv")
         variances["dk"] += shared_gradient(roundings, values["dk"])
 
-    queries = visibility.queries_in_use
-    unused, tensors = {"q": ~queries, "k": ~visibility.keys_in_use}, {}
+    case, device, unused, tensors = roundings.case, empty_rows.device, {}, {}
+    if case.ragged_q:
+        unused["q"] = ~in_use(case.lengths_q, device)
+        empty_rows = empty_rows & ~unused["q"]
+    if isinstance(case.seq_k, tuple):
+        unused["k"] = ~in_use(case.lengths_k, device)
     for name in (name for name in RESULTS if name in values):
         sigma = variances[name].sqrt_()
-        if side := RESULTS[name].side:
+        if (side := RESULTS[name].side) in unused:
             sigma.masked_fill_(unused[side], torch.inf)
         tensors[name] = Expected(values[name], sigma)
-    return Expectation(tensors, empty_rows & queries)
+    return Expectation(tensors, empty_rows)

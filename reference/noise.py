@@ -20,9 +20,10 @@ def _word(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
 
 
-_AXIS_STEPS = [_word(f"axis {axis}") | 1 for axis in range(4)]
+AXIS_STEPS = [_word(f"axis {axis}") | 1 for axis in range(4)]
 # The output function of SplitMix64 (Steele, Lea and Flood), with its multipliers as int64.
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+NORMAL_SPREAD = math.sqrt(3) / 65536
 _PAIRS = 0x0000FFFF0000FFFF  # the first and third of four numbers of 16 bits
 
 
@@ -42,18 +43,22 @@ class Noise:
 
     def _steps(self, axis: int, length: int) -> Tensor:
         if (axis, length) not in self._known_steps:
-            self._known_steps[axis, length] = self.positions(length).mul_(_AXIS_STEPS[axis])
+            self._known_steps[axis, length] = self.positions(length).mul_(AXIS_STEPS[axis])
         return self._known_steps[axis, length]
 
     def pick(self, label: str, count: int) -> int:
         """Return one number below `count`."""
-        return _word(f"{self.seed} {label}") % count
+        return self.start(label) % count
+
+    def start(self, label: str) -> int:
+        """Return the 64 bits from which a label's stream starts, as a signed number."""
+        return _word(f"{self.seed} {label}")
 
     def bits(self, label: str, shape: Shape) -> Tensor:
-        state = self._steps(0, shape[0]) + _word(f"{self.seed} {label}")
+        state = self._steps(0, shape[0]) + self.start(label)
         for axis, length in enumerate(shape[1:], 1):
             state = state[..., None] + self._steps(axis, length)
-        for bits, multiplier in _ROUNDS:
+        for bits, multiplier in ROUNDS:
             state.bitwise_xor_(_shifted(state, bits)).mul_(multiplier)
         return state.bitwise_xor_(_shifted(state, 31))
 
@@ -76,7 +81,7 @@ class Noise:
         state = self.bits(label, shape)
         pairs = (state >> 16).bitwise_and_(_PAIRS).add_(state.bitwise_and_(_PAIRS))
         total = pairs.mul_(2**32 + 1).bitwise_right_shift_(32)  # the two halves, added
-        return total.sub_(2 * 0xFFFF).double().mul_(math.sqrt(3) / 65536)
+        return total.sub_(2 * 0xFFFF).double().mul_(NORMAL_SPREAD)
 
     def permutation(self, label: str, count: int) -> Tensor:
         return self.bits(label, (count,)).argsort(stable=True)

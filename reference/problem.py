@@ -70,7 +70,8 @@ def per_token(descale: Tensor, operand: Tensor, page_size: int) -> Tensor:
 
 def in_use(lengths: tuple[int, ...], device: torch.device) -> Tensor:
     """Mark the positions that belong to a sequence, as bools (batch, 1, longest length, 1)."""
-    if len(set(lengths)) == 1:  # copying them to a GPU would wait for it
+    if len(set(lengths)) == 1:
         return torch.ones((len(lengths), 1, lengths[0], 1), dtype=torch.bool, device=device)
     positions = torch.arange(max(lengths), device=device)
-    return (positions < torch.tensor(lengths, device=device)[:, None])[:, None, :, None]
+    ends = torch.tensor(lengths).to(device, non_blocking=True)
+    return (positions < ends[:, None])[:, None, :, None]

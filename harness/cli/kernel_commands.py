@@ -66,6 +66,9 @@ def run(
         Path | None, Option(metavar="RUN", help="Repeat that run's cases, for the gate.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
+    fail_fast: Annotated[
+        bool, Option("--fail-fast", help="Stop at the first confirmed failure, once it is shrunk.")
+    ] = False,
     adiffs: AdiffsFolder = None,
     out: Annotated[
         Path | None, Option(help="The run folder. Default: a new one in attncheck-runs/.")
@@ -94,8 +97,10 @@ def run(
     else:
         say("The run had finished. Only a few of its cases were run again.")
     say(f"\n{job.summary()}\nResults: {out}")
-    if not all(tally.done for tally in job.tallies):
+    is_interrupted = not all(tally.done for tally in job.tallies)
+    if is_interrupted or job.halt.is_set():
         say(f"To go on: {shlex.join(['attncheck', 'run', '--resume', '--out', str(out)])}")
+    if is_interrupted:
         raise Exit(INTERRUPTED)
     raise Exit(exit_code(job.report()))
 
@@ -114,6 +119,9 @@ def replay(
             metavar="[FILE]", help=f"Write a standalone reproducer. Default file: {DEFAULT_SCRIPT}."
         ),
     ] = None,
+    time: Annotated[
+        float | None, Option(help="Seconds for the trials, after the values. Default: no limit.")
+    ] = None,
     timeout: Timeout = None,
     in_process: InProcess = False,
     reference: ReferencePath = None,
@@ -121,26 +129,30 @@ def replay(
 ) -> None:
     """Run one case and explain the verdict."""
     printed: list[str] = []
-    with status("Checking the case"):
+    with status("Checking the case") as show:
         if not in_process:
             processes.warm_up()
+        from attncheck.cli.progress import replay_aloud
         from attncheck.running import replaying
         from attncheck.running.plan import read_reference_options
         from attncheck.suites.suite import read_seconds
 
         with about("timeout"):
             seconds = DEFAULT_TIMEOUT if timeout is None else read_seconds(timeout)
-        report = replaying.replay(
-            kernel,
-            " ".join(case),
-            device,
-            properties=properties or None,
-            after=after or [],
-            timeout=None if in_process else seconds,
-            script=script,
-            options=read_reference_options(reference, reference_device),
-            show_output=printed.append,
-        )
+        with replay_aloud(show) as listener:
+            report = replaying.replay(
+                kernel,
+                " ".join(case),
+                device,
+                properties=properties or None,
+                after=after or [],
+                time=time,
+                timeout=None if in_process else seconds,
+                script=script,
+                options=read_reference_options(reference, reference_device),
+                show_output=printed.append,
+                listener=listener,
+            )
     if output := "".join(printed).rstrip():
         say(output, error=True)
     say(report.text)

@@ -54,6 +54,7 @@ class Request:
     adiffs: str | Path | None = None
     reference: str | None = None
     reference_device: str | torch.device | None = None
+    fail_fast: bool = False
 
 
 class Plan:
@@ -135,7 +136,8 @@ class Plan:
 
     def runners(self, kernel: Kernel, sharers: int = 1, cache: Path | None = None) -> list[Runner]:
         """Return the kernel's runners. `sharers` counts the processes that divide the CPU."""
-        options, places = self.reference, [*self.devices] * self.workers
+        options = dataclasses.replace(self.reference, screens_from=0)
+        places = [*self.devices] * self.workers
         if cache:
             room = ROOM * self._is_followed_by_its_like(kernel)
             options = dataclasses.replace(options, cache=ExpectationCache(cache, room))

@@ -1,9 +1,10 @@
 """One case, with its verdict explained."""
 
-import time
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
+from time import monotonic
 
 import torch
 
@@ -23,8 +24,9 @@ from attncheck.running.known import KnownHere
 from attncheck.running.run import Report
 from attncheck.suites.search import variants
 from attncheck.suites.search.explaining import explained
+from attncheck.suites.suite import read_seconds
 from attncheck.suites.workers import devices, processes
-from attncheck.suites.workers.runners import InProcess, Runner, Worker
+from attncheck.suites.workers.runners import InProcess, Listener, Runner, Worker
 from attncheck.suites.workers.timeouts import TimeoutPolicy
 
 _DIAGNOSIS_SECONDS = 10
@@ -37,12 +39,16 @@ def replay(
     *,
     properties: str | Sequence[str] | None = None,
     after: Sequence[str] = (),
+    time: float | None = None,
     timeout: float | None = None,
     script: Path | None = None,
     options: ReferenceOptions = AUTO,
     show_output: Callable[[str], None] = lambda _: None,
+    listener: Listener | None = None,
 ) -> Report:
     """Check one case, in a worker if there is a timeout. The cases in `after` run first."""
+    with about("time"):
+        seconds = math.inf if time is None else read_seconds(time)
     earlier = [*map(parse_case, after)]
     case = case if isinstance(case, BaseCase) else parse_case(case)
     with about("property"):
@@ -62,13 +68,15 @@ def replay(
     with closing(runner):
         for each in earlier:
             runner.check(each)
-        result = runner.check(case, selection=TrialSelection(names=members(asked or ["all"])))
+        runner.listener, names = listener, members(asked or ["all"])
+        result = runner.check(case, selection=TrialSelection(names=names, seconds=seconds))
+        runner.listener = None
         if isinstance(runner, Worker) and result.kind not in FATAL:
             show_output(runner.output())
         if result.failed and not earlier:
             if alone := variants.alone(runner, result, runner.check):
                 result = variants.without_blame(result, alone)
-            result = explained(runner, result, time.monotonic() + _DIAGNOSIS_SECONDS)
+            result = explained(runner, result, monotonic() + _DIAGNOSIS_SECONDS)
     if result.status == "oom":
         raise InputError(result.message)
     # Entries are named, but one case gets its plain verdict, so that it can be bisected.

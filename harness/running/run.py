@@ -36,6 +36,7 @@ from attncheck.suites.search.scheduling import Search, side_by_side
 from attncheck.suites.search.tally import Tally
 from attncheck.suites.units import Unit
 
+_FAILED_FAST = "the run stopped at its first failure"
 _SHARD_TIMED_OUT = (
     "time ran out before this shard had run its cases; resume it, or give --time without --cases"
 )
@@ -64,7 +65,9 @@ class Report:
 class Part:
     """The run on one architecture, whose devices share the suite."""
 
-    def __init__(self, plan: Plan, *, remembers: bool) -> None:
+    def __init__(self, plan: Plan, halt: threading.Event, *, remembers: bool) -> None:
+        """`halt` is set at the first failure of a run that fails fast, on any architecture."""
+        self._halt = halt
         self.plan, self.device = plan, plan.devices[0]
         self.tallies = [plan.tally(kernel) for kernel in plan.kernels]
         self.folder: RunFolder | None = None
@@ -119,6 +122,8 @@ class Part:
                 tally.note = str(error)
             if self._is_stopped:
                 return
+            if self._halt.is_set():
+                return self._end_early(on_progress)
             if not (tally.counts.total() or tally.note) and self.plan.shard.count > 1:
                 tally.note = "there are too few cases for this shard to get one"
             if tally.timed_out and self.plan.must_complete and not tally.cut_short:
@@ -128,6 +133,14 @@ class Part:
             on_progress(self, tally)
         if self.folder:
             self.folder.finish({tally.kernel.name: tally.summary() for tally in self.tallies})
+
+    def _end_early(self, on_progress: Callable[["Part", Tally], None]) -> None:
+        """Leave the folder unfinished, so that it can be resumed and passes no gate."""
+        for tally in (each for each in self.tallies if not each.done):
+            tally.note, tally.cut_short, tally.done = _FAILED_FAST, True, True
+            on_progress(self, tally)
+        if self.folder:
+            self.folder.tidy()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -143,6 +156,8 @@ class Part:
         def on_result(unit: Unit, result: Result) -> None:
             if unit.number is None and result.status == "pass":
                 remembered.forget(unit.case)
+            if plan.request.fail_fast and (result.failed or (result.known and self.unaccepted())):
+                self._halt.set()
 
         retried = (Unit(None, case) for case in self._failed_before(tally, remembered))
         self._search = Search(
@@ -154,6 +169,7 @@ class Part:
             spent=progress.seconds,
             is_timed=plan.request.time is not None,
             on_result=on_result,
+            is_halted=self._halt.is_set,
         )
         try:
             if self._is_stopped:
@@ -189,7 +205,8 @@ class Run:
     """A whole run. Making one checks every argument, so bad input stops it before it writes."""
 
     def __init__(self, request: Request, *, remembers: bool = False) -> None:
-        self.parts = [Part(plan, remembers=remembers) for plan in plans(request)]
+        self.halt = threading.Event()
+        self.parts = [Part(plan, self.halt, remembers=remembers) for plan in plans(request)]
 
     @classmethod
     def resumed(cls, request: Request, path: Path | None) -> "Run":

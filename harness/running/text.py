@@ -91,7 +91,8 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
     if result.fits_tighter:
         lines.append(f"In this case {_tighter(kernel)}.")
     if result.reference:
-        lines.append(f"The reference was {result.reference}.")
+        bounds = ", so these sigmas are upper bounds" * (result.reference == "screened")
+        lines.append(f"The reference was {result.reference}{bounds}.")
     if result.fallback:
         lines.append(f"The reference {result.fallback}.")
     lines += [f"Known as {x.label} {x.name}: {x.reason} {x.source}".strip() for x in entries]
@@ -100,6 +101,12 @@ def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
     if result.measurements:
         lines += ["", errors_table(result.measurements)]
     return paragraph(headline, lines)
+
+
+def first_verdict(result: Result) -> str:
+    """Describe the values of a case whose trials are still to come."""
+    headline = f"The values pass for {result.kernel}. The trials follow; --time bounds them."
+    return paragraph(headline, [errors_table(result.measurements)])
 
 
 def _tighter(kernel: Kernel) -> str:

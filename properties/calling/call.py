@@ -133,8 +133,9 @@ class Call:
         with self._observer.around_pass():
             with self.around(), contained():
                 yield
-            if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-                torch.cuda.synchronize(self._device)  # so that a fault is raised for this call
+            waits = self._device.type == "cuda" and self._observer.waits
+            if waits and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.synchronize(self._device)
 
     def _means_no_backward(self, error: RuntimeError) -> bool:
         if self._kernel.gradients is not None or _MISSING_DTYPE in str(error):

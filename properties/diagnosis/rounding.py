@@ -6,6 +6,7 @@ by more than the declared arithmetic allows, or the kernel does not round there.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -78,7 +79,10 @@ def labelled(checked: CheckedCase, failure: Result, problem: Problem, got: Got) 
             failure, kind="imprecise", message=f"{failure.message}\n{_SINKS}"
         )
     got = copied(got)
-    again = dataclasses.replace(checked, observer=quiet, problem=problem, got=got)
+    again = dataclasses.replace(
+        checked, observer=quiet, judge=checked.judge.unscreened, problem=problem, got=got
+    )
+    again.deadline = math.inf  # a label must not depend on the time that is left
     calls = _FurtherCalls(again, failure)
     try:
         result = checked.judge.as_imprecise(failure, problem, got, calls)

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -32,12 +33,18 @@ class ExpectationCache:
             return None
         names = (name for name in RESULTS if name in stored)
         tensors = {name: Expected(stored[name], stored[f"{name} sigma"]) for name in names}
-        return Expectation(tensors, stored["empty rows"]).to(problem.q.device)
+        found = Expectation(tensors, stored["empty rows"], is_screen=bool(stored["is screen"]))
+        return found.to(problem.q.device)
 
     def store(self, problem: Problem, arithmetic: Arithmetic, expectation: Expectation) -> None:
         if not self.room or problem.keep is not None:  # each kernel drops other weights
             return
-        tensors = {"empty rows": expectation.empty_rows}
+        if expectation.is_fused or expectation.tensors["out"].rows is not None:
+            return  # such a screen is made as quickly as it would be read
+        tensors = {
+            "empty rows": expectation.empty_rows,
+            "is screen": torch.tensor(expectation.is_screen),
+        }
         for name, each in expectation.tensors.items():
             tensors |= {name: each.value, f"{name} sigma": each.sigma}
         file = self._file(problem, arithmetic)

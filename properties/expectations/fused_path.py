@@ -1,7 +1,9 @@
 """The fused path, under the watch of the plain one. The compiler may be what is under test."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import cache, partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +23,8 @@ from attncheck.reference.features import BY_FIELD
 from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem
 
+T = TypeVar("T")
+
 SPOT_ROWS = 32
 AGREEMENT = 1e-12  # of a tensor's largest element
 # Where terms cancel, or scores are huge, two sound sums in float64 differ by more than that.
@@ -39,15 +43,19 @@ DISTRUSTED: dict[torch.device, str] = {}
 
 def expectation(problem: Problem, arithmetic: Arithmetic, observer: Observer) -> Expectation | None:
     """Return the fused expectation, or None if it cannot be trusted. `DISTRUSTED` says why."""
-    device = problem.q.device
+    return guarded(lambda: _watched(problem, arithmetic), problem.q.device, observer)
+
+
+def guarded(work: Callable[[], T], device: torch.device, observer: Observer) -> T | None:
+    """Return what fused kernels compute, or None if they cannot be trusted or give up now."""
     if device in DISTRUSTED:
         return None
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # any later fault is not the kernel's
+    _wait(device, observer)  # any later fault is not the kernel's
     found = None
     observer.on_fused(True)
     try:
-        found = _watched(problem, arithmetic)
+        found = work()
+        _wait(device, observer)
     except Disagreement as error:
         distrust(device, error)
     except Exception as error:  # whatever a compiler raises
@@ -60,6 +68,11 @@ def expectation(problem: Problem, arithmetic: Arithmetic, observer: Observer) ->
         DISTRUSTED[device] = f"the fused path did not run: {headline(error)}"
     observer.on_fused(False)
     return found
+
+
+def _wait(device: torch.device, observer: Observer) -> None:
+    if device.type == "cuda" and observer.waits:
+        torch.cuda.synchronize(device)
 
 
 def distrust(device: torch.device, error: Disagreement) -> None:
@@ -80,7 +93,7 @@ def _probe(case: Case, arithmetic: Arithmetic, device: torch.device) -> None:
 
 def _watched(problem: Problem, arithmetic: Arithmetic) -> Expectation:
     case, device = problem.case, problem.q.device
-    _probe(_miniature(problem), arithmetic, device)
+    _probe(miniature(problem), arithmetic, device)
 
     head = Noise(case.seed, device).pick("checked head", case.heads_kv)
     rows = list(sampled_rows(case.replace(sample_rows=SPOT_ROWS)))
@@ -118,7 +131,7 @@ def _sample(problem: Problem, rows: list[int], arithmetic: Arithmetic) -> dict[s
     return {name: found[name].mapped(lambda tensor: tensor[:, :, rows]) for name in by_query}
 
 
-def _miniature(problem: Problem) -> Case:
+def miniature(problem: Problem) -> Case:
     """Return a small case that runs the same compiled code, and takes the same branches in it."""
     case = problem.case
     # What is compiled in is whether an operand is at most 64 wide, at most 128, or wider.

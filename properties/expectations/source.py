@@ -2,17 +2,23 @@
 
 import importlib.util
 import math
+import sys
 import time
 from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
 
-from attncheck.properties.expectations import fused_path, memory
+from attncheck.properties import inputs
+from attncheck.properties.expectations import fused_path, fused_screen, memory
 from attncheck.properties.expectations.cache import ExpectationCache
 from attncheck.properties.observer import UNOBSERVED, Observer
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.heads import by_heads
+from attncheck.reference.attention.values import computed_rows
+from attncheck.reference.budget.roundings import Roundings
+from attncheck.reference.budget.screen import is_screenable, screen
+from attncheck.reference.case import Case
 from attncheck.reference.errors import Disagreement
 from attncheck.reference.expected import Expectation, Expected, expect
 from attncheck.reference.features import features_in
@@ -23,6 +29,9 @@ PATHS = ("auto", "plain", "fused")
 LARGE = 2**28
 # With fewer queries or keys, the work is in the operands, and the plain path is the quicker.
 FEWEST_ROWS = 128
+# A single case is shown with the sigmas of the whole budget, unless that would take seconds.
+LONG_WAIT = 2**24
+FUSED_DEVICES = ("cuda",)  # on which the screen and the inputs may come from fused kernels
 CPU = torch.device("cpu")
 # The plain path mostly waits for memory, so a GPU that multiplies a little more slowly still wins.
 _SLOWER = 4
@@ -35,10 +44,12 @@ class ReferenceOptions:
     path: str = "auto"
     device: torch.device | None = None  # None: the kernel's
     cache: ExpectationCache | None = None
+    screens_from: float = LONG_WAIT  # scores. Under auto, such a case meets the screen first
     obstacle: str | None = None  # to the fused path, which an earlier process met
 
 
 AUTO, PLAIN = ReferenceOptions(), ReferenceOptions("plain")
+SEARCHING = ReferenceOptions(screens_from=0)
 
 
 @dataclass
@@ -54,12 +65,66 @@ class ExpectationSource:
         return found.to(problem.q.device)
 
     def quickest(self, problem: Problem, arithmetic: Arithmetic) -> Expectation:
+        """Return the cheapest expectation that may pass a result. It knows the surer ones."""
+        if not self._screens(problem, arithmetic):
+            return self._whole(problem, arithmetic)
+        found = self._fused_screen(problem, arithmetic)
+        if found is None and self._wants_fused(problem):  # it is quicker than the plain screen
+            return self._whole(problem, arithmetic)
+        found = found or screen_by_heads(self._moved(problem), arithmetic)
+        found = found.to(problem.q.device)
+        found.recompute = partial(self._whole, problem, arithmetic)
+        found.way, found.is_screen = "screened", True
+        return found
+
+    def built(self, case: Case, device: torch.device) -> Problem:
+        """Return the case's inputs, from fused kernels if those are in use or will be."""
+        is_due = fused_screen.SCREENED[device] > fused_screen.FIRST_SMALL or _is_large(case)
+        if is_due and self.options.path != "plain" and self._may_fuse(device):
+
+            def build() -> Problem:
+                return inputs.build(case, device, fused_screen.noise_type(device))
+
+            if problem := fused_path.guarded(build, device, self.observer):
+                return problem
+        return inputs.build(case, device)
+
+    def _may_fuse(self, device: torch.device) -> bool:
+        if device.type not in FUSED_DEVICES or self.options.obstacle or _obstacle(device):
+            return False
+        return device == CPU or not sys.modules["triton"].knobs.runtime.interpret
+
+    def _fused_screen(self, problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
         case, device = problem.case, self._device(problem)
-        pays = case.scores >= LARGE and min(case.max_q, case.max_k) >= FEWEST_ROWS
-        path = self.options.path
-        wanted = path == "fused" or (path == "auto" and device.type == "cuda" and pays)
-        if not wanted or case.is_sampled or problem.dlse is not None:
+        if not (device == problem.q.device and self._may_fuse(device)):
+            return None
+        if not fused_screen.computes(problem, Roundings(arithmetic, case)):
+            return None
+        if not (_is_large(case) or fused_screen.is_due(case, device)):
+            return None
+        compute = fused_screen.large if _is_large(case) else fused_screen.small
+        found = fused_path.guarded(partial(compute, problem, arithmetic), device, self.observer)
+        if found is None:
+            self.fallback = f"took the plain path, since {fused_path.DISTRUSTED[device]}"
+            return None
+        found.is_fused = True
+        return found
+
+    def _wants_fused(self, problem: Problem) -> bool:
+        case, path = problem.case, self.options.path
+        pays = self._device(problem).type == "cuda" and _is_large(case)
+        is_wanted = path == "fused" or (path == "auto" and pays)
+        return is_wanted and not case.is_sampled and problem.dlse is None
+
+    def _screens(self, problem: Problem, arithmetic: Arithmetic) -> bool:
+        is_wanted = self.options.path == "auto" and problem.case.scores >= self.options.screens_from
+        roundings = Roundings(arithmetic, problem.case)
+        return is_wanted and problem.dlse is None and is_screenable(roundings)
+
+    def _whole(self, problem: Problem, arithmetic: Arithmetic) -> Expectation:
+        if not self._wants_fused(problem):
             return self.plain(problem, arithmetic)
+        device = self._device(problem)
         lacking = (f"the fused path lacks {x.field}" for x in features_in(problem) if not x.fused)
         found, obstacle = None, self.options.obstacle or next(lacking, None) or _obstacle(device)
         if not obstacle:
@@ -69,13 +134,15 @@ class ExpectationSource:
             self.fallback = f"took the plain path, since {why}"
             return self.plain(problem, arithmetic)
         found = found.to(problem.q.device)
-        found.recompute_plain = partial(self._confirmed, problem, arithmetic, found.tensors)
+        found.recompute = partial(self._confirmed, problem, arithmetic, found.tensors)
+        found.way = "fused"
         return found
 
     def cached(self, problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
         """Return any stored expectation. Its writer ran a kernel, which may have damaged it."""
         if self.options.cache and (found := self.options.cache.load(problem, arithmetic)):
-            found.recompute_plain = partial(self.plain, problem, arithmetic)
+            surer = self._whole if found.is_screen else self.plain
+            found.recompute, found.way = partial(surer, problem, arithmetic), "shared"
             return found
         return None
 
@@ -104,8 +171,17 @@ class ExpectationSource:
         return problem if device == problem.q.device else problem.mapped(lambda x: x.to(device))
 
 
+def _is_large(case: Case) -> bool:
+    return case.scores >= LARGE and min(case.max_q, case.max_k) >= FEWEST_ROWS
+
+
+def screen_by_heads(problem: Problem, arithmetic: Arithmetic) -> Expectation:
+    rows = computed_rows(problem)
+    return by_heads(partial(screen, arithmetic=arithmetic, rows=rows), problem)
+
+
 def _obstacle(device: torch.device) -> str | None:
-    if not importlib.util.find_spec("triton"):
+    if "triton" not in sys.modules and not importlib.util.find_spec("triton"):
         return "Triton is not installed"
     import triton
 

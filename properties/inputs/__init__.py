@@ -12,9 +12,9 @@ from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem, in_use, per_token
 
 
-def build(case: Case, device: torch.device) -> Problem:
+def build(case: Case, device: torch.device, noise_type: type[Noise] = Noise) -> Problem:
     """Return every input but the dropout mask, which is the kernel's to choose."""
-    noise = Noise(case.seed, device)
+    noise = noise_type(case.seed, device)
     stored: dict[str, Tensor] = {}
     descales: dict[str, Tensor] = {}
     for name, values in zip("qkv", recipes.operands(case, noise), strict=True):
@@ -35,7 +35,8 @@ def build(case: Case, device: torch.device) -> Problem:
     dout = None
     if case.has_gradients:
         values = noise.normal("dout", (case.batch, case.heads_q, case.max_q, case.value_dim))
-        values = _broadcast(values, case.layout_do) * in_use(case.lengths_q, device)
+        values = _broadcast(values, case.layout_do)
+        values = values * in_use(case.lengths_q, device) if case.ragged_q else values
         dout = FORMATS[case.dtype].rounded(values)
         if case.is_sampled:
             is_checked = torch.zeros((case.max_q, 1), dtype=torch.bool, device=device)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import time
 from collections.abc import Iterator
 
 import torch
@@ -80,6 +81,9 @@ def fitted(
 def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> Result:
     """Return the comparison's result with the trials that passed, or the first that failed."""
     done, left = list(compared.trials), math.inf if selection.most is None else selection.most
+    if compared.status == "pass" and selection.names:
+        checked.observer.on_compared(compared)
+        checked.deadline = time.monotonic() + selection.seconds
     if compared.failed and compared.measurements and selection.has("freed"):
         trials: Iterator[tuple[str, Trial, bool]] = iter([("freed", poison.BLAME_FREED, True)])
     else:
@@ -98,6 +102,7 @@ def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> R
                 failure = dataclasses.replace(failure, case=checked.case, variant=checked.variant)
                 return dataclasses.replace(failure, trials=tuple(done), trial=name)
     finally:
+        checked.deadline = math.inf
         checked.begin(None)
     return compared if compared.failed else dataclasses.replace(compared, trials=tuple(done))
 
@@ -118,6 +123,7 @@ def _in_order(checked: CheckedCase, selection: TrialSelection) -> Iterator[tuple
 
 
 def _make(checked: CheckedCase, name: str, trial: Trial) -> Result | None:
+    checked.require_time()
     checked.begin(name)
     try:
         return trial.make(checked)

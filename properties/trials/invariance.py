@@ -182,39 +182,53 @@ def _merge(checked: CheckedCase) -> Result | None:
     halves = _halves(checked)
     results = [copied(checked.call(half).run(backward=False)) for half in halves]
     require(all("lse" in each for each in results))
-    owns = [checked.judge.expect(dataclasses.replace(half, dout=None)) for half in halves]
-    failure = _merged(checked, halves, results, owns)
-    if failure and sum(each.confirm() for each in (checked.expectation, *owns)):
-        return _merged(checked, halves, results, owns)
-    return failure
+    judge = checked.judge
+    if checked.case.is_sampled:  # a screen would lack rows, and the halves have other samples
+        judge = judge.unscreened
+        checked.expectation.confirm()
+    owns = [judge.expect(dataclasses.replace(half, dout=None)) for half in halves]
+    each_half, blamed = [*zip(halves, results, owns, strict=True)], None
+    lses = [
+        got["lse"].masked_fill(_is_empty(half, own), -torch.inf) for half, got, own in each_half
+    ]
+    shares = torch.stack(lses).softmax(0).masked_fill(checked.expectation.empty_rows, 0)
+    merged = {"out": (shares * torch.stack([got["out"] for got in results])).sum(0)}
+    expectation = _merged(checked.expectation, halves, owns)
+    if not (result := checked.judge.verdict(checked.problem, merged, expectation)).failed:
+        return None
+    for half, got, own in each_half:
+        blamed = half.case if checked.judge.verdict(half, got, own).failed else blamed
+    checked.variant = blamed
+    when = f"with the first {halves[0].case.max_k} keys and the rest in two calls, merged by LSE"
+    return dataclasses.replace(result, message=f"{result.message}\nThat was {when}.")
 
 
-def _merged(
-    checked: CheckedCase, halves: Sequence[Problem], results: list[Got], owns: list[Expectation]
-) -> Result | None:
-    whole = checked.expectation
+def _is_empty(half: Problem, own: Expectation) -> Tensor:
+    """Mark the rows whose LSE may be anything."""
+    return own.empty_rows & (half.sink_logits is None)
+
+
+def _merged(whole: Expectation, halves: Sequence[Problem], owns: list[Expectation]) -> Expectation:
+    """Return what is expected of the merged output."""
     out, lse = (whole.tensors[name].value for name in ("out", "lse"))
-    lses, outs, sigma, blamed = [], [], whole.tensors["out"].sigma, None
-    for half, got, own in zip(halves, results, owns, strict=True):
-        own_out, own_lse = own.tensors["out"], own.tensors["lse"]
-        is_empty = own.empty_rows & (half.sink_logits is None)  # its LSE may be anything
-        lses.append(got["lse"].masked_fill(is_empty, -torch.inf))
-        outs.append(got["out"].double())
+    sigma, parts = whole.tensors["out"].sigma, (whole, *owns)
+    for half, own in zip(halves, owns, strict=True):
+        own_out, own_lse, is_empty = own.tensors["out"], own.tensors["lse"], _is_empty(half, own)
         # An error in a half's LSE moves its share. Past 0.1 that is no longer of first order.
         moved = own_lse.sigma.masked_fill(is_empty, 0)
         share = (own_lse.value - lse).exp().nan_to_num(0).masked_fill(is_empty, 0)
         sigma = sigma + share * (own_out.sigma + 2 * moved * (own_out.value - out).abs())
-        sigma = sigma.masked_fill(moved > 0.1, torch.inf).nan_to_num(torch.inf, torch.inf)
-        if checked.judge.verdict(half, got, own).failed:
-            blamed = half.case
-    shares = torch.stack(lses).softmax(0).masked_fill(whole.empty_rows, 0)
-    merged = {"out": (shares * torch.stack(outs)).sum(0)}
-    checked.variant = blamed
-    expectation = Expectation({"out": Expected(out, sigma)}, whole.empty_rows)
-    if not (result := checked.judge.verdict(checked.problem, merged, expectation)).failed:
-        return None
-    when = f"with the first {halves[0].case.max_k} keys and the rest in two calls, merged by LSE"
-    return dataclasses.replace(result, message=f"{result.message}\nThat was {when}.")
+        sigma = sigma.masked_fill(moved > 0.1, torch.inf)
+        sigma = sigma.nan_to_num(0 if own.is_screen else torch.inf, torch.inf)
+
+    def recompute() -> Expectation:
+        for each in parts:
+            each.refine()
+        return _merged(whole, halves, owns)
+
+    surer = recompute if any(each.recompute for each in parts) else None
+    is_screen = any(each.is_screen for each in parts)
+    return Expectation({"out": Expected(out, sigma)}, whole.empty_rows, surer, is_screen=is_screen)
 
 
 def _storing(field: str, options: Callable[[Case], list[Any]], weight: float) -> Trial:

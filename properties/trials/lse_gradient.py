@@ -4,7 +4,6 @@ import dataclasses
 
 import torch
 
-from attncheck.properties import inputs
 from attncheck.properties.calling.raised import is_from_a_call
 from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial, require
 from attncheck.properties.expectations.memory import is_out_of_memory
@@ -100,7 +99,7 @@ def _unless_consistent(checked: CheckedCase, *, takes: bool) -> Result | None:
         case = kernel.changed(case, changes) or case
     for name in removals(case):
         case = kernel.changed(case, removals(case).get(name, {})) or case
-    small = inputs.build(case, checked.device)
+    small = checked.built(case)
     if case == checked.case or Visibility(small).has_empty_rows():
         return None
     small = dropout.with_keep(kernel, small, checked.observer)

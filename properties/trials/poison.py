@@ -31,6 +31,24 @@ class Snapshot:
         self._tensors = {name: each.detach() for name, each in call.tensors().items()}
         self._before = {name: bytes_of(each).clone() for name, each in self._tensors.items()}
 
+    def changes_later(self, *, at_once: bool) -> Callable[[], str | None]:
+        """Compare now, and return what gives `changes`. Unless `at_once`, only that waits."""
+        now = [bytes_of(each) for each in self._tensors.values()]
+        if at_once or [*map(len, now)] != [*map(len, self._before.values())]:
+            found = self.changes()
+            return lambda: found
+        differs = (torch.cat(now) != torch.cat([*self._before.values()])).any()
+        differs, copied = (
+            differs.to("cpu", non_blocking=True),
+            torch.cuda.current_stream().record_event(),
+        )
+
+        def finish() -> str | None:
+            copied.synchronize()
+            return self.changes() if differs else None
+
+        return finish
+
     def changes(self, *, inputs: bool = True) -> str | None:
         """Say what has been written beside the tensors, or with `inputs` in them too."""
         pairs = {name: (bytes_of(x), self._before[name]) for name, x in self._tensors.items()}

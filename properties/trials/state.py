@@ -6,7 +6,6 @@ from functools import cache, partial
 
 import torch
 
-from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import bytes_of
 from attncheck.properties.calling.raised import headline
@@ -80,7 +79,7 @@ def _difference(first: Case, second: Case) -> str:
 
 def _sibling(options: Callable[[Case], list[Changes]], checked: CheckedCase) -> Result | None:
     """Make another call between the two passes of this one, as another layer would."""
-    problem = inputs.build(checked.varied(*options(checked.case)), checked.device)
+    problem = checked.built(checked.varied(*options(checked.case)))
     first, second = checked.call(), checked.call(problem)
     first.forward()
     got = copied(second.run())
@@ -98,7 +97,7 @@ def _renewed(checked: CheckedCase) -> tuple[Call, Call]:
     case = checked.case
     reseeded = {"seed": case.seed ^ 1}
     other = checked.varied(reseeded | _lengths(case)[0], reseeded)
-    problem = inputs.build(other, checked.device)
+    problem = checked.built(other)
     if problem.alibi_slopes is not None:  # they do not follow the seed
         problem = dataclasses.replace(problem, alibi_slopes=problem.alibi_slopes * 2)
     first, second = checked.call(), checked.call(problem)

@@ -1,5 +1,6 @@
 """What a kernel's declarations make of the rows that see no key."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -13,10 +14,10 @@ Change = Callable[[Expectation], dict[str, Expected]]
 
 
 def changed(expectation: Expectation, change: Change) -> Expectation:
-    """Return the expectation with those tensors replaced, also when it becomes the plain one."""
-    plain = expectation.recompute_plain
-    recompute = (lambda: changed(plain(), change)) if plain else None
-    return Expectation(expectation.tensors | change(expectation), expectation.empty_rows, recompute)
+    """Return the expectation with those tensors replaced, also when it becomes a surer one."""
+    surer, tensors = expectation.recompute, expectation.tensors | change(expectation)
+    recompute = (lambda: changed(surer(), change)) if surer else None
+    return dataclasses.replace(expectation, tensors=tensors, recompute=recompute)
 
 
 def with_lse(declared: float, expectation: Expectation) -> dict[str, Expected]:
@@ -35,12 +36,12 @@ def undefined(case: Case, expectation: Expectation) -> dict[str, Expected]:
         heads = heads.any(0, keepdim=True)
     for name, each in expectation.tensors.items():
         if RESULTS[name].side == "q":
-            spoiled = empty
+            spoiled = each.chosen(empty)
         elif RESULTS[name].side == "k":
             spoiled = heads.unflatten(1, (case.heads_kv, -1)).any(2)
         elif name == "dsink":
             spoiled = heads.any(0).flatten()
         else:
             spoiled = empty.sum_to_size(*each.sigma.shape[:3], 1) > 0
-        found[name] = Expected(each.value, each.sigma.masked_fill(spoiled, torch.inf))
+        found[name] = dataclasses.replace(each, sigma=each.sigma.masked_fill(spoiled, torch.inf))
     return found

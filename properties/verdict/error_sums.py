@@ -24,7 +24,7 @@ class ErrorSums(NamedTuple):
     error_norm: float
     largest_error: float
     largest_value: float
-    beyond_zero: float  # elements for which 0 would not pass
+    clearance: float  # the largest expected value, in sigmas: how badly zeros would fail
     live: float  # elements that are not exactly 0 by construction
     live_rows: float
     # The worst element: its place in the flattened tensor, and what it holds.
@@ -105,7 +105,7 @@ def _sums(got: Tensor, expected: Expected, *, with_care: bool = False) -> Tensor
         torch.linalg.vector_norm(error),
         largest_error,
         size.amax(),
-        (size > WORST_LIMIT * sigma).sum(dtype=torch.float64),
+        size.div_(sigma).nan_to_num_(0, math.inf).amax(),
         live.sum(dtype=torch.float64),
         live.view(torch.uint8).amax(-1).sum(dtype=torch.float64),
         place.double(),
@@ -124,7 +124,7 @@ def _joined(a: ErrorSums, b: ErrorSums) -> ErrorSums:
         error_norm=math.hypot(a.error_norm, b.error_norm),
         largest_error=max(a.largest_error, b.largest_error),
         largest_value=max(a.largest_value, b.largest_value),
-        beyond_zero=a.beyond_zero + b.beyond_zero,
+        clearance=max(a.clearance, b.clearance),
         live=a.live + b.live,
         live_rows=a.live_rows + b.live_rows,
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attncheck.properties.expectations.source import ExpectationSource
 from attncheck.properties.verdict import empty_rows, precision
-from attncheck.properties.verdict.measure import heat_map, measure_all
+from attncheck.properties.verdict.measure import heat_map, measure_all, screened
 from attncheck.properties.verdict.measurement import Measurement
 from attncheck.properties.verdict.result import Result, explain, worst_of
 from attncheck.reference.arithmetic import Arithmetic
@@ -40,6 +40,12 @@ class Judge:
 
     def expect(self, problem: Problem) -> Expectation:
         return self.declared(self.source.quickest(problem, self.arithmetic), problem)
+
+    @property
+    def unscreened(self) -> "Judge":
+        """The same judge, whose expectations have the whole budget's sigmas."""
+        options = dataclasses.replace(self.source.options, screens_from=math.inf)
+        return dataclasses.replace(self, source=dataclasses.replace(self.source, options=options))
 
     def declared(self, expectation: Expectation, problem: Problem) -> Expectation:
         """Return the expectation with what the kernel declares of empty rows."""
@@ -125,8 +131,12 @@ def differing(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:
 
 
 def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measurement]:
-    """Measure each result. If any fails, the expectation becomes the plain one first."""
-    found = measure_all({x: (got[x], y) for x, y in expectation.tensors.items() if x in got}, case)
-    if all(each.passed for each in found.values()) or not expectation.confirm():
-        return found
-    return measured(got, expectation, case)
+    """Measure each result. While that leaves doubt, the expectation becomes a surer one first."""
+    while True:
+        pairs = {x: (y.chosen(got[x]), y) for x, y in expectation.tensors.items() if x in got}
+        measure = partial(screened, is_fused=expectation.is_fused)
+        found = measure(pairs, case) if expectation.is_screen else measure_all(pairs, case)
+        if found is None:
+            expectation.refine()
+        elif all(each.passed for each in found.values()) or not expectation.refine():
+            return found

@@ -12,12 +12,32 @@ from attncheck.reference.expected import Expected
 from attncheck.reference.family import FAMILIES
 from attncheck.reference.tensors import TensorSpec
 
+_CLEARLY_INFORMATIVE = 4 * WORST_LIMIT  # zeros fail even if the whole sigma is 4 times the screen's
+
 
 def measure_all(
     results: dict[str, tuple[Tensor, Expected]], case: BaseCase
 ) -> dict[str, Measurement]:
     sums = zip(results, error_sums(list(results.values())), strict=True)
     return {name: _measurement(name, x, results[name][1].value.shape, case) for name, x in sums}
+
+
+def screened(
+    results: dict[str, tuple[Tensor, Expected]], case: BaseCase, *, is_fused: bool
+) -> dict[str, Measurement] | None:
+    """Measure against lower bounds of the sigmas. Return None unless that settles every result."""
+    found, add_up = {}, error_sums
+    if is_fused:
+        from attncheck.properties.verdict import fused_sums  # it needs Triton
+
+        add_up = fused_sums.error_sums
+    for name, sums in zip(results, add_up(list(results.values())), strict=True):
+        found[name] = each = _measurement(name, sums, results[name][1].value.shape, case)
+        # Larger sigmas lower every error, but may raise their signed mean, up to their RMS.
+        is_within = each.load <= measurement.NEAR and each.rms <= each.mean_limit
+        if not is_within or WORST_LIMIT < sums.clearance < _CLEARLY_INFORMATIVE:
+            return None
+    return found
 
 
 def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: BaseCase) -> Measurement:
@@ -36,7 +56,7 @@ def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: BaseCase) 
         max_abs_error=sums.largest_error,
         rms_abs_error=sums.error_norm / count**0.5,
         max_abs_value=sums.largest_value,
-        informative=sums.beyond_zero > 0,
+        informative=sums.clearance > WORST_LIMIT,
         index=tuple(map(int, np.unravel_index(int(sums.place), shape))),
         got=sums.got,
         expected=sums.expected,

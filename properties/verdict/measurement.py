@@ -10,6 +10,9 @@ WORST_LIMIT = 5.0
 # be as large as the worst, so both limits start at WORST_LIMIT and fall as 1/sqrt(count).
 RMS_LIMIT = 1.0
 MEAN_LIMIT = 0.5
+# The share of a limit from which a result gets the whole budget, and draws probes. A sound kernel
+# seldom uses more.
+NEAR = 0.6
 
 # A heat map's digit counts how many of these an error exceeds, in sigmas. 9 is NaN or infinite.
 HEAT_LEVELS = (0.5, 1.0, 2.0, WORST_LIMIT, 10.0, 30.0, 100.0, 1000.0)

@@ -17,6 +17,7 @@ EVERY = slice(None)
 BLOCK_SCORES = {"cpu": 2**17, "cuda": 2**23}
 # With fewer rows, each block's pass over K and V costs more than its scores do.
 MIN_BLOCK_ROWS = 16
+SCREEN_ROWS = 64  # likewise for the screen, which holds a quarter as many matrices
 SMALLEST_TILE = 16  # of a kernel, in keys or queries. A block's keys are whole tiles
 
 
@@ -47,6 +48,7 @@ def blocks(
     *,
     skips_keys: bool = True,
     block_rows: int | None = None,
+    least_rows: int = MIN_BLOCK_ROWS,
 ) -> Iterator[Block]:
     """Yield blocks that cover those rows once. A key that one leaves out is hidden from it."""
     band = Band.of(case)
@@ -59,7 +61,7 @@ def blocks(
             # The most for which rows * (width + rows) fits.
             in_a_band = (math.isqrt(width**2 + 4 * scores) - width) // 2
             block_rows = max(block_rows, min(in_a_band, max(width, 128)))
-        block_rows = max(block_rows, MIN_BLOCK_ROWS)
+        block_rows = max(block_rows, least_rows)
     for start in range(0, len(rows), block_rows):
         some = rows[start : start + block_rows]
         first, last = some[0], some[-1]
@@ -118,7 +120,10 @@ class Sums(dict[str, Tensor]):
             return
         if name not in self:
             self[name] = term.new_zeros((*term.shape[:2], self._keys, term.shape[3]))
-        self[name][:, :, keys] += term
+        if isinstance(keys, slice):
+            self[name][:, :, keys].add_(term)
+        else:
+            self[name][:, :, keys] += term
 
     def add_like(self, name: str, term: Tensor, bias: Tensor, block: Block) -> None:
         """Add a block's matrix to a total that is shaped like `bias`."""

@@ -16,4 +16,6 @@ def over_queries(weights: Tensor, rowed: Tensor, heads_kv: int) -> Tensor:
 
 
 def fold_heads(per_head: Tensor, group: int) -> Tensor:
+    if group == 1:
+        return per_head
     return per_head.reshape(per_head.shape[0], -1, group, *per_head.shape[2:]).sum(2)

@@ -13,12 +13,12 @@ from attncheck.reference.problem import Problem
 PART_ELEMENTS = 2**22
 
 
-def heads_at_once(case: Case) -> int:
+def heads_at_once(case: Case, elements: int | None = None) -> int:
     """Return how many KV heads to compute at a time."""
     if case.bias != "none" and case.has_gradients and "h" not in case.bias_dims:
         return case.heads_kv  # they all add to one gradient
     rows = case.batch * case.group * max(case.max_q, case.max_k)
-    fitting = max(1, PART_ELEMENTS // (rows * max(case.head_dim, case.value_dim)))
+    fitting = max(1, (elements or PART_ELEMENTS) // (rows * max(case.head_dim, case.value_dim)))
     parts = -(-case.heads_kv // fitting)
     return -(-case.heads_kv // parts)
 
@@ -37,23 +37,25 @@ def part(problem: Problem, first: int, stop: int) -> Problem:
     return dataclasses.replace(cut, case=smaller)
 
 
-def by_heads(compute: Callable[[Problem], Expectation], problem: Problem) -> Expectation:
+def by_heads(
+    compute: Callable[[Problem], Expectation], problem: Problem, elements: int | None = None
+) -> Expectation:
     heads = problem.case.heads_kv
-    if (step := heads_at_once(problem.case)) == heads:
+    if (step := heads_at_once(problem.case, elements)) == heads:
         return compute(problem)
     wholes: list[Tensor] = []
     for first in range(0, heads, step):
         stop = min(first + step, heads)
         found = compute(part(problem, first, stop))
-        names = list(found.tensors)
+        rows = {name: each.rows for name, each in found.tensors.items()}
         parts = [x for each in found.tensors.values() for x in (each.value, each.sigma)]
         parts.append(found.empty_rows)
         wholes = wholes or [_like(x, stop, heads) for x in parts]
         for whole in wholes:
             share(whole, first, stop, heads).copy_(parts.pop(0))
         del found
-    pairs = map(Expected, wholes[0::2], wholes[1::2])
-    return Expectation(dict(zip(names, pairs, strict=True)), wholes[-1])
+    pairs = map(Expected, wholes[0::2], wholes[1::2], rows.values())
+    return Expectation(dict(zip(rows, pairs, strict=True)), wholes[-1])
 
 
 def _like(tensor: Tensor, has: int, heads: int) -> Tensor:

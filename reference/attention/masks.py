@@ -1,5 +1,7 @@
 """Which keys a query sees. This is the one specification of masking."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -18,10 +20,13 @@ class Visibility:
         self.queries_in_use = in_use(case.lengths_q, device)
         self.keys_in_use = in_use(case.lengths_k, device)
         self._keys = torch.arange(case.max_k, device=device)
-        diagonal = torch.arange(case.max_q, device=device)[None, None, :, None]
-        if any(self._band.shifts):  # copying them to a GPU would wait for it
-            diagonal = diagonal + self.keys_in_use.sum(2, True) - self.queries_in_use.sum(2, True)
+        first = self._band.shifts[0] * (len({*self._band.shifts}) == 1)
+        diagonal = torch.arange(first, first + case.max_q, device=device).view(1, 1, -1, 1)
+        if len({*self._band.shifts}) > 1:
+            shifts = torch.tensor(self._band.shifts).view(-1, 1, 1, 1)
+            diagonal = diagonal + shifts.to(device, non_blocking=True)
         self._diagonal = diagonal
+        self._is_ragged = case.ragged_q or isinstance(case.seq_k, tuple)
 
     def offsets(self, rows: Positions, keys: Positions = EVERY) -> Tensor:
         """Return how far each key lies to the right of each row's diagonal."""
@@ -29,22 +34,32 @@ class Visibility:
 
     def visible(self, rows: Positions, keys: Positions = EVERY) -> Tensor:
         """Mark the keys that each row sees, broadcastable to (batch, heads_q, rows, keys)."""
-        band, offsets = self._band, self.offsets(rows, keys)
-        visible = self.queries_in_use[:, :, rows] & self.keys_in_use[:, :, keys].mT
+        band, key, diagonal = self._band, self._keys[keys], self._diagonal[:, :, rows]
+        shown = [each.visible(self._problem, Block(rows, keys)) for each in self.features]
+        if self._is_ragged:
+            shown += [self.queries_in_use[:, :, rows], self.keys_in_use[:, :, keys].mT]
         if band.right is not None:
-            visible = visible & (offsets <= band.right)
+            shown.append(key <= diagonal + band.right)
         if band.left is not None:
-            visible = visible & ((offsets >= -band.left) | (self._keys[keys] < band.sinks))
-        for feature in self.features:
-            if (shown := feature.visible(self._problem, Block(rows, keys))) is not None:
-                visible = visible & shown
-        return visible
+            near = key >= diagonal - band.left
+            shown.append(near | (key < band.sinks) if band.sinks else near)
+        rules = [each for each in shown if each is not None] or [self.keys_in_use[:1, :, :1]]
+        return reduce(torch.logical_and, rules).expand(-1, -1, diagonal.shape[2], len(key))
 
     def keys_seen(self) -> Tensor:
         """Count the keys that each query sees, broadcastable to (batch, heads_q, queries, 1)."""
         case = self._problem.case
         parts = blocks(case, range(case.max_q), self._keys.device, block_rows=256)
-        return torch.cat([self.visible(*part).sum(3, keepdim=True) for part in parts], 2)
+        return torch.cat([counted(self.visible(*part), 3) for part in parts], 2)
 
     def has_empty_rows(self) -> bool:
         return bool((self.queries_in_use & (self.keys_seen() == 0)).any())
+
+
+def counted(visible: Tensor, axis: int) -> Tensor:
+    """Count what is visible along an axis, which is kept. A broadcast axis is counted once."""
+    once = visible[tuple(slice(None if stride else 1) for stride in visible.stride())]
+    counts = once.view(torch.uint8).sum(axis, keepdim=True, dtype=torch.int32).double()
+    if once.shape[axis] != visible.shape[axis]:
+        counts *= visible.shape[axis]
+    return counts.expand(*visible.shape[:axis], 1, *visible.shape[axis + 1 :])

@@ -7,6 +7,8 @@ its denominator, dropout. A row that sees nothing gives 0, and its LSE is the si
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ from attncheck.reference.attention.grouped import fold_heads, over_keys
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.attention.sampling import sampled_rows
 from attncheck.reference.features.feature import ScoreFunction, ScoreTerm
-from attncheck.reference.problem import Problem
+from attncheck.reference.problem import Problem, in_use
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Rows:
     steps: list[tuple[ScoreFunction, Tensor, Tensor]]  # with the scores before and after each
     added: list[tuple[ScoreTerm, Tensor]]  # each with what it adds, 0 where hidden
     top: Tensor  # the row's largest logit, 0 if it has none
-    log_weights: Tensor
+    shifted: Tensor  # the scores less that
+    log_total: Tensor  # the log of the softmax's denominator, after that shift
     weights: Tensor  # the softmax, before dropout
     dropout: Tensor | float  # keep / (1 - p)
     sink_weight: Tensor
@@ -43,6 +46,15 @@ class Rows:
     @property
     def place(self) -> Block:
         return Block(self.rows, self.keys)
+
+    @cached_property
+    def log_weights(self) -> Tensor:
+        return self.shifted - self.log_total
+
+    @cached_property
+    def applied(self) -> Tensor:
+        """The weights after dropout."""
+        return times(self.weights, self.dropout)
 
 
 @dataclass(frozen=True)
@@ -58,10 +70,25 @@ class RowGradients:
     dproducts: Tensor  # the gradient of q.k
 
 
+def times(matrix: Tensor, factor: Tensor | float) -> Tensor:
+    """Return the product, which is the matrix itself for a factor of 1."""
+    return matrix if isinstance(factor, float) and factor == 1 else matrix * factor
+
+
+def computed_rows(problem: Problem) -> Sequence[int]:
+    """Return the queries that are computed, in rising order."""
+    case, rows = problem.case, sampled_rows(problem.case)
+    if not case.is_sampled or problem.dout is None:
+        return rows
+    # A row adds nothing to any gradient only if its dO is 0, and a trial may bring its own.
+    adding = problem.dout.any(3, keepdim=True) & in_use(case.lengths_q, problem.dout.device)
+    return sorted({*rows, *adding.flatten(0, 1).any(0).flatten().nonzero().flatten().tolist()})
+
+
 class Attention:
     """The float64 computation of one problem."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, rows: Sequence[int] | None = None) -> None:
         self.problem, self.case = problem, problem.case
         if self.case.has_dropout and problem.keep is None:
             raise ValueError("a case with dropout needs the keep mask")
@@ -71,23 +98,20 @@ class Attention:
         self.q, self.k, self.v = (problem.real(operand) for operand in "qkv")
         self.dout = None
         if problem.dout is not None:
-            self.dout = problem.dout.double() * self.visibility.queries_in_use
-        #: The queries that are computed.
-        self.rows: Sequence[int] = sampled_rows(self.case)
-        if self.case.is_sampled and self.dout is not None:
-            # A row adds nothing to any gradient only if its dO is 0, and a trial may bring its own.
-            adding = self.dout.any(3).flatten(0, 1).any(0).nonzero().flatten().tolist()
-            self.rows = sorted({*self.rows, *adding})
+            self.dout = problem.dout.double()
+            if self.case.ragged_q:
+                self.dout = self.dout * self.visibility.queries_in_use
+        self.rows = computed_rows(problem) if rows is None else rows
 
-    def blocks(self, block_rows: int | None = None, *, skips_keys: bool = True) -> Iterator[Rows]:
-        device = self.q.device
-        parts = blocks(self.case, self.rows, device, skips_keys=skips_keys, block_rows=block_rows)
+    def blocks(self, block_rows: int | None = None, **options: Any) -> Iterator[Rows]:
+        """Yield the forward pass of each block. The options are those of `blocks.blocks`."""
+        parts = blocks(self.case, self.rows, self.q.device, block_rows=block_rows, **options)
         return map(self._forward, parts)
 
     def _forward(self, block: Block) -> Rows:
         problem, case, (rows, keys) = self.problem, self.case, block
         q, k, v = self.q[:, :, rows], self.k[:, :, keys], self.v[:, :, keys]
-        raw = over_keys(q, k.mT) * case.softmax_scale
+        raw = over_keys(q, k.mT).mul_(case.softmax_scale)
         visible = self.visibility.visible(rows, keys).expand_as(raw)
         scores, steps = raw, []
         for function in self._functions:
@@ -97,15 +121,14 @@ class Attention:
         scores = torch.where(visible, sum(added, scores), -torch.inf)
 
         top = scores.amax(-1, keepdim=True)
-        sink = torch.full_like(top, -torch.inf)
         if problem.sink_logits is not None:
-            sink = problem.sink_logits.double()[:, None, None].expand_as(top)
-        top = torch.maximum(top, sink).nan_to_num(neginf=0)
-        shifted = scores - top
-        total = shifted.exp().sum(-1, keepdim=True) + (sink - top).exp()
-        log_total = total.clamp_min(1).log()  # the total is under 1 only when it is 0
-        log_weights = shifted - log_total
-        weights = log_weights.exp()
+            top = torch.maximum(top, sink := problem.sink_logits.double()[:, None, None])
+        shifted = scores.sub_(top.nan_to_num_(neginf=0))
+        weights = shifted.exp()
+        total = weights.sum(-1, keepdim=True)
+        sink_weight = torch.zeros_like(top) if problem.sink_logits is None else (sink - top).exp()
+        lse = top + total.add_(sink_weight).log()
+        weights.div_(total.clamp_min_(1))  # the total is under 1 only when it is 0
 
         dropout: Tensor | float = 1.0
         if case.has_dropout:
@@ -121,22 +144,23 @@ class Attention:
             steps=steps,
             added=list(zip(self._terms, added, strict=True)),
             top=top,
-            log_weights=log_weights,
+            shifted=shifted,
+            log_total=total.log(),
             weights=weights,
             dropout=dropout,
-            sink_weight=(sink - top - log_total).exp(),
-            lse=top + total.log(),
-            out=over_keys(weights * dropout, v),
+            sink_weight=sink_weight.div_(total),
+            lse=lse,
+            out=over_keys(times(weights, dropout), v),
         )
 
     def backward(self, block: Rows) -> RowGradients:
         assert self.dout is not None
         dout = self.dout[:, :, block.rows]
-        dweights = over_keys(dout, block.v.mT) * block.dropout
+        dweights = times(over_keys(dout, block.v.mT), block.dropout)
         delta = (dout * block.out).sum(-1, keepdim=True)
         if self.problem.dlse is not None:
             delta = delta - self.problem.dlse[:, :, block.rows].double()
-        dscores = block.weights * (dweights - delta)
+        dscores = (dweights - delta).mul_(block.weights)
         slopes = [function.slope(self.case, *scores) for function, *scores in block.steps]
         chain = math.prod(slopes, start=self.case.softmax_scale)
         return RowGradients(dout, dweights, delta, dscores, slopes, chain, dscores * chain)
@@ -160,7 +184,7 @@ class ResultSums:
         problem = self._attention.problem
         self._rows.put("dq", over_keys(gradients.dproducts, block.k), block.rows)
         self.per_head.add("dk", gradients.dproducts.mT @ block.q, block.keys)
-        self.per_head.add("dv", (block.weights * block.dropout).mT @ gradients.dout, block.keys)
+        self.per_head.add("dv", block.applied.mT @ gradients.dout, block.keys)
         if problem.bias is not None:
             self._sums.add_like("dbias", gradients.dscores, problem.bias, block.place)
         if problem.sink_logits is not None:

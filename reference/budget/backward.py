@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attncheck.reference.attention.blocks import ByRow, Positions, Sums
 from attncheck.reference.attention.grouped import fold_heads, over_keys, over_queries
+from attncheck.reference.attention.masks import counted
 from attncheck.reference.attention.values import RowGradients, Rows
 from attncheck.reference.budget import totals
 from attncheck.reference.budget.duplicates import DuplicateRows
@@ -33,13 +34,13 @@ class BackwardBudget:
         ds = DsErrors(roundings, block, exact, row, duplicates.keys[..., block.keys])
         self._add_dq_and_dk(block, exact, row, ds)
 
-        applied, drift = block.weights * block.dropout, (ds.p_error + ds.p_lost) * block.dropout
+        applied, drift = block.applied, (ds.p_error + ds.p_lost) * block.dropout
         noise, copies = drift.square(), duplicates.dout[:, :, block.rows]
         if isinstance(block.dropout, Tensor):
             noise += twice_rounded_weights(roundings, applied)
         dv = terms_of(roundings, self._over_queries, applied, exact.dout, (noise, drift), copies, 0)
         self._add_terms("dv", dv, block.keys)
-        self._sums.add("queries", block.visible.sum(2).double()[..., None], block.keys)
+        self._sums.add("queries", counted(block.visible, 2).mT.clone(), block.keys)
 
         if self._problem.bias is not None:
             self._add_dbias(block, exact, ds, self._problem.bias)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.attention.grouped import over_keys
+from attncheck.reference.attention.masks import counted
 from attncheck.reference.attention.values import Rows
 from attncheck.reference.budget import products, totals
 from attncheck.reference.budget.duplicates import DuplicateRows
@@ -32,7 +33,7 @@ def forward_errors(roundings: Roundings, block: Rows, duplicates: DuplicateRows)
     arithmetic, p, out = roundings.arithmetic, block.weights, block.out
     copies = duplicates.keys[..., block.keys]
     scores, slopes = score_errors(roundings, block, duplicates)
-    keys_seen = block.visible.sum(-1, keepdim=True).double()
+    keys_seen = counted(block.visible, 3)
 
     # To first order a score's error e moves its weight by p * e. Scores so large that e nears
     # 1 can lift a weight from nothing, so p is replaced by the most that it could become.
@@ -52,7 +53,7 @@ def forward_errors(roundings: Roundings, block: Rows, duplicates: DuplicateRows)
     variance += rescaled_rows(out, row_scale + lost_rows)
 
     # Weights may be normalised before they are rounded, and dropout may rescale them after.
-    applied, lost, prescale = p * block.dropout, p_lost * block.dropout, roundings.dequantised
+    applied, lost, prescale = block.applied, p_lost * block.dropout, roundings.dequantised
     errors = lost.square(), lost
     terms = products.terms_of(roundings, over_keys, applied, block.v, errors, copies, prescale)
     variance += products.sum_variance(roundings, terms, out, keys_seen, arithmetic.accumulator)

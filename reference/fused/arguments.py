@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 class Form(NamedTuple):
     """What is compiled in. A program owns a tile of queries or keys, and walks along the others."""
 
-    result: str  # out, dq, dk, dv or dbias
+    result: str  # out, dq, dk, dv or dbias; or dkv for dK and dV together
     by_keys: bool
     own: int
     other: int
@@ -112,3 +112,44 @@ class Errors(NamedTuple):
     log_lift: Any  # of a recomputed weight, by the errors that its whole row shares
     delta: Any
     agreement: Any
+
+
+class Narrow(NamedTuple):
+    """The operands in bf16, for the screen's sigmas: the square of each, and K itself."""
+
+    q_squared: Any
+    k_squared: Any
+    v_squared: Any
+    dout_squared: Any
+    k: Any
+
+
+class ScreenCosts(NamedTuple):
+    """The constants of `Roundings` that the screen's kernels need. Most are squared."""
+
+    weight_unit: Any
+    value_unit: Any  # of a result's own rounding
+    dropout_unit: Any  # what dropout adds for a weight in dV
+    result_floor: Any
+    weight_tiny: Any
+    ds_tiny: Any
+    exp_unit: Any  # it and the rest are not squared
+    merge_unit: Any
+    largest_top: Any
+
+
+class Results(NamedTuple):
+    """Where the screen's kernels store a result, laid out as a padded operand is."""
+
+    value: Any
+    sigma: Any
+
+
+class ByQuery(NamedTuple):
+    """What the screen's kernels store for each query, for those that follow."""
+
+    sink_logits: Any  # for each head, and only read
+    lse: Results
+    is_empty: Any
+    delta: Any
+    delta_variance: Any

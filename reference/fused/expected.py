@@ -30,7 +30,7 @@ def expect(problem: Problem, arithmetic: Arithmetic) -> Expectation:
         _balance("dk", attention.k, results["dq"] * attention.q, results, variances)
         _balance("dv", attention.v, results["out"] * attention.dout, results, variances)
     empty_rows = values.keys_seen == 0
-    return assembled(roundings, attention.visibility, values.results, variances, empty_rows)
+    return assembled(roundings, values.results, variances, empty_rows)
 
 
 def _balance(

@@ -1,4 +1,4 @@
-"""Laying out a problem for the fused kernels, and launching them."""
+"""Launching the kernels for the values and the whole budget."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attncheck.reference.attention.values import Attention
-from attncheck.reference.band import Band
-from attncheck.reference.features.masks.mask import indices_to_mask
 from attncheck.reference.fused.approximate import INTERPRETED
-from attncheck.reference.fused.arguments import Form, Job, Matrix, Scales, Sizes
-from attncheck.reference.fused.shapes import TILE, depth_for, form_of
+from attncheck.reference.fused.arguments import Form, Scales
+from attncheck.reference.fused.job import has_extras, job_of, tables
+from attncheck.reference.fused.shapes import TILE, depth_for, form_of, whole
 
 
 class Launcher:
@@ -25,46 +24,10 @@ class Launcher:
         problem, case = attention.problem, attention.case
         self._case, widest = case, max(case.head_dim, case.value_dim)
         self._depth = depth_for(widest, self._device)
-        self._width = _whole(widest, self._depth)
+        self._width = whole(widest, self._depth)
 
-        mask, mask_group = problem.mask, int(problem.mask is not None)
-        if problem.topk_indices is not None:
-            mask, mask_group = indices_to_mask(problem.topk_indices, case.max_k), case.group
-        band = Band.of(case)
-        left, right = band.bounds()
-        sizes = Sizes(
-            batch=case.batch,
-            heads=case.heads_q,
-            group=case.group,
-            padded_q=_whole(case.max_q, TILE),
-            padded_k=_whole(case.max_k, TILE),
-            steps=self._width // self._depth,
-            left=left,
-            right=right,
-            sinks=min(band.sinks, case.max_k),
-            bottom_right=any(band.shifts),
-            mask_group=mask_group,
-            has_bias=problem.bias is not None,
-            has_cap=case.softcap is not None,
-            has_dropout=case.has_dropout,
-        )
-        scales = Scales(case.softmax_scale, case.softcap or 1, 1 / case.keep_p)
-        slopes = problem.alibi_slopes
-        extras = sizes.mask_group, sizes.has_bias, sizes.has_cap, sizes.has_dropout
-        self._extras = slopes is not None or any(extras)
-        bias = None if problem.bias is None else problem.bias.float().contiguous()
-        self._scales = self.table(scales, torch.float64)
-        self._job = Job(
-            **self._operands(torch.float64),
-            lengths_q=self.table(case.lengths_q, torch.int32),
-            lengths_k=self.table(case.lengths_k, torch.int32),
-            slopes=attention.q.new_zeros(case.heads_q) if slopes is None else slopes.double(),
-            mask=self._matrix(mask, torch.uint8),
-            bias=self._matrix(bias, torch.float32),
-            keep=self._matrix(problem.keep, torch.uint8),
-            sizes=Sizes(*self.table(sizes, torch.int32)),
-            scales=Scales(*self._scales),
-        )
+        self._extras = has_extras(problem)
+        self._job = job_of(problem, self._operands(torch.float64), self._depth)[0]
         self._budget: dict[str, bool] = {}
 
     def for_budget(self, *, rounded_operands: bool) -> None:
@@ -74,16 +37,17 @@ class Launcher:
         if not is_fp32 and case.fp8 == "none":
             dtype = torch.float32 if INTERPRETED else self._attention.problem.q.dtype
             job = job._replace(**self._operands(dtype))
-        self._job = job._replace(slopes=job.slopes.float(), scales=Scales(*self._scales.float()))
+        scales = Scales(*torch.stack(job.scales).float())
+        self._job = job._replace(slopes=job.slopes.float(), scales=scales)
 
     def table(self, numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
-        return torch.tensor(numbers, dtype=dtype).to(self._device, non_blocking=True)
+        return tables(self._device, (numbers, dtype))[0]
 
     def per_row(self, numbers: Tensor, rows: int | None = None) -> Tensor:
         """Lay out (batch, heads, rows, 1) as the kernels read it. It may be broadcast by rows."""
         rows = rows or numbers.shape[2]
         numbers = numbers[..., 0].expand(-1, -1, rows).to(self._dtype)
-        return pad(numbers, (0, _whole(rows, TILE) - rows)).contiguous()
+        return pad(numbers, (0, whole(rows, TILE) - rows)).contiguous()
 
     def sweep(
         self, kernel: Any, result: str, *arguments: Any, sums: int = 1, totals: int = 0
@@ -94,7 +58,7 @@ class Launcher:
         rows, dim = case.max_k if form.by_keys else case.max_q, case.head_dim
         if result in ("out", "dv"):
             dim = case.value_dim
-        shape = (case.batch, case.heads_q, _whole(rows, TILE))
+        shape = (case.batch, case.heads_q, whole(rows, TILE))
         programs = shape[0] * shape[1] * shape[2] // form.own
         new = self._attention.q.new_empty
         per_row = tuple(new(shape, dtype=self._dtype) for _ in range(totals))
@@ -125,18 +89,16 @@ class Launcher:
             operands[name] = (pad(operand, spare) if any(spare) else operand).contiguous()
         return operands
 
-    def _matrix(self, matrix: Tensor | None, dtype: torch.dtype) -> Matrix:
-        if matrix is None:
-            matrix = self._attention.q.new_empty((1, 1, 1, 1), dtype=dtype)
-        if matrix.data_ptr() % 16:  # Triton would compile another variant for it
-            matrix = matrix.clone()
-        strides = [matrix.stride(axis) * (matrix.shape[axis] > 1) for axis in range(4)]
-        return Matrix(matrix.view(dtype), self.table(strides, torch.int64))
-
 
 def run(kernel: Any, programs: int, arguments: tuple[Any, ...], form: Form) -> None:
     with numpy.errstate(all="ignore"):  # the interpreter warns of what a GPU does silently
         kernel[(programs,)](*arguments, **options(form))
+
+
+def run_simple(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
+    """Launch a kernel that walks over no scores."""
+    with numpy.errstate(all="ignore"):
+        kernel[grid](*arguments)
 
 
 def options(form: Form) -> dict[str, Any]:
@@ -147,7 +109,3 @@ def options(form: Form) -> dict[str, Any]:
         # Fused, `product * scale - top` would not be 0 for the row's largest score.
         "enable_fp_fusion": form.budget,
     }
-
-
-def _whole(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -26,6 +26,15 @@ _HOPPER = {
     (64, True, "dk"): (64, 32, 64, 4, 1),
     (64, True, "dv"): (64, 32, 64, 4, 2),
 }
+# By depth and result: own, other, warps and stages.
+_HOPPER_SCREEN = {
+    (128, "out"): (32, 32, 4, 2),
+    (128, "dq"): (32, 64, 8, 1),
+    (128, "dkv"): (32, 32, 8, 1),
+    (64, "out"): (64, 32, 4, 2),
+    (64, "dq"): (64, 32, 4, 2),
+    (64, "dkv"): (32, 32, 4, 2),
+}
 
 
 def depth_for(widest: int, device: torch.device) -> int:
@@ -56,6 +65,21 @@ def form_of(result: str, width: int, depth: int, operand: torch.Tensor, **flags:
         own, other, columns, warps, stages = _HOPPER[depth, budget, result]
         return form._replace(own=own, other=other, columns=columns, warps=warps, stages=stages)
     return form
+
+
+def screen_form(result: str, width: int, depth: int, device: torch.device, *, extras: bool) -> Form:
+    """Return the tiles of the screen. Those that are wide and have extras serve every problem."""
+    is_general = extras or width > depth
+    form = Form(result, result == "dkv", 32, 32, depth, depth, width > depth, extras, 4, 1)
+    if not is_general and _architecture(device) == 90:
+        own, other, warps, stages = _HOPPER_SCREEN[depth, result]
+        return form._replace(own=own, other=other, warps=warps, stages=stages)
+    return form._replace(warps=8) if depth > 64 else form
+
+
+def whole(size: int, unit: int) -> int:
+    """Round a size up to whole units."""
+    return -(-size // unit) * unit
 
 
 def _architecture(device: torch.device) -> int:

@@ -180,11 +180,24 @@ def factors(
 def summed_operand(job: Job, work: Work, tile: Tile, form: Form) -> tl.tensor:
     """Return the rows of which the result is a weighted sum, in the program's columns."""
     if form.by_keys:
-        pointer, row = job.q if form.result == "dk" else job.dout, work.first_query
+        pointer = job.q if form.result == "dk" else job.dout
     else:
-        pointer, row = job.k if form.result == "dq" else job.v, work.first_key
-    row += tile.start
+        pointer = job.k if form.result == "dq" else job.v
+    return other_rows(pointer, work, tile, form)
+
+
+@triton.jit
+def other_rows(pointer: tl.tensor, work: Work, tile: Tile, form: Form) -> tl.tensor:
+    """Return the tile's rows of an operand, in the program's columns."""
+    row = (work.first_query if form.by_keys else work.first_key) + tile.start
     return tl.load(_block(pointer, work, row, work.column, form.other, form.columns, form))
+
+
+@triton.jit
+def own_step(pointer: tl.tensor, work: Work, step: tl.tensor, form: Form) -> tl.tensor:
+    """Return the program's own rows of a tensor for each query head, in one step's columns."""
+    row = work.first_own + work.start
+    return tl.load(_block(pointer, work, row, step * form.depth, form.own, form.depth, form))
 
 
 @triton.jit

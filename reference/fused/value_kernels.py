@@ -8,7 +8,7 @@ from attncheck.reference.fused.arguments import Form, Job, Softmax
 from attncheck.reference.fused.tiles import Tile, Work
 
 # The sums are rescaled only when a score has risen this far above the level that they are at.
-_HEADROOM = tl.constexpr(16.0)
+HEADROOM = tl.constexpr(16.0)
 
 
 @triton.jit
@@ -23,18 +23,18 @@ def forward(job: Job, sums: tl.tuple, totals: tl.tuple, form: Form) -> None:
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores = _scores(job, work, tile, form)[0]
+            scores = exact_scores(job, work, tile, form)[0]
             tops = tl.maximum(tops, scores)
-            if tl.max((tops > level + _HEADROOM).to(tl.int32)) != 0:
+            if tl.max((tops > level + HEADROOM).to(tl.int32)) != 0:
                 raised = tl.max(tops, 1, keep_dims=True)
-                rescale = tl.exp(level - _finite(raised))
+                rescale = tl.exp(level - finite(raised))
                 level, total, weighted = raised, total * rescale, weighted * rescale
-            weights = tl.exp(scores - _finite(level))
+            weights = tl.exp(scores - finite(level))
             total, seen = total + weights, seen + tile.visible.to(tl.int32)
             v = tiles.summed_operand(job, work, tile, form)
-            weighted = _dot(weights * tile.dropout, v, weighted)
+            weighted = exact_dot(weights * tile.dropout, v, weighted)
     top = tl.max(tops, 1)
-    rescale = tl.exp(level - _finite(top)[:, None])
+    rescale = tl.exp(level - finite(top)[:, None])
     tiles.store(sums[0], work, weighted * rescale, form)
     tiles.store_totals(totals[0], work, top, form)
     tiles.store_totals(totals[1], work, tl.sum(total * rescale, 1), form)
@@ -51,7 +51,7 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores, chain = _scores(job, work, tile, form)
+            scores, chain = exact_scores(job, work, tile, form)
             scores -= tiles.of_queries(softmax.top, work, tile)
             log_weights = scores - tiles.of_queries(softmax.log_total, work, tile)
             if form.result == "dv":
@@ -59,7 +59,7 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
                 peaks = tl.maximum(peaks, log_weights.to(tl.float32))
                 seen += tile.visible.to(tl.int32)
             else:
-                dweights = _products(job.dout, job.v, work, tile, form) * tile.dropout
+                dweights = exact_products(job.dout, job.v, work, tile, form) * tile.dropout
                 delta = tiles.of_queries(softmax.delta, work, tile)
                 terms = tl.exp(log_weights) * (dweights - delta)
                 if form.result != "dbias":
@@ -68,7 +68,7 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
                 place = tiles.offsets(job.bias, work.batch, work.head, tile.query, tile.key)
                 tl.atomic_add(sums[0] + place, terms, tile.visible, sem="relaxed")
             else:
-                weighted = _dot(terms, tiles.summed_operand(job, work, tile, form), weighted)
+                weighted = exact_dot(terms, tiles.summed_operand(job, work, tile, form), weighted)
     if form.result != "dbias":
         tiles.store(sums[0], work, weighted, form)
     if form.result == "dv":
@@ -77,15 +77,15 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
 
 
 @triton.jit
-def _finite(top: tl.tensor) -> tl.tensor:
+def finite(top: tl.tensor) -> tl.tensor:
     return tl.where(top == float("-inf"), 0.0, top)
 
 
 @triton.jit
-def _scores(job: Job, work: Work, tile: Tile, form: Form) -> tuple[tl.tensor, tl.tensor]:
+def exact_scores(job: Job, work: Work, tile: Tile, form: Form) -> tuple[tl.tensor, tl.tensor]:
     """Return the scores, -inf where hidden, and their derivative by q.k."""
     scales = work.scales
-    scores, chain = _products(job.q, job.k, work, tile, form) * scales.softmax, scales.softmax
+    scores, chain = exact_products(job.q, job.k, work, tile, form) * scales.softmax, scales.softmax
     if form.extras:
         chain += tl.zeros_like(scores)
         if work.sizes.has_cap != 0:
@@ -96,16 +96,16 @@ def _scores(job: Job, work: Work, tile: Tile, form: Form) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def _products(
+def exact_products(
     queried: tl.tensor, keyed: tl.tensor, work: Work, tile: Tile, form: Form
 ) -> tl.tensor:
     products = tl.zeros((form.own, form.other), tl.float64)
     for step in range(work.sizes.steps if form.wide else 1):
         own, other = tiles.factors(queried, keyed, work, tile, step, form)
-        products = _dot(own, other, products)
+        products = exact_dot(own, other, products)
     return products
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
+def exact_dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
     return tl.dot(a, b, accumulator, input_precision="ieee", out_dtype=tl.float64)

@@ -46,7 +46,7 @@ class Values:
         (dv,), (peaks, queries) = sweep(kernel, "dv", softmax, totals=2)
         self.per_head = {"dk": dk, "dv": dv}
         for name, each in self.per_head.items():
-            self.results[name] = fold_heads(each, group) if group > 1 else each
+            self.results[name] = fold_heads(each, group)
         self.queries_seen = fold_heads(queries, group)
         peaks = peaks.unflatten(1, (-1, group)).amax(2)
         self.log_peaks |= {"dq": self.log_peaks["out"], "dk": peaks, "dv": peaks}

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection, selection_of
 from attncheck.properties.triage.causes import Cause, Causes, likely_arithmetics, symptom
+from attncheck.properties.verdict.measurement import NEAR
 from attncheck.properties.verdict.result import FATAL, UNREPEATED, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import BaseCase
@@ -122,7 +123,7 @@ class Checker:
             worker.retire()
 
     def _is_worth_probing(self, unit: Unit, result: Result) -> bool:
-        if not unit.is_drawn or result.status != "pass" or result.load < probes.NEAR:
+        if not unit.is_drawn or result.status != "pass" or result.load < NEAR:
             return False
         if self.tally.causes:  # it would chiefly find them again
             return False

@@ -9,8 +9,6 @@ from attncheck.properties.verdict.result import Result
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.suite import Suite
 
-# The share of a limit that draws probes. A sound kernel seldom uses more.
-NEAR = 0.6
 _MOST_IDLE, _MOST = 4, 12  # probes without a gain, and probes in all
 
 

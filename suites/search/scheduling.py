@@ -26,6 +26,7 @@ class Search:
     spent: float = 0.0
     is_timed: bool  # the time was asked for, so it bounds the fixed cases too
     on_result: Callable[[Unit, Result], None] = lambda unit, result: None
+    is_halted: Callable[[], bool] = lambda: False  # no further unit is begun
     _began: float | None = None
     _is_over: bool = False
     _queue: threading.Lock = field(default_factory=threading.Lock)
@@ -62,7 +63,7 @@ class Search:
 
     def _next(self) -> Unit | None:
         with self._queue:
-            if self._is_over or (unit := next(self.units, None)) is None:
+            if self._is_over or self.is_halted() or (unit := next(self.units, None)) is None:
                 return None
             if self._began is None:  # the first case of a run always starts
                 self._began = time.monotonic()

@@ -11,6 +11,7 @@ import torch
 from attncheck.kernels import registry
 from attncheck.kernels.contract import Kernel
 from attncheck.kernels.faults import PLANTED
+from attncheck.properties.expectations.source import SEARCHING
 from attncheck.properties.verdict.result import TESTED, Result
 from attncheck.suites import suite, units
 from attncheck.suites.search.scheduling import side_by_side
@@ -84,7 +85,8 @@ class Selftest:
         check = None
         if peer := PEERS.get(outcome.rule):
             check = peer.check_fault if outcome.kernel in PLANTED else peer.check_case
-        worker = Worker(kernel, self.device, TimeoutPolicy(self._suite.timeout), 1, check)
+        timeouts = TimeoutPolicy(self._suite.timeout)
+        worker = Worker(kernel, self.device, timeouts, 1, check, SEARCHING)
         self._live.append(worker)
         try:
             worker.start()

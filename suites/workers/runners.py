@@ -18,7 +18,7 @@ import torch
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling import raised
 from attncheck.properties.check import CheckCase, Setup, declined_for_empty_rows
-from attncheck.properties.expectations.source import AUTO, ReferenceOptions
+from attncheck.properties.expectations.source import AUTO, LONG_WAIT, ReferenceOptions
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection
 from attncheck.properties.verdict.result import FATAL, Result
 from attncheck.reference.base_case import BaseCase
@@ -42,6 +42,10 @@ _MOST_EXCUSED_KILLS = 3  # more are no accident: the system may be ending a leak
 KILLED = "its worker was killed from outside"
 
 
+# It hears the result of values that passed, and then the name of each trial that is begun.
+Listener = Callable[[Result | str], None]
+
+
 class Stopped(Exception):
     """The run was interrupted while this thread waited."""
 
@@ -56,6 +60,7 @@ class InProcess:
         self._setup = Setup(kernel, device, options)
         #: Called with each case before it is launched.
         self.note: Callable[[BaseCase], None] = lambda _: None
+        self.listener: Listener | None = None
 
     def start(self) -> None:
         if raised.device_fault(self.device):
@@ -63,8 +68,9 @@ class InProcess:
 
     def check(self, case: BaseCase, selection: TrialSelection = VALUES_ONLY) -> Result:
         self.note(case)
+        setup = worker.telling(self._setup, self.listener) if self.listener else self._setup
         with devices.current(self.device):
-            return worker.check_with_faults(self._setup, case, selection)
+            return worker.check_with_faults(setup, case, selection)
 
     def close(self) -> None:
         pass
@@ -94,6 +100,7 @@ class Worker:
             options = replace(options, device=torch.device("cuda", len(gpus) - 1))
         self.kernel, self.device, self._timeouts = kernel, device, timeouts
         self.note: Callable[[BaseCase], None] = lambda _: None
+        self.listener: Listener | None = None
         #: The cases that the last process has been sent, the latest last.
         self.history: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self.hurried = False
@@ -112,7 +119,7 @@ class Worker:
         self._clock: Any = RawValue(worker.Clock)
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no hole
-        self._stopped = self._was_killed = False
+        self._stopped = self._was_killed = self._must_wait = False
         self._excused_kills = 0
         self._requests = 0  # sent to this process. An answer carries its request's number
 
@@ -143,7 +150,10 @@ class Worker:
         timeouts = self._timeouts
         self.start()
         limit = timeouts.limit(first_call=not self.history, hurried=self.hurried)
-        result = self._undisturbed(case, selection, limit)
+        waits = not self._may_skip_waits(case)
+        result = self._undisturbed(case, selection, limit, waits=waits)
+        if not waits and (result.kind in FATAL or self._clock.longest > timeouts.timeout):
+            return self._with_waits(case, selection, result)
         if self._clock.fused and result.kind in FATAL and not self._job.options.obstacle:
             options = replace(self._job.options, obstacle="the fused path crashed or hung")
             self._job = replace(self._job, options=options)
@@ -159,9 +169,28 @@ class Worker:
         self.may_be_spoiled = result.failed and self._live is not None
         if result.kind == "hang":
             timeouts.hangs += 1
-        else:
+        elif waits:
             timeouts.slowest = max(timeouts.slowest, took)
         return result
+
+    def _may_skip_waits(self, case: BaseCase) -> bool:
+        """Return whether the host need wait for the GPU only when it reads a result.
+
+        A kernel that can be captured in a graph leaves no work on streams of its own.
+        """
+        is_ordered = self.device.type == "cuda" and self.kernel.cuda_graphs
+        return is_ordered and not self._must_wait and case.size < LONG_WAIT
+
+    def _with_waits(self, case: BaseCase, selection: TrialSelection, first: Result) -> Result:
+        """Run the case again, and all from now on, so that a crash or hang is laid to its call."""
+        self._must_wait, history = True, self.history.copy()
+        is_failure = first.kind in FATAL and not self._clock.undefined
+        again = self.check(case, selection)
+        if not is_failure or again.status != "pass" or again.fallback:
+            return again
+        self.retire()  # it does not come back in a fresh process, which confirming will look into
+        self.history = history
+        return first
 
     def _seconds(self, case: BaseCase) -> float | None:
         """Return how long the kernel takes for the case, or None if it is late or does not run."""
@@ -171,7 +200,7 @@ class Worker:
     def held_bytes(self) -> int:
         """Return how much memory the process holds between cases, or 0 if it does not say."""
         try:
-            return cast(int, self._ask(self.start(), None, None, self._timeouts.timeout))
+            return cast(int, self._ask(self.start(), None, self._timeouts.timeout))
         except (EOFError, TimeoutError):
             self.retire()
             return 0
@@ -201,9 +230,11 @@ class Worker:
         data = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         return data.decode(errors="replace")
 
-    def _undisturbed(self, case: BaseCase, selection: TrialSelection, limit: float) -> Result:
+    def _undisturbed(
+        self, case: BaseCase, selection: TrialSelection, limit: float, *, waits: bool = True
+    ) -> Result:
         """Run the case, again if its worker is killed. If that keeps happening, it is a crash."""
-        result = self._attempt(case, selection, limit)
+        result = self._attempt(case, selection, limit, waits=waits)
         while self._was_killed and self._excused_kills < _MOST_EXCUSED_KILLS:
             self._excused_kills += 1
             again = self._attempt(
@@ -212,7 +243,9 @@ class Worker:
             result = again if self._was_killed else replace(again, retried=KILLED)
         return result
 
-    def _attempt(self, case: BaseCase, selection: TrialSelection, limit: float) -> Result:
+    def _attempt(
+        self, case: BaseCase, selection: TrialSelection, limit: float, *, waits: bool = True
+    ) -> Result:
         live, kills, self._was_killed = self.start(), exit_reports.kills_for_memory(), False
         self.note(case)
         self.history.append(str(case))
@@ -220,7 +253,9 @@ class Worker:
         self._clock.longest, self._clock.trial, self._clock.variant = 0, b"", b""
         self._clock.fused = self._clock.undefined = False
         try:
-            result = self._ask(live, case, selection, limit)
+            result = self._ask(
+                live, worker.Request(case, selection, bool(self.listener), waits), limit
+            )
         except TimeoutError:
             assert live.process.pid is not None
             inside, failure = bool(self._clock.entered), self._unanswered(case)
@@ -265,12 +300,10 @@ class Worker:
             variant=stored_case(variant) if variant else None,
         )
 
-    def _ask(
-        self, live: _Live, case: BaseCase | None, selection: TrialSelection | None, limit: float
-    ) -> object:
+    def _ask(self, live: _Live, request: worker.Request | None, limit: float) -> object:
         self._requests += 1
         with contextlib.suppress(ConnectionError):  # the wait will find it dead
-            live.connection.send((self._requests, case, selection))
+            live.connection.send((self._requests, request))
         return self._receive(live, limit)
 
     def _receive(self, live: _Live, limit: float | None) -> object:
@@ -290,6 +323,8 @@ class Worker:
             number, answer = live.connection.recv()
         except OSError:
             raise EOFError from None
+        if number == worker.NEWS and self.listener:
+            self.listener(answer)
         return answer if number == self._requests else self._receive(live, limit)
 
     def _with_output(self, message: str) -> str:

@@ -12,11 +12,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -38,6 +38,7 @@ _COMPILERS = (
     *("torch/utils/cpp_extension", "flashinfer/jit/", "aiter/jit/core", "jax/_src/compiler"),
     *("cutlass/base_dsl/compiler", "cuda/tile/_compile"),
 )
+NEWS = -1  # in place of a request's number, on a message that is not yet its answer
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_CACHED_BYTES = 2**31  # more would starve the other workers of a shared GPU
 
@@ -65,6 +66,13 @@ class Job:
     threads: int
     options: ReferenceOptions
     check_case: CheckCase | None  # None is that of the kernel's family
+
+
+class Request(NamedTuple):
+    case: BaseCase
+    selection: TrialSelection
+    is_heard: bool  # the parent listens for news of it
+    waits: bool  # for the GPU after each pass
 
 
 def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> None:
@@ -100,16 +108,41 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
     connection.send((0, None))
     while True:
         try:
-            number, case, selection = connection.recv()
+            number, request = connection.recv()
         except EOFError:
             os._exit(0)
         try:
-            result = case and check_with_faults(setup, case, selection, job.check_case)
-            connection.send((number, result or _held_bytes(device)))
+            answer = request and _answer(setup, request, job, connection, clock)
+            connection.send((number, answer or _held_bytes(device)))
         except Exception:
             connection.send((number, traceback.format_exc()))
         if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
+
+
+def _answer(
+    setup: Setup, request: Request, job: Job, connection: Connection, clock: Clock
+) -> Result:
+    if request.is_heard:
+        setup = telling(setup, lambda news: connection.send((NEWS, news)))
+    if request.waits:
+        return check_with_faults(setup, request.case, request.selection, job.check_case)
+    # A pass may still be running after it has returned, so its time runs until the next begins.
+    around = partial(_restarted, clock)
+    setup = setup._replace(observer=setup.observer._replace(around_pass=around, waits=False))
+    with _timed(clock):
+        return check_with_faults(setup, request.case, request.selection, job.check_case)
+
+
+def telling(setup: Setup, tell: Callable[[Result | str], None]) -> Setup:
+    """Return the setup, made to tell the verdict on the values and each trial that is begun."""
+
+    def on_trial(trial: str | None, variant: BaseCase | None) -> None:
+        setup.observer.on_trial(trial, variant)
+        if trial and not variant:
+            tell(trial)
+
+    return setup._replace(observer=setup.observer._replace(on_compared=tell, on_trial=on_trial))
 
 
 def _held_bytes(device: torch.device) -> int:
@@ -134,6 +167,8 @@ def check_with_faults(
     try:
         result = (check_case or CHECKS[kernel.op].check_case)(setup, case, selection)
         is_settled = result.measurements and not selection.diagnose
+        if is_settled and device.type == "cuda" and not setup.observer.waits:
+            torch.cuda.synchronize(device)  # a trial may have given up on a call that still runs
         if is_settled or not (fault := raised.device_fault(device)):
             return result
     except RuntimeError:
@@ -152,12 +187,20 @@ def _announce(clock: Clock, trial: str | None, variant: BaseCase | None) -> None
 
 @contextlib.contextmanager
 def _timed(clock: Clock) -> Iterator[None]:
-    clock.entered = started = time.monotonic()
+    clock.entered = time.monotonic()
     try:
         yield
     finally:
-        clock.longest = max(clock.longest, time.monotonic() - started)
+        clock.longest = max(clock.longest, time.monotonic() - clock.entered)
         clock.entered, clock.compiling = 0, False
+
+
+@contextlib.contextmanager
+def _restarted(clock: Clock) -> Iterator[None]:
+    now = time.monotonic()
+    clock.longest = max(clock.longest, now - clock.entered)
+    clock.entered, clock.compiling = now, False
+    yield
 
 
 def _watch_for_compilers(clock: Clock) -> None:

@@ -83,7 +83,7 @@ def test_a_feature_that_the_fused_path_lacks_takes_the_plain_one(monkeypatch):
     )
     (feature,) = features_in(problem)
     monkeypatch.setattr(feature, "fused", False)
-    assert source.quickest(problem, Arithmetic()).recompute_plain is None
+    assert source.quickest(problem, Arithmetic()).recompute is None
     assert source.fallback == "took the plain path, since the fused path lacks alibi"
 
 
