@@ -14,10 +14,12 @@ from triton_compile import Driver, main
 
 from attncheck import Arithmetic, Case
 from attncheck.properties import inputs
+from attncheck.properties.verdict import fused_sums
 from attncheck.reference.attention.values import Attention
 from attncheck.reference.budget.roundings import Roundings
-from attncheck.reference.fused import launch, shapes
+from attncheck.reference.fused import launch, screen, shapes
 from attncheck.reference.fused.budget import Budget
+from attncheck.reference.fused.noise import FusedNoise
 from attncheck.reference.fused.values import Values
 
 SOME_CASES = [("head_dim=128", False), ("head_dim=64 bias=normal", True)]
@@ -31,21 +33,30 @@ def all_cases():
 
 
 def build(target, text, prescaled):
-    """Each kernel that the case would launch on the target, compiled, with its form."""
+    """Each kernel that the case would launch on the target, compiled, with its name."""
     built = []
 
     def compile_only(jitted, programs, arguments, form):
-        built.append((jitted.warmup(*arguments, grid=(1,), **launch.options(form)), form))
+        kind = "screen" if "screen" in jitted.__module__ else "budget" if form.budget else "value"
+        compiled = jitted.warmup(*arguments, grid=(1,), **launch.options(form))
+        built.append((compiled, f"{form.result}:{kind}"))
+
+    def compile_simple(jitted, grid, *arguments):
+        built.append((jitted.warmup(*arguments, grid=grid), jitted.__name__.strip("_")))
 
     attention = Attention(inputs.build(Case.parse(text), torch.device("cpu")))
     number = int(target[2:]) if target.startswith("sm") else 0
     with (
         patch.object(launch, "run", compile_only),
+        patch.object(launch, "run_simple", compile_simple),
         patch.object(shapes, "_architecture", lambda _: number),
     ):
         launcher = launch.Launcher(attention)
         roundings = Roundings(Arithmetic(prescaled=prescaled), attention.case)
         Budget(attention, launcher, Values(attention, launcher), roundings)
+        found = screen.screen(attention.problem, Arithmetic(), is_general=prescaled)
+        fused_sums.error_sums([(attention.problem.q, found.tensors["out"])])
+        FusedNoise(0, torch.device("cpu")).normal("q", (2, 2))
     return built
 
 
@@ -53,10 +64,10 @@ def kernels_for(target, is_all):
     triton.runtime.driver.set_active(Driver(target))
     seen = set()
     for text, prescaled in all_cases() if is_all else SOME_CASES:
-        for compiled, form in build(target, text, prescaled):
+        for compiled, name in build(target, text, prescaled):
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
-                yield f"{form.result}:{'budget' if form.budget else 'value'}", compiled, text
+                yield name, compiled, text
 
 
 if __name__ == "__main__":

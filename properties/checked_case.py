@@ -14,7 +14,7 @@ from attncheck.properties.calling.call import Call
 from attncheck.properties.observer import Observer
 from attncheck.properties.readback import dropout
 from attncheck.properties.verdict.judge import Got, Judge, differing, measured
-from attncheck.properties.verdict.result import Result
+from attncheck.properties.verdict.result import SOME_TRIALS, Result
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
@@ -80,7 +80,7 @@ class CheckedCase:
 
     def require_time(self) -> None:
         if time.monotonic() > self.deadline:
-            self.unchecked["some trials"] = "their time ran out"
+            self.unchecked[SOME_TRIALS] = "their time ran out"
             raise NotApplicable
 
     def varied(self, *options: dict[str, Any]) -> Case:

@@ -60,7 +60,11 @@ class Choices:
         return allowed is None or value in allowed
 
     def among(self, field: str, values: Iterable[Any]) -> list[Any]:
-        return [value for value in values if self.allows(field, value)]
+        if (allowed := self.allowed.get(field)) is None:
+            return list(values)
+        if isinstance(allowed, range):
+            return [value for value in values if isinstance(value, int) and value in allowed]
+        return [value for value in values if value in allowed]
 
     def refusal(self, case: BaseCase, only: str | None = None) -> str | None:
         """Return why the case is not in the set, or None. `only` limits that to one field."""

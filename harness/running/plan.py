@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +33,12 @@ from attncheck.suites.fitting import fitted
 from attncheck.suites.runs.repeat import Earlier, Repetition, Trials
 from attncheck.suites.search.tally import Tally
 from attncheck.suites.suite import UNLIMITED, Suite, load, read_seconds, shipped
-from attncheck.suites.workers import devices, processes
+from attncheck.suites.units import Unit
+from attncheck.suites.workers import devices, drawer, processes
 from attncheck.suites.workers.runners import InProcess, Runner, Worker
 from attncheck.suites.workers.timeouts import TimeoutPolicy
+
+_MANY_WORKERS, _MANY_CASES = 3, 1000  # from which cases are drawn in a process of their own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +139,17 @@ class Plan:
             (dataclasses.replace(x, trials=made[x.case]) for x in found) if self.earlier else found
         )
 
+    def supply(
+        self, kernel: Kernel, done: Collection[int]
+    ) -> AbstractContextManager[Iterator[Unit]]:
+        """Return the same units, drawn in another process if there are many workers to feed."""
+        if self.workers * len(self.devices) < _MANY_WORKERS or self.suite.cases < _MANY_CASES:
+            return nullcontext(self.units(kernel, done))
+        registry.require_device(kernel, self.devices[0])
+        fixed = [case for case, _ in self._fixed(kernel)[: self._most_fixed]]
+        draw = partial(_drawn, self.suite, fixed, self.seed, self.shard)
+        return drawer.drawn_ahead(draw, kernel, done)
+
     def runners(self, kernel: Kernel, sharers: int = 1, cache: Path | None = None) -> list[Runner]:
         """Return the kernel's runners. `sharers` counts the processes that divide the CPU."""
         options = dataclasses.replace(self.reference, screens_from=0)
@@ -222,6 +238,17 @@ class Plan:
     def _least(self, kernel: Kernel) -> int | None:
         follows = (repetition := self.repetition(kernel)) and repetition.follows
         return follows.about.get("least_tested") if follows else self.suite.least_tested
+
+
+def _drawn(
+    suite: Suite,
+    fixed: list[BaseCase],
+    seed: int,
+    shard: units.Shard,
+    kernel: Kernel,
+    done: Container[int],
+) -> Iterator[units.Unit]:
+    return units.units(suite, kernel, fixed, seed, shard, done)
 
 
 def plans(request: Request) -> list[Plan]:

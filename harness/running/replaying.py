@@ -15,7 +15,7 @@ from attncheck.kernels.contract import Function
 from attncheck.properties import trials
 from attncheck.properties.expectations.source import AUTO, ReferenceOptions
 from attncheck.properties.selection import TrialSelection, members, unmet
-from attncheck.properties.verdict.result import FATAL
+from attncheck.properties.verdict.result import FATAL, SOME_TRIALS
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.family import parse_case
@@ -84,7 +84,10 @@ def replay(
     entries = rule(result, known).entries if known else ()
     verdict = text.verdict(found, result, entries)
     if untried := unmet(asked, result.trials) if result.status == "pass" else []:
-        verdict += f"\nNOT TESTED: {text.untried(found, untried[0])}."
+        why = text.untried(found, untried[0])
+        if SOME_TRIALS in result.unchecked:
+            why = f"{untried[0]} was not tried, since the time ran out"
+        verdict += f"\nNOT TESTED: {why}."
     if script and result.failed:
         verdict += f"\n{reproducing.write(script, found, result, chosen, timeout)}"
     elif script:

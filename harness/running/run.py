@@ -160,21 +160,24 @@ class Part:
                 self._halt.set()
 
         retried = (Unit(None, case) for case in self._failed_before(tally, remembered))
-        self._search = Search(
-            checker=Checker(tally, plan.suite, partial(plan.known.mark, kernel), on_progress),
-            units=itertools.chain(retried, plan.units(kernel, progress.done)),
-            runners=plan.runners(kernel, cache=cache),
-            folder=self.folder,
-            seconds=seconds,
-            spent=progress.seconds,
-            is_timed=plan.request.time is not None,
-            on_result=on_result,
-            is_halted=self._halt.is_set,
-        )
         try:
-            if self._is_stopped:
-                self._search.stop()
-            self._search.run()
+            with plan.supply(kernel, progress.done) as units:
+                self._search = Search(
+                    checker=Checker(
+                        tally, plan.suite, partial(plan.known.mark, kernel), on_progress
+                    ),
+                    units=itertools.chain(retried, units),
+                    runners=plan.runners(kernel, cache=cache),
+                    folder=self.folder,
+                    seconds=seconds,
+                    spent=progress.seconds,
+                    is_timed=plan.request.time is not None,
+                    on_result=on_result,
+                    is_halted=self._halt.is_set,
+                )
+                if self._is_stopped:
+                    self._search.stop()
+                self._search.run()
         finally:
             for cause in tally.causes if self._remembers else ():
                 if cause.example.repeats not in UNREPEATED:

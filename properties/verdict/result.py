@@ -29,6 +29,7 @@ KINDS = {
     "leak": "the kernel leaks memory",
 }
 LSE_GRADIENT = "LSE's gradient"  # as a result that may go unchecked
+SOME_TRIALS = "some trials"  # likewise, when their time runs out
 FATAL = ("crash", "hang")  # the process does not outlive these
 UNREPEATED = {
     "flaky": "It is flaky: it did not fail every time in a fresh process.",

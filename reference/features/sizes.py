@@ -167,14 +167,18 @@ class _Sizes:
         if "group" in pick.choices.allowed:
             groups = (*pick.options("group", groups),)
         favoured = [(kv * group, kv) for kv in _COUNTS["heads_kv"] for group in groups]
-        pairs = [(q, kv) for q, kv in favoured if allows("heads_q", q) and allows("heads_kv", kv)]
+        pairs = favoured
+        if pick.choices.allowed.keys() & {"heads_q", "heads_kv"}:
+            pairs = [(q, kv) for q, kv in pairs if allows("heads_q", q) and allows("heads_kv", kv)]
         given = map(pick.choices.allowed.get, ("heads_q", "heads_kv"))
         if any(isinstance(each, tuple) for each in given) or not pairs:
             queries = pick.options("heads_q", [q for q, _ in favoured])
             keys = pick.options("heads_kv", [*_COUNTS["heads_kv"], *queries])
             queries += pick.choices.among("heads_q", (kv * n for kv in keys for n in groups))
             pairs = sorted({(q, kv) for q in queries for kv in keys if q % kv == 0})
-        pairs = [(q, kv) for q, kv in pairs if allows("gqa", q > kv) and allows("group", q // kv)]
+        sizes = pick.choices.among("group", {q // kv for q, kv in pairs})
+        possible = {group for group in sizes if allows("gqa", group > 1)}
+        pairs = [(q, kv) for q, kv in pairs if q // kv in possible]
         if not pairs:
             raise pick.impossible("heads_q")
         return [(q, kv) for q, kv in pairs if (q > kv) == gqa] or pairs

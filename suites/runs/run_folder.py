@@ -39,6 +39,7 @@ class RunFolder:
         started = datetime.now(UTC)
         own = {} if resume else {"id": secrets.token_hex(6), "started": _stamp(started)}
         self.header = {"version": RUN_VERSION, **own, **header, "finished": None}
+        self._launches: dict[int, tuple[io.FileIO, int]] = {}  # each with its size, by slot
         try:
             self.path = path or _fresh(f"{started:%Y%m%d-%H%M%S}")
             self._file = _claim(self.path, resume=resume)
@@ -54,7 +55,12 @@ class RunFolder:
         """Record what is running, in case the whole process or machine dies."""
         text = json.dumps({"kernel": kernel, "case": str(case), "device": device})
         with self._writing():
-            (self.path / f"running-{slot}.json").write_text(f"{text}\n", encoding="utf-8")
+            if slot not in self._launches:
+                self._launches[slot] = io.FileIO(self.path / f"running-{slot}.json", "w"), 0
+            # Spaces cover the rest of a longer line, since opening a file anew takes far longer.
+            file, longest = self._launches[slot]
+            file.seek(0)
+            self._launches[slot] = file, file.write(f"{text}\n".encode().ljust(longest))
 
     def hold(self, slot: int, record: dict[str, Any] | None) -> None:
         """Keep a failure aside while it is confirmed, which may take minutes. None lets it go."""
@@ -86,6 +92,7 @@ class RunFolder:
         self.close()
 
     def tidy(self) -> None:
+        self._close_launches()
         for file in (*self.path.glob("running-*.json"), *self.path.glob("unconfirmed-*.json")):
             file.unlink()
 
@@ -94,7 +101,12 @@ class RunFolder:
             write_whole(self.path / "run.json", json.dumps(self.header, indent=2) + "\n")
 
     def close(self) -> None:
+        self._close_launches()
         self._file.close()
+
+    def _close_launches(self) -> None:
+        while self._launches:
+            self._launches.popitem()[1][0].close()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

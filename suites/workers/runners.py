@@ -1,10 +1,12 @@
 """Where cases run: in a supervised worker process, or in this one."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
 import tempfile
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -121,6 +123,7 @@ class Worker:
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no hole
         self._stopped = self._was_killed = self._must_wait = False
         self._excused_kills = 0
+        self._kills, self._kills_read = 0, -math.inf  # the system's, for want of memory, and when
         self._requests = 0  # sent to this process. An answer carries its request's number
 
     def start(self) -> _Live:
@@ -246,7 +249,9 @@ class Worker:
     def _attempt(
         self, case: BaseCase, selection: TrialSelection, limit: float, *, waits: bool = True
     ) -> Result:
-        live, kills, self._was_killed = self.start(), exit_reports.kills_for_memory(), False
+        live, self._was_killed = self.start(), False
+        if time.monotonic() > self._kills_read + 1:  # reading it takes as long as all else here
+            self._kills, self._kills_read = exit_reports.kills_for_memory(), time.monotonic()
         self.note(case)
         self.history.append(str(case))
         self._log.truncate(0)
@@ -268,6 +273,7 @@ class Worker:
         except EOFError:
             status, inside = self.retire(seconds=5), bool(self._clock.entered)
             failure = self._unanswered(case)
+            kills, self._kills_read = self._kills, -math.inf
             if status == -signal.SIGKILL and exit_reports.kills_for_memory() > kills:
                 who = "kernel" if inside else "harness"
                 message = f"the {who} ran out of memory, and the system killed its worker"

@@ -287,4 +287,5 @@ def test_a_compiler_that_raises_is_not_the_kernels_fault(monkeypatch):
 def test_each_kernel_compiles_and_fits(target):
     built = {line.split()[1] for line in compiling("fused_compile.py", target).splitlines()}
     results = ("out", "dq", "dk", "dv", "dbias")
-    assert built == {f"{result}:{kind}" for result in results for kind in ("value", "budget")}
+    whole = {f"{result}:{kind}" for result in results for kind in ("value", "budget")}
+    assert built == whole | {"out:screen", "dq:screen", "dkv:screen", "widen", "add_up", "hash"}

@@ -1,0 +1,89 @@
+"""What lets a run feed many workers: a process that draws, and few waits for the GPU."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from judging import CPU
+
+from attncheck import Case
+from attncheck.kernels import registry, tiled
+from attncheck.properties.selection import TrialSelection, members
+from attncheck.running.plan import Plan, Request
+from attncheck.suites.workers import drawer
+from attncheck.suites.workers.runners import Worker
+from attncheck.suites.workers.timeouts import TimeoutPolicy
+
+pytestmark = pytest.mark.slow
+
+CRASHING = """
+import os, pathlib
+from attncheck.kernels import tiled
+
+def attention(q, k, v):
+    mark = pathlib.Path("crashed")
+    if q.shape[2] == 9 and not q.requires_grad and not ({once} and mark.exists()):
+        mark.touch()
+        os.abort()
+    return tiled.attention(q, k, v)
+"""
+
+
+def test_another_process_draws_the_same_units(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan = Plan(Request(kernels=["tiled"], cases=2000, workers=3, shard="2/3"), [CPU])
+    kernel, done = plan.kernels[0], {1, 7, 1501}
+    with plan.supply(kernel, done) as units:
+        assert units.__name__ == "_received"
+        assert list(units) == list(plan.units(kernel, done))
+
+
+def dying_elsewhere(home, kernel, done):
+    from attncheck.suites.units import Unit
+
+    for number in (x for x in range(100) if x not in done):
+        if number == 70 and os.getpid() != home:
+            os.abort()
+        yield Unit(number, Case(seed=number))
+
+
+def test_drawing_goes_on_here_if_that_process_dies():
+    with drawer.drawn_ahead(partial(dying_elsewhere, os.getpid()), tiled.attention, {3}) as units:
+        assert [each.number for each in units] == [x for x in range(100) if x != 3]
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_crash_among_unawaited_calls_is_run_again_and_never_lost(once, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(CRASHING.format(once=once))
+    monkeypatch.setattr(Worker, "_may_skip_waits", lambda self, case: not self._must_wait)
+    worker = Worker(registry.resolve("mine.py:attention", CPU), CPU, TimeoutPolicy(30), 1)
+    launched, trial = [], TrialSelection(names=members(["inference"]))
+    worker.note = launched.append
+    try:
+        assert worker.check(Case(seq_q=8), trial).status == "pass"
+        result = worker.check(Case(seq_q=9), trial)
+    finally:
+        worker.close()
+    assert (result.kind, result.trial) == ("crash", "inference")
+    assert [each.max_q for each in launched] == [8, 9, 9]
+    assert len(worker.history) == 1 + once  # the calls before it, which a flaky crash may need
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_changed_input_is_seen_without_a_wait(writes):
+    from attncheck.properties.check import Setup, check_case
+    from attncheck.properties.observer import Observer
+
+    def attention(q, k, v):
+        results = tiled.attention(q, k, v)
+        k.detach().mul_(1 + writes)
+        return results
+
+    device = torch.device("cuda:0")
+    setup = Setup(registry.resolve(attention, device), device, observer=Observer(waits=False))
+    result = check_case(setup, Case(seq_q=9, grad=False), TrialSelection(names=members(["inputs"])))
+    assert result.kind == ("overwrite" if writes else None)
