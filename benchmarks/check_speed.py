@@ -90,10 +90,11 @@ def reference_and_budget(case, device):
     """The part of a check that the peers' method stands for."""
     problem = inputs.build(case, device)
     arithmetic = registry.resolve("sdpa-flash", device).arithmetic
-    return lambda: (
-        ExpectationSource(ReferenceOptions()).quickest(problem, arithmetic).recompute_plain
-        and "fused"
-    )
+    return lambda: ExpectationSource(ReferenceOptions()).quickest(problem, arithmetic).way
+
+
+def unscreened_check(case, device):
+    return whole_check(case, device, "fused")
 
 
 def plain_check(case, device):
@@ -118,9 +119,9 @@ def _measure(prepare, case, device):
     work = prepare(case, device)
     if device.type == "cpu":
         before, started = psutil.Process().memory_info().rss, time.perf_counter()
-        work()
+        way = work()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return time.perf_counter() - started, (peak - before) / 2**30, False
+        return time.perf_counter() - started, (peak - before) / 2**30, way
     torch.cuda.set_device(device)
     if case.scores < 2**34:
         work()
@@ -131,16 +132,16 @@ def _measure(prepare, case, device):
     before, times = torch.cuda.memory_allocated(), []
     while len(times) < 5 and max(times, default=0) < 1:
         started = time.perf_counter()
-        was_fused = work() == "fused"
+        way = work()
         torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
-    return statistics.median(times), (torch.cuda.max_memory_allocated() - before) / 2**30, was_fused
+    return statistics.median(times), (torch.cuda.max_memory_allocated() - before) / 2**30, way
 
 
 def measure(prepare, case, device):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        seconds, memory, was_fused = process.submit(_measure, prepare, case, device).result()
-    name = prepare.__name__ + " (fused)" * was_fused
+        seconds, memory, way = process.submit(_measure, prepare, case, device).result()
+    name = prepare.__name__ + f" ({way})" * isinstance(way, str)
     print(f"  {name}, {case.max_q:,} tokens: {seconds:.4g} s, {memory:.2f} GiB", flush=True)
     return seconds, memory
 
@@ -157,7 +158,8 @@ def forward(device, shorten):
 def whole(device, shorten):
     case = Case(heads_q=15, seq_q=8192 // shorten, head_dim=128, causal=True)
     seconds, memory = measure(peers, case, device)
-    for prepare in (whole_check, reference_and_budget, plain_check)[: 2 + (device.type == "cuda")]:
+    checks = whole_check, reference_and_budget, unscreened_check, plain_check
+    for prepare in checks[: 4 if device.type == "cuda" else 2]:
         ours = measure(prepare, case, device)
         print(f"  {seconds / ours[0]:.2f} times as fast, in {ours[1] / memory:.2f} of the memory")
 
@@ -169,6 +171,11 @@ def long(device, shorten):
     for each in (case, case.replace(sample_rows=256)):
         print(f"  with sample_rows={each.sample_rows}")
         measure(whole_check, each, device)
+
+
+def million(device, shorten):
+    if device.type == "cuda":
+        measure(whole_check, Case(seq_q=2**20 // shorten, head_dim=128, causal=True), device)
 
 
 def growth(device, shorten):
@@ -194,7 +201,7 @@ def smoke(device, shorten):
         print(f"  {properties}: {rate:.1f} tested cases a second, on {os.cpu_count()} workers")
 
 
-WORK = {each.__name__: each for each in (forward, whole, long, growth, smoke)}
+WORK = {each.__name__: each for each in (forward, whole, long, million, growth, smoke)}
 
 
 def main():

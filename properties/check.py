@@ -21,6 +21,7 @@ from attncheck.properties.readback import dropout
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection
 from attncheck.properties.trials import poison
 from attncheck.properties.verdict.judge import Got, Judge, copied, measured
+from attncheck.properties.verdict.measurement import NEAR
 from attncheck.properties.verdict.result import KINDS, Result
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.budget.roundings import Roundings
@@ -109,7 +110,7 @@ def _check(
         kernel, observer, judge, problem, got, declared, within, rounding.labelled, is_brief
     )
     checked.unchecked, checked.has_differentiable_lse = unchecked, has_differentiable_lse
-    result, made = judge.verdict(asked, got, declared), ("inputs",) * selection.has("inputs")
+    result, made = judge.verdict(asked, got, declared, NEAR), ("inputs",) * selection.has("inputs")
     if changes and (changed := changes()):
         return checked.failure("overwrite", changed, trial="inputs", trials=("inputs",))
     result = _compared(checked, result)

@@ -99,7 +99,7 @@ def computed(name):
     return {
         f"{name}/{tensor}/{part}": numbers.contiguous()
         for tensor, each in expect(problem, arithmetic, block_rows=16).tensors.items()
-        for part, numbers in vars(each).items()
+        for part, numbers in (("value", each.value), ("sigma", each.sigma))
     }
 
 

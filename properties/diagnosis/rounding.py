@@ -43,7 +43,7 @@ _SINKS = (
 # call's RMS is at most 0.58, and about 0.3 on the sound kernels that we have measured.
 _DECLARED_RMS, _DECLARED_WORST = 0.85, 4.0
 _CLEAR_LEAD = 1.5  # times what another kind of rounding changes
-_MOST_ELEMENTS = 2**20  # scores, or elements of Q and K, to which a case may grow
+_MOST_ELEMENTS = 2**18  # scores, or elements of Q and K, to which a case may grow
 _ENOUGH_ROWS, _MOST_COPIES = 256, 32  # so that an RMS says something
 _TOWARD_ZERO = -0.15  # sigmas of mean error. Truncation gives about -0.7
 _REPEATS = 3
@@ -151,7 +151,7 @@ class _FurtherCalls:
     def _can_grow(self) -> bool:
         case = self._checked.case
         size = case.batch * case.heads_q * _FAR * max(min(case.max_q, _SHORT), case.head_dim)
-        return case.max_k < _FAR and size <= 16 * _MOST_ELEMENTS
+        return case.max_k < _FAR and size <= 64 * _MOST_ELEMENTS
 
     def comes_and_goes(self) -> bool:
         """Return whether the same call is sometimes far better, as with a race."""
@@ -167,7 +167,7 @@ class _FurtherCalls:
         """Return whether a wrong scale lies under the roundings, whose room may hide it."""
         problem, judge = self._like("peaked", None), self._checked.judge
         case, got = problem.case, self._results("peaked", None)
-        if "out" not in got or self._leaning.rounding == "truncate":  # that shrinks the scores
+        if "out" not in got:
             return False
         scaled = case.replace(scale=case.softmax_scale * (1 + _WRONG_SCALE))
         right, wrong = (
@@ -176,7 +176,8 @@ class _FurtherCalls:
         )
         seen, made = (errors(x, right)[1].flatten().nan_to_num() for x in (got["out"], wrong.value))
         along = (seen @ made).abs()
-        return bool(along > made @ made and along > _ALONG * seen.norm() * made.norm())
+        is_along = along > made @ made and along > _ALONG * seen.norm() * made.norm()
+        return bool(is_along) and self._leaning.rounding != "truncate"  # that shrinks the scores
 
     def names_a_wrong_key(self) -> bool:
         checked = self._checked

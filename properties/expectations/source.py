@@ -4,7 +4,7 @@ import importlib.util
 import math
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -17,7 +17,7 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.heads import by_heads
 from attncheck.reference.attention.values import computed_rows
 from attncheck.reference.budget.roundings import Roundings
-from attncheck.reference.budget.screen import is_screenable, screen
+from attncheck.reference.budget.screen import is_screenable, may_have_faint_weights, screen
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Disagreement
 from attncheck.reference.expected import Expectation, Expected, expect
@@ -68,14 +68,19 @@ class ExpectationSource:
         """Return the cheapest expectation that may pass a result. It knows the surer ones."""
         if not self._screens(problem, arithmetic):
             return self._whole(problem, arithmetic)
-        found = self._fused_screen(problem, arithmetic)
-        if found is None and self._wants_fused(problem):  # it is quicker than the plain screen
-            return self._whole(problem, arithmetic)
-        found = found or screen_by_heads(self._moved(problem), arithmetic)
-        found = found.to(problem.q.device)
-        found.recompute = partial(self._whole, problem, arithmetic)
-        found.way, found.is_screen = "screened", True
-        return found
+        whole = partial(self._whole, problem, arithmetic)
+        plain_screen = partial(self._plain_screen, problem, arithmetic)
+        # The whole fused budget is quicker than the plain screen.
+        surer = whole if self._wants_fused(problem) else plain_screen
+        if found := self._fused_screen(problem, arithmetic):
+            found.recompute = surer if may_have_faint_weights(problem.case) else whole
+        return found or surer()
+
+    def _plain_screen(self, problem: Problem, arithmetic: Arithmetic) -> Expectation:
+        compute = partial(screen, arithmetic=arithmetic, rows=computed_rows(problem))
+        found = by_heads(compute, self._moved(problem)).to(problem.q.device)
+        whole = partial(self._whole, problem, arithmetic)
+        return replace(found, recompute=whole, way="screened", is_screen=True)
 
     def built(self, case: Case, device: torch.device) -> Problem:
         """Return the case's inputs, from fused kernels if those are in use or will be."""
@@ -107,8 +112,7 @@ class ExpectationSource:
         if found is None:
             self.fallback = f"took the plain path, since {fused_path.DISTRUSTED[device]}"
             return None
-        found.is_fused = True
-        return found
+        return replace(found, way="screened", is_screen=True, is_fused=True)
 
     def _wants_fused(self, problem: Problem) -> bool:
         case, path = problem.case, self.options.path
@@ -173,11 +177,6 @@ class ExpectationSource:
 
 def _is_large(case: Case) -> bool:
     return case.scores >= LARGE and min(case.max_q, case.max_k) >= FEWEST_ROWS
-
-
-def screen_by_heads(problem: Problem, arithmetic: Arithmetic) -> Expectation:
-    rows = computed_rows(problem)
-    return by_heads(partial(screen, arithmetic=arithmetic, rows=rows), problem)
 
 
 def _obstacle(device: torch.device) -> str | None:

@@ -74,7 +74,10 @@ def _gradients(checked: CheckedCase, problem: Problem, *, is_differentiable: boo
     """
     call = checked.call(problem)
     try:
-        got = copied(call.run())
+        call.forward()
+        require(not is_differentiable or ("lse" in call.given and call.given["lse"].requires_grad))
+        call.backward()
+        got = copied(call.results())
     except Exception as error:
         if checked.kernel.lse_gradient or is_out_of_memory(error) or not is_from_a_call(error):
             raise
@@ -83,7 +86,6 @@ def _gradients(checked: CheckedCase, problem: Problem, *, is_differentiable: boo
     if reason := call.unchecked.get("gradients"):
         checked.unchecked[LSE_GRADIENT] = reason
         raise NotApplicable
-    require(not is_differentiable or ("lse" in got and call.given["lse"].requires_grad))
     return got
 
 

@@ -77,16 +77,27 @@ def _difference(first: Case, second: Case) -> str:
     return " ".join(f"{x}={write_value(v)}" for x, v in vars(second).items() if v != ours[x])
 
 
+def _has_the_same_inputs(first: Case, second: Case) -> bool:
+    changed = [name for name, value in vars(first).items() if value != getattr(second, name)]
+    layouts = (getattr(case, name) for case in (first, second) for name in changed)
+    return {*changed} <= {*LAYOUT_FIELDS} and not any("broadcast" in each for each in layouts)
+
+
 def _sibling(options: Callable[[Case], list[Changes]], checked: CheckedCase) -> Result | None:
     """Make another call between the two passes of this one, as another layer would."""
-    problem = checked.built(checked.varied(*options(checked.case)))
+    case = checked.varied(*options(checked.case))
+    is_laid_out_anew = not checked.is_random and _has_the_same_inputs(checked.case, case)
+    problem = (
+        dataclasses.replace(checked.problem, case=case) if is_laid_out_anew else checked.built(case)
+    )
     first, second = checked.call(), checked.call(problem)
     first.forward()
     got = copied(second.run())
     first.backward()
     own = copied(first.results())
     other = f"a call that differs only in {_difference(checked.case, problem.case)}"
-    if failure := checked.right_for(problem, got, f"in {other}, made right after this case"):
+    judge = checked.unchanged if is_laid_out_anew else partial(checked.right_for, problem)
+    if failure := judge(got, f"in {other}, made right after this case"):
         return failure
     checked.variant = None
     return checked.unchanged(own, f"when {other} came between this call and the use of its results")

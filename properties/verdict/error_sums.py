@@ -34,6 +34,9 @@ class ErrorSums(NamedTuple):
     sigma: float
 
 
+NOWHERE = (0, math.nan, math.nan, math.nan)  # for the last four, where they are not looked for
+
+
 def errors(got: Tensor, expected: Expected) -> tuple[Tensor, Tensor, Tensor]:
     """Return each element's error as a plain number and in sigmas, and whether it is checked."""
     value, sigma = expected.value, expected.sigma
@@ -62,6 +65,48 @@ def error_sums(results: Sequence[tuple[Tensor, Expected]]) -> list[ErrorSums]:
         sums = sums._replace(place=start + sums.place)
         totals[number] = _joined(totals[number], sums) if number in totals else sums
     return list(totals.values())
+
+
+def passing_sums(results: Sequence[tuple[Tensor, Expected]]) -> list[ErrorSums]:
+    """Return the sums without the worst element's place. They hold only if `worst` is finite."""
+    pieces = [(n, *piece) for n, result in enumerate(results) for piece in _pieces(*result)]
+    found = [_passing_sums(got, expected) for _, _, got, expected in pieces]
+    totals: dict[int, ErrorSums] = {}
+    for (number, *_), numbers in zip(
+        pieces, torch.stack(found).tolist() if found else [], strict=True
+    ):
+        low, high, least_error, most_error, *rest = numbers
+        worst = math.inf if math.isnan(most_error) else max(-low, high)
+        z_norm, z_sum, z_outward, error_norm, *sizes = rest
+        largest_error = max(-least_error, most_error)
+        sums = ErrorSums._make(
+            [worst, z_norm, z_sum, z_outward, error_norm, largest_error, *sizes, *NOWHERE]
+        )
+        totals[number] = _joined(totals[number], sums) if number in totals else sums
+    return list(totals.values())
+
+
+def _passing_sums(got: Tensor, expected: Expected) -> Tensor:
+    value, sigma = expected.value, expected.sigma.double()
+    error = torch.empty_like(value).copy_(got).sub_(value)
+    if not (got.is_cpu and sigma.amax() < math.inf and value.shape[-1] > 1):
+        idle = (sigma == math.inf) | ((got == value) & value.isinf())  # as an empty row's LSE is
+        error, value = error.masked_fill_(idle, 0), value.masked_fill(idle, 0)
+    z, size = (error / sigma).nan_to_num_(0, math.inf, -math.inf), value.abs()
+    live = size + error.abs()
+    sums = (
+        *torch.aminmax(z),
+        *torch.aminmax(error),
+        torch.linalg.vector_norm(z),
+        z.sum(),
+        z.mul_(value.sign()).sum(),
+        torch.linalg.vector_norm(error),
+        size.amax(),
+        size.div_(sigma).nan_to_num_(0, math.inf).amax(),
+        live.sign_().sum(),
+        live.amax(-1).sum(),
+    )
+    return torch.stack(sums)
 
 
 def _pieces(got: Tensor, expected: Expected) -> Iterator[tuple[int, Tensor, Expected]]:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attncheck.properties.verdict.error_sums import ErrorSums
+from attncheck.properties.verdict.error_sums import NOWHERE, ErrorSums
 from attncheck.reference.expected import Expected
 from attncheck.reference.fused import launch
 
@@ -43,7 +43,7 @@ def error_sums(results: Sequence[tuple[Tensor, Expected]]) -> list[ErrorSums]:
         z_squares, z_sum, outward, squares, live, live_rows = each[:, 4:].sum(0).tolist()
         spread = math.sqrt(z_squares), z_sum, outward, math.sqrt(squares)
         largest = largest_error, largest_value, clearance
-        found.append(ErrorSums(worst, *spread, *largest, live, live_rows, 0, *[math.nan] * 3))
+        found.append(ErrorSums._make([worst, *spread, *largest, live, live_rows, *NOWHERE]))
     return found
 
 

@@ -63,9 +63,11 @@ class Judge:
     def fits(self, problem: Problem, got: Got) -> bool:
         return all(each.passed for each in self.under(self.arithmetic, problem, got).values())
 
-    def verdict(self, problem: Problem, got: Got, expectation: Expectation) -> Result:
+    def verdict(
+        self, problem: Problem, got: Got, expectation: Expectation, most: float = 1.0
+    ) -> Result:
         """Return a pass, an uninformative pass, or a failure of the kind wrong or nan."""
-        case, found = problem.case, measured(got, expectation, problem.case)
+        case, found = problem.case, measured(got, expectation, problem.case, most)
         empty = bool(expectation.empty_rows.any())
         result = partial(Result, kernel=self.name, case=case, measurements=found, empty_rows=empty)
         if not (failing := [name for name, each in found.items() if not each.passed]):
@@ -130,11 +132,16 @@ def differing(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:
     return list(itertools.compress(pairs, differs))
 
 
-def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measurement]:
-    """Measure each result. While that leaves doubt, the expectation becomes a surer one first."""
+def measured(
+    got: Got, expectation: Expectation, case: Case, most: float = 1.0
+) -> dict[str, Measurement]:
+    """Measure each result. While that leaves doubt, the expectation becomes a surer one first.
+
+    A screen leaves doubt if a result uses more than the share `most` of a limit.
+    """
     while True:
         pairs = {x: (y.chosen(got[x]), y) for x, y in expectation.tensors.items() if x in got}
-        measure = partial(screened, is_fused=expectation.is_fused)
+        measure = partial(screened, is_fused=expectation.is_fused, most=most)
         found = measure(pairs, case) if expectation.is_screen else measure_all(pairs, case)
         if found is None:
             expectation.refine()

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from attncheck.properties.verdict import measurement
-from attncheck.properties.verdict.error_sums import ErrorSums, error_sums, errors
+from attncheck.properties.verdict.error_sums import ErrorSums, error_sums, errors, passing_sums
 from attncheck.properties.verdict.measurement import RMS_LIMIT, WORST_LIMIT, HeatMap, Measurement
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.expected import Expected
@@ -23,18 +23,23 @@ def measure_all(
 
 
 def screened(
-    results: dict[str, tuple[Tensor, Expected]], case: BaseCase, *, is_fused: bool
+    results: dict[str, tuple[Tensor, Expected]], case: BaseCase, *, is_fused: bool, most: float
 ) -> dict[str, Measurement] | None:
-    """Measure against lower bounds of the sigmas. Return None unless that settles every result."""
-    found, add_up = {}, error_sums
+    """Measure against lower bounds of the sigmas. Return None unless that settles every result.
+
+    None may use more than the share `most` of a limit.
+    """
+    found, add_up = {}, passing_sums
     if is_fused:
         from attncheck.properties.verdict import fused_sums  # it needs Triton
 
         add_up = fused_sums.error_sums
     for name, sums in zip(results, add_up(list(results.values())), strict=True):
+        if not sums.worst <= WORST_LIMIT:
+            return None
         found[name] = each = _measurement(name, sums, results[name][1].value.shape, case)
         # Larger sigmas lower every error, but may raise their signed mean, up to their RMS.
-        is_within = each.load <= measurement.NEAR and each.rms <= each.mean_limit
+        is_within = each.load <= most and each.rms <= each.mean_limit
         if not is_within or WORST_LIMIT < sums.clearance < _CLEARLY_INFORMATIVE:
             return None
     return found

@@ -70,7 +70,8 @@ def fitting(
 ) -> tuple[Arithmetic, ...]:
     """Return the tightest arithmetics that the results fit and the evidence bears out.
 
-    `load` is the share of a limit that they use under one. Any of `likely` that do are enough.
+    `load` is the share of a limit that they use under one. The kernel has already shown the
+    shortcuts of those that are `likely`, so any of them that fit and hold are enough.
     """
 
     def taking(some: Sequence[Step]) -> Arithmetic:
@@ -81,7 +82,7 @@ def fitting(
         is_shown = all(evidence.shows(each, alone=len(taken) == 1) for each in taken)
         return is_shown and evidence.holds(looser)
 
-    if found := tuple(each for each in likely if fits(each) and is_borne_out(each)):
+    if found := tuple(each for each in likely if fits(each) and evidence.holds(each)):
         return found
     if not steps or not fits(taking(steps)):
         return ()

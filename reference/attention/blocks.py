@@ -120,6 +120,8 @@ class Sums(dict[str, Tensor]):
             return
         if name not in self:
             self[name] = term.new_zeros((*term.shape[:2], self._keys, term.shape[3]))
+        if term.stride(2) < term.stride(3) and self[name].stride(2) > self[name].stride(3):
+            self[name] = self[name].mT.contiguous().mT  # adding is quick only in the terms' order
         if isinstance(keys, slice):
             self[name][:, :, keys].add_(term)
         else:

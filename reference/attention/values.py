@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.attention.blocks import Block, ByRow, Positions, Sums, blocks
-from attncheck.reference.attention.grouped import fold_heads, over_keys
+from attncheck.reference.attention.grouped import fold_heads, over_keys, over_queries
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.attention.sampling import sampled_rows
 from attncheck.reference.features.feature import ScoreFunction, ScoreTerm
@@ -181,10 +181,10 @@ class ResultSums:
         self._rows.put("lse", block.lse, block.rows)
         if gradients is None:
             return
-        problem = self._attention.problem
+        problem, heads = self._attention.problem, self._attention.case.heads_q
         self._rows.put("dq", over_keys(gradients.dproducts, block.k), block.rows)
-        self.per_head.add("dk", gradients.dproducts.mT @ block.q, block.keys)
-        self.per_head.add("dv", block.applied.mT @ gradients.dout, block.keys)
+        self.per_head.add("dk", over_queries(gradients.dproducts, block.q, heads), block.keys)
+        self.per_head.add("dv", over_queries(block.applied, gradients.dout, heads), block.keys)
         if problem.bias is not None:
             self._sums.add_like("dbias", gradients.dscores, problem.bias, block.place)
         if problem.sink_logits is not None:

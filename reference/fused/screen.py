@@ -7,6 +7,7 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.budget import screen as plain
 from attncheck.reference.budget import totals
 from attncheck.reference.budget.roundings import FP32, Roundings
+from attncheck.reference.budget.screen_gradients import least_tiny
 from attncheck.reference.expected import Expectation, Expected
 from attncheck.reference.fused import launch
 from attncheck.reference.fused import screen_kernels as kernels
@@ -118,8 +119,8 @@ def _costs(roundings: Roundings) -> ScreenCosts:
         value_unit=roundings.result.unit**2,
         dropout_unit=3 * unit**2 * roundings.case.has_dropout,
         result_floor=roundings.result.tiny**2,
-        weight_tiny=plain.least_tiny(roundings) ** 2,
-        ds_tiny=plain.least_tiny(roundings, roundings.later_scale) ** 2,
+        weight_tiny=least_tiny(roundings) ** 2,
+        ds_tiny=least_tiny(roundings, roundings.later_scale) ** 2,
         exp_unit=plain.least_exp_error(roundings),
         merge_unit=2 * FP32 * roundings.arithmetic.merged_splits,
         largest_top=plain.largest_top(roundings),

@@ -6,7 +6,7 @@ The terms are those of `budget/screen.py` for weights of 16 bits. Their sums are
 import triton
 import triton.language as tl
 
-from attncheck.reference.budget import screen
+from attncheck.reference.budget import screen_gradients
 from attncheck.reference.fused import approximate, tiles
 from attncheck.reference.fused.approximate import FP32, square
 from attncheck.reference.fused.arguments import ByQuery, Form, Job, Narrow, Results, ScreenCosts
@@ -19,8 +19,9 @@ from attncheck.reference.fused.value_kernels import (
     finite,
 )
 
-_SLACK = tl.constexpr(screen.SLACK)
-_IN_BF16 = tl.constexpr(0.98)  # of a sum of products of rounded factors, this much is sure
+_SLACK = tl.constexpr(screen_gradients.SLACK)
+_SURE = tl.constexpr(screen_gradients.SURE)
+_FAINT = tl.constexpr(screen_gradients.FAINT)
 _COUNTS = ["batch_step", "head_step", "row_step", "step", "heads", "rows", "dim", "padded", "width"]
 
 
@@ -97,7 +98,7 @@ def forward(
     _store(out, work, weighted, variance, costs, work.length_q, form)
 
     relative = FP32 * (4 + keys / 16 + 2 * tl.abs(lse)) + costs.merge_unit * tl.abs(top)
-    sigma = _IN_BF16 * (relative + costs.exp_unit * of_keys / denominator)
+    sigma = _SURE * (relative + costs.exp_unit * of_keys / denominator)
     in_use = _own(work, form) < work.length_q
     sigma = tl.where(in_use, sigma, float("inf"))
     tiles.store_totals(rows.lse.value, work, tl.reshape(lse, (form.own,)), form)
@@ -214,7 +215,8 @@ def _store(
     form: Form,
 ) -> None:
     """Store a result. A sigma that overflowed allows nothing, and one in the padding anything."""
-    variance = _IN_BF16 * (noise + costs.value_unit * square(value) + costs.result_floor)
+    variance = _SURE * (noise + costs.value_unit * square(value) + costs.result_floor)
+    variance = tl.maximum(variance - _FAINT, 0.0)
     sigma = tl.where(variance < float("inf"), tl.sqrt(variance), 0.0)
     tiles.store(results.value, work, value, form)
     tiles.store(results.sigma, work, tl.where(_own(work, form) < length, sigma, float("inf")), form)

@@ -196,7 +196,9 @@ def test_a_gpu_takes_the_fused_path_where_it_pays(text, is_fused, monkeypatch):
     monkeypatch.setattr(ExpectationSource, "plain", lambda *_: None)
     problem = dataclasses.replace(inputs.build(CASE, CPU), case=Case.parse(text))
     reference = ExpectationSource(
-        ReferenceOptions(device=torch.device("cuda:0"), obstacle="it was tried")
+        ReferenceOptions(
+            device=torch.device("cuda:0"), obstacle="it was tried", screens_from=torch.inf
+        )
     )
     reference.quickest(problem, Arithmetic())
     assert bool(reference.fallback) == is_fused

@@ -46,16 +46,14 @@ def test_no_sigma_of_the_screen_is_above_the_whole_budgets(case, arithmetic):
     assert torch.equal(quick.empty_rows, plain.empty_rows)
     if not quick.tensors["out"].value.isnan().any():  # or it passes nothing
         for name, each in quick.tensors.items():
-            value, sigma = (
-                each.chosen(x) for x in vars(plain.tensors[name]).values() if x is not None
-            )
+            value, sigma = map(each.chosen, (plain.tensors[name].value, plain.tensors[name].sigma))
             torch.testing.assert_close(
                 each.value,
                 value,
                 rtol=1e-9,
                 atol=1e-300 + 1e-9 * sigma[sigma.isfinite()].sum().item(),
             )
-            assert (each.sigma <= sigma * (1 + 1e-9)).all(), name
+            assert (each.sigma <= sigma).all(), name
             assert torch.equal(each.sigma.isinf(), sigma.isinf()), name
 
 
@@ -109,7 +107,9 @@ def test_errors_that_cancel_in_the_screens_mean_do_not_settle_it():
 
     def settled(size):
         results = {"out": (expected.value + size * signs, expected)}
-        return screened(results, Case(seq_q=4096, head_dim=1024), is_fused=False) is not None
+        return (
+            screened(results, Case(seq_q=4096, head_dim=1024), is_fused=False, most=1) is not None
+        )
 
     assert settled(0.6)  # the limit on the mean is 0.64 here, and that on the RMS 1.125
     assert not settled(0.66)

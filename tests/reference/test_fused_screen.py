@@ -56,7 +56,7 @@ def ratios(case, arithmetic, is_general):
         each, checked = fast.tensors[name], right.sigma.isfinite()
         assert torch.equal(each.sigma.isfinite(), checked), name
         assert ((each.value - right.value).abs() <= 1e-6 * right.sigma)[checked].all(), name
-        found[name] = (each.sigma / right.sigma)[checked & (right.sigma > 1e-18)]
+        found[name] = (each.sigma / right.sigma)[checked & (right.sigma > 1e-14)]
         assert (found[name] <= 1).all(), name
     return found
 

@@ -16,7 +16,6 @@ from attncheck.kernels import registry, tiled
 from attncheck.running.plan import Request, plans
 from attncheck.suites import stream, suite
 from attncheck.suites.combinations import Combinations, labels_of, possible_labels
-from attncheck.suites.search import probes
 from attncheck.suites.units import Shard, units
 
 UNRULY = unruly.__file__
@@ -115,7 +114,7 @@ def test_probing_near_the_limit_finds_what_drawing_did_not(tmp_path, monkeypatch
         "fail",
         1,
     )
-    monkeypatch.setattr(probes, "NEAR", 2)
+    monkeypatch.setattr("attncheck.suites.search.checker.NEAR", 2)
     assert attncheck.check(attention, device="cpu").passed
 
 
