@@ -54,7 +54,8 @@ def build(target, text, prescaled):
         launcher = launch.Launcher(attention)
         roundings = Roundings(Arithmetic(prescaled=prescaled), attention.case)
         Budget(attention, launcher, Values(attention, launcher), roundings)
-        found = screen.screen(attention.problem, Arithmetic(), is_general=prescaled)
+        is_general = prescaled or attention.case.fp8 != "none" or attention.case.dtype == "fp32"
+        found = screen.screen(attention.problem, Arithmetic(), is_general=is_general)
         fused_sums.error_sums([(attention.problem.q, found.tensors["out"])])
         FusedNoise(0, torch.device("cpu")).normal("q", (2, 2))
     return built

@@ -27,22 +27,17 @@ CASES = [f"heads_q=4 seq_q=8192 head_dim={dim} causal=true" for dim in (64, 128)
 SHAPES = {
     "value": [(32, 32, 4), (32, 64, 4), (32, 64, 8), (64, 16, 4), (64, 32, 4), (128, 32, 8)],
     "budget": [(64, 16, 4), (64, 32, 4), (64, 64, 4), (128, 32, 8)],
-    "screen": [
-        (16, 32, 4),
-        (16, 64, 4),
-        (16, 64, 8),
-        (32, 32, 4),
-        (32, 32, 8),
-        (32, 64, 8),
-        (64, 16, 4),
-        (64, 32, 8),
-    ],
+    "screen": [(32, 32, 4), (32, 32, 8), (32, 64, 8), (64, 16, 4), (64, 16, 8), (64, 32, 8)],
+    "sigmas": [(64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8)],
+    "general": [(16, 32, 4), (16, 64, 4), (16, 64, 8), (32, 64, 8)],
 }
 SMALL = 2**24  # scores
 
 
 def kind(kernel, form):
-    return "screen" if "screen" in kernel.__module__ else "budget" if form.budget else "value"
+    if "screen" in kernel.__module__:
+        return "sigmas" if not form.exact else "general" if form.budget else "screen"
+    return "budget" if form.budget else "value"
 
 
 @functools.cache
@@ -59,7 +54,7 @@ def launches(work):
 
 def candidates(work):
     for number, (kernel, *_, form) in enumerate(launches(work)):
-        widths = {64, form.depth} if form.budget else {form.depth}
+        widths = {64, form.depth} if kind(kernel, form) == "budget" else {form.depth}
         depths = (1,) if form.extras else (1, 2)
         for shape, columns, stages in itertools.product(SHAPES[kind(kernel, form)], widths, depths):
             changes = dict(zip(("own", "other", "warps"), shape, strict=True))

@@ -92,7 +92,8 @@ def _check(
         if result.kind == "error" and call and call.in_backward and kernel.gradients is None:
             return dataclasses.replace(result, message=f"{result.message}\n{_FORWARD_ONLY}")
         return result
-    unchecked, changes = call.unchecked, before and before.changes_later(at_once=observer.waits)
+    unchecked = call.unchecked
+    changes = before.changes_later(at_once=observer.waits) if before else None
     if case.is_sampled:
         unchecked["most queries"] = f"sample_rows chose {case.sample_rows:,} of them"
     if is_undefined:
@@ -110,19 +111,34 @@ def _check(
         kernel, observer, judge, problem, got, declared, within, rounding.labelled, is_brief
     )
     checked.unchecked, checked.has_differentiable_lse = unchecked, has_differentiable_lse
-    result, made = judge.verdict(asked, got, declared, NEAR), ("inputs",) * selection.has("inputs")
-    if changes and (changed := changes()):
-        return checked.failure("overwrite", changed, trial="inputs", trials=("inputs",))
-    result = _compared(checked, result)
-    way = checked.expectation.way
-    result = trials.made(
-        checked, dataclasses.replace(result, trials=made, reference=way), selection
-    )
+    result = _judged(checked, asked, selection, changes)
     if options.cache and not cached and result.status == "pass" and not source.fallback:
         options.cache.store(asked, kernel.arithmetic, expectation)
     if selection.diagnose and result.failed:
         result = diagnosis.diagnosed(checked, result)
     return dataclasses.replace(result, unchecked=unchecked, fallback=source.fallback)
+
+
+def _judged(
+    checked: CheckedCase,
+    asked: Problem,
+    selection: TrialSelection,
+    changes: Callable[[], str | None] | None,
+) -> Result:
+    """Return the result of the values and the trials. `changes` says what befell the inputs."""
+    verdict = checked.judge.judging(asked, checked.got, checked.expectation, NEAR)
+    made, tried = ("inputs",) * selection.has("inputs"), None
+    if selection.names and checked.expectation.is_fused and not checked.observer.waits:
+        # Nearly all values pass, so the trials are launched before that is known.
+        hoped = Result(kernel=checked.kernel.name, case=checked.case, status="pass", trials=made)
+        tried = trials.made(checked, hoped, selection)
+    if changes and (changed := changes()):
+        return checked.failure("overwrite", changed, trial="inputs", trials=("inputs",))
+    result = _compared(checked, verdict())
+    result = dataclasses.replace(result, trials=made, reference=checked.expectation.way)
+    if not tried or result.status != "pass":
+        return trials.made(checked, result, selection)
+    return tried if tried.failed else dataclasses.replace(result, trials=tried.trials)
 
 
 def judge_of(kernel: Kernel) -> Judge:

@@ -13,7 +13,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Call
 from attncheck.properties.observer import Observer
 from attncheck.properties.readback import dropout
-from attncheck.properties.verdict.judge import Got, Judge, differing, measured
+from attncheck.properties.verdict.judge import Got, Judge, copied, differing, measuring
 from attncheck.properties.verdict.result import SOME_TRIALS, Result
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.case import Case
@@ -30,6 +30,14 @@ class Trial(NamedTuple):
     make: Callable[["CheckedCase"], Result | None]  # it returns a failure, or None
     #: How often it is chosen beside others that apply. With an infinite weight it always is.
     weight: float | Callable[["CheckedCase"], float] = 1.0
+
+
+class Pending(NamedTuple):
+    """A trial's verdict that has not been read yet."""
+
+    trial: str | None
+    variant: Case | None
+    finish: Callable[[], Result | None]
 
 
 def require(condition: object) -> None:
@@ -55,6 +63,7 @@ class CheckedCase:
     unchecked: dict[str, str] = field(default_factory=dict)  # as in a result
     has_differentiable_lse: bool = False
     deadline: float = math.inf  # of the trials, on the monotonic clock
+    pending: list[Pending] | None = None  # None while each verdict is read at once
 
     @property
     def case(self) -> Case:
@@ -105,33 +114,50 @@ class CheckedCase:
             self.observer.on_trial(self.trial, problem.case)
         return Call(self.kernel, problem, self.observer, poisoned=poisoned)
 
-    def unchanged(self, got: Got, when: str) -> Result | None:
+    def later(self, finish: Callable[[], Result | None]) -> Result | None:
+        """Return the failure that `finish` gives, unless that may wait until the trials end."""
+        if self.pending is None:
+            return finish()
+        self.pending.append(Pending(self.trial, self.variant, finish))
+        return None
+
+    def kept(self, got: Got) -> Got:
+        """Return results that `later` may read, though the kernel reuses their memory."""
+        return got if self.pending is None else copied(got)
+
+    def unchanged(self, got: Got, when: str, advice: str = "") -> Result | None:
         """Return a failure unless these results fit the case too. `when` says what differed."""
-        ours = self.got
+        ours, problem, expectation = self.got, self.problem, self.expectation
         pairs = {x: (got[x], ours[x]) for x in got if x in ours}
         # Fused kernels measure a result as quickly as they would find it equal.
-        new = {x: got[x] for x in (pairs if self.expectation.is_fused else differing(pairs))}
-        if all(x.passed for x in measured(new, self.expectation, self.case).values()):
-            return None
-        return self._failure(self.problem, {**ours, **new}, self.expectation, when)
+        new = self.kept({x: got[x] for x in (pairs if expectation.is_fused else differing(pairs))})
+        found = measuring(new, expectation, self.case)
+
+        def finish() -> Result | None:
+            if all(each.passed for each in found().values()):
+                return None
+            result = self.judge.verdict(problem, {**ours, **new}, expectation)
+            return self._labelled(result, problem, {**ours, **new}, f"{when}. {advice}".strip())
+
+        return self.later(finish)
 
     def right_for(self, problem: Problem, got: Got, when: str) -> Result | None:
         """Return a failure unless these are the right results of that other problem."""
         problem = dropout.with_keep(self.kernel, problem, self.observer)
         problem = without_unused_backward(problem, got)
-        return self._failure(problem, got, self.judge.expect(problem), when)
+        got = self.kept(got)
+        verdict = self.judge.judging(problem, got, self.judge.expect(problem))
+        return self.later(lambda: self._labelled(verdict(), problem, got, f"{when}."))
 
     def failure(self, kind: str, message: str, **details: Any) -> Result:
         name, case = self.kernel.name, self.case
         return Result(kernel=name, case=case, status="fail", kind=kind, message=message, **details)
 
-    def _failure(
-        self, problem: Problem, got: Got, expectation: Expectation, when: str
-    ) -> Result | None:
-        if not (result := self.judge.verdict(problem, got, expectation)).failed:
+    def _labelled(self, result: Result, problem: Problem, got: Got, when: str) -> Result | None:
+        if not result.failed:
             return None
         result = self.label(self, result, without_unused_backward(problem, got), got)
-        return dataclasses.replace(result, message=f"{result.message}\nThat was {when}.")
+        return dataclasses.replace(result, message=f"{result.message}\nThat was {when}")
 
 
 def without_unused_backward(problem: Problem, got: Got) -> Problem:

@@ -59,13 +59,13 @@ class Storage:
         self._pages_in_use = in_use(tuple(counts), self._noise.device)[:, 0, :, 0]
         # Entries past a sequence's last page name a spare page.
         self.block_table = order[-1].repeat(len(counts), max(counts))
-        self.block_table[self._pages_in_use] = self.page_indices
+        self.block_table.masked_scatter_(self._pages_in_use, self.page_indices)
         positions = self._noise.positions(max(self.lengths))
         self._slots = self.block_table[:, positions // size].long() * size + positions % size
         self._slot_count = self.page_count * size
 
     def int32(self, numbers: list[int] | tuple[int, ...]) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.int32, device=self._noise.device)
+        return torch.tensor(numbers, dtype=torch.int32).to(self._noise.device, non_blocking=True)
 
     def shape(self, heads: int, dim: int) -> tuple[int, ...]:
         if self.flat:
@@ -81,11 +81,12 @@ class Storage:
         nan = nan_byte(dtype) if dtype.itemsize == 1 else torch.nan
         filler = 0 if zero_gaps else nan if self._poisoned else None
         if self.paged or self.flat:
-            slots = junk_like(values, (self._slot_count, values.shape[1], values.shape[3]))
+            slots = junk_like(values, (self._slot_count + 1, values.shape[1], values.shape[3]))
             if filler is not None:
                 slots.fill_(filler)
-            slots[self._slots[self._in_use]] = values.transpose(1, 2)[self._in_use]
-            values = slots
+            # The padding goes to one more slot, since picking out the tokens would wait for a GPU.
+            slots[self._slots.where(self._in_use, self._slot_count)] = values.transpose(1, 2)
+            values = slots = slots[:-1]
             if self.paged:
                 values = slots.unflatten(0, (self.page_count, -1)).movedim(2, self.head_axis)
         else:

@@ -31,9 +31,7 @@ def with_values(problem: Problem, v: Tensor) -> Problem:
 
 def one_hot(positions: Tensor, length: int, dim: int) -> Tensor:
     """Return a code (length, dim), with a 1 in column n of row `positions[n]`."""
-    code = torch.zeros(length, dim, device=positions.device)
-    code[positions, torch.arange(len(positions), device=positions.device)] = 1
-    return code
+    return torch.zeros(length, dim, device=positions.device).scatter_(0, positions[None], 1)
 
 
 def is_nonzero(reading: Tensor) -> Tensor:

@@ -1,10 +1,14 @@
 """The properties beyond the comparison of values. Each is made of trials on a case that passed."""
 
 import dataclasses
+import itertools
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -40,6 +44,7 @@ TRIALS: dict[str, Trial] = {name: x for module in _MODULES for name, x in module
 _WORK = {"cpu": 2**24, "cuda": 2**30}
 # The properties whose trials judge only by the case's own expectation.
 _BESIDE_UNDEFINED_ROWS = ("padding", "freed", "guards", "views", "repeat", "offsets")
+_MOST_PENDING = 8  # verdicts, each of which holds its tensors
 _WORTH_ALL_DRAWN = 32  # a drawn case that costs over this share of that gets one trial
 
 
@@ -88,23 +93,40 @@ def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> R
         trials: Iterator[tuple[str, Trial, bool]] = iter([("freed", poison.BLAME_FREED, True)])
     else:
         trials = _in_order(checked, selection) if compared.status == "pass" else iter(())
+    is_quick = compared.status == "pass" and checked.expectation.is_fused
+    checked.pending, failure = [] if is_quick and not checked.observer.waits else None, None
     try:
         for name, trial, always in trials:
-            if left <= 0 and not always:
+            if failure or (left <= 0 and not always):
                 break
-            try:
-                failure = _make(checked, name, trial)
-            except NotApplicable:
-                continue
-            done.append(name)
-            left -= not always
-            if failure and (failure.measurements or not compared.failed):
-                failure = dataclasses.replace(failure, case=checked.case, variant=checked.variant)
-                return dataclasses.replace(failure, trials=tuple(done), trial=name)
+            with suppress(NotApplicable):
+                failure = _make(checked, name, partial(_begun, checked, name, trial))
+                done.append(name)
+                left -= not always
+            if len(checked.pending or ()) >= _MOST_PENDING:
+                failure = _first_pending(checked) or failure
+        failure = _first_pending(checked) or failure
     finally:
-        checked.deadline = math.inf
+        checked.deadline, checked.pending = math.inf, None
         checked.begin(None)
+    if failure and (failure.measurements or not compared.failed):
+        before = itertools.takewhile(lambda name: name != failure.trial, done)
+        return dataclasses.replace(failure, trials=(*before, str(failure.trial)))
     return compared if compared.failed else dataclasses.replace(compared, trials=tuple(done))
+
+
+def _first_pending(checked: CheckedCase) -> Result | None:
+    """Read the verdicts that were put off, and return the first failure among them."""
+    if not (pending := checked.pending):
+        return None
+    checked.pending = None
+    for trial, variant, finish in pending:
+        checked.trial, checked.variant = trial, variant
+        with suppress(NotApplicable):
+            if failure := _make(checked, str(trial), finish):
+                return failure
+    checked.pending = []
+    return None
 
 
 def _in_order(checked: CheckedCase, selection: TrialSelection) -> Iterator[tuple[str, Trial, bool]]:
@@ -122,11 +144,22 @@ def _in_order(checked: CheckedCase, selection: TrialSelection) -> Iterator[tuple
         yield name, TRIALS[name], not ranks[name]
 
 
-def _make(checked: CheckedCase, name: str, trial: Trial) -> Result | None:
+def _begun(checked: CheckedCase, name: str, trial: Trial) -> Result | None:
     checked.require_time()
     checked.begin(name)
+    return trial.make(checked)
+
+
+def _make(checked: CheckedCase, name: str, work: Callable[[], Result | None]) -> Result | None:
+    """Return the failure of a trial's work, which may be an error that the kernel raised."""
+    failure = _or_raised(checked, name, work)
+    about_it: dict[str, Any] = {"case": checked.case, "variant": checked.variant, "trial": name}
+    return failure and dataclasses.replace(failure, **about_it)
+
+
+def _or_raised(checked: CheckedCase, name: str, work: Callable[[], Result | None]) -> Result | None:
     try:
-        return trial.make(checked)
+        return work()
     except NotApplicable:
         raise
     except (Exception, SystemExit) as error:

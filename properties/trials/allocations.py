@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attncheck.kernels.dispatch import Watcher
 from attncheck.properties.calling.layouts import bytes_of
+from attncheck.properties.verdict.waiting import read_later
 
 BAND = 4096  # bytes
 _BAND_BYTE = 0xFB
@@ -92,7 +93,15 @@ class Guarded(_Allocations):
             what = f"{str(result.dtype).removeprefix('torch.')} tensor of shape {(*result.shape,)}"
             self._bands[memory.untyped_storage()._cdata] = memory[-BAND:], what
 
-    def overrun(self) -> str | None:
+    def overrun_later(self) -> Callable[[], str | None]:
+        """Look at the bands now, and return what waits for that and says where one was written."""
+        if not self._bands:
+            return lambda: None
+        bands = torch.cat([band for band, _ in self._bands.values()])
+        is_written = read_later((bands != _BAND_BYTE).any())
+        return lambda: self._overrun() if is_written() else None
+
+    def _overrun(self) -> str | None:
         for band, what in self._bands.values():
             if len(written := (band != _BAND_BYTE).nonzero()):
                 return (

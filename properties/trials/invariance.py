@@ -69,7 +69,7 @@ def _hidden_keys(checked: CheckedCase) -> Result | None:
     seen = seen.unflatten(1, (case.heads_kv, -1)).any(2)
     for axis, name in enumerate(("batch", "heads")):
         seen = seen.any(axis, keepdim=True) if _is_broadcast(case, name) else seen
-    require(seen.any() and (~seen & visibility.keys_in_use[..., 0]).any())
+    require(seen.any() & (~seen & visibility.keys_in_use[..., 0]).any())
     factor = _DEAFENING if checked.within.among("values", EXTREME_VALUES) else _LOUD
     chosen = torch.zeros(case.max_q, 1, dtype=torch.bool, device=checked.device)
     chosen[rows] = True
@@ -187,20 +187,24 @@ def _merge(checked: CheckedCase) -> Result | None:
         judge = judge.unscreened
         checked.expectation.confirm()
     owns = [judge.expect(dataclasses.replace(half, dout=None)) for half in halves]
-    each_half, blamed = [*zip(halves, results, owns, strict=True)], None
+    each_half = [*zip(halves, results, owns, strict=True)]
     lses = [
         got["lse"].masked_fill(_is_empty(half, own), -torch.inf) for half, got, own in each_half
     ]
     shares = torch.stack(lses).softmax(0).masked_fill(checked.expectation.empty_rows, 0)
     merged = {"out": (shares * torch.stack([got["out"] for got in results])).sum(0)}
     expectation = _merged(checked.expectation, halves, owns)
-    if not (result := checked.judge.verdict(checked.problem, merged, expectation)).failed:
-        return None
-    for half, got, own in each_half:
-        blamed = half.case if checked.judge.verdict(half, got, own).failed else blamed
-    checked.variant = blamed
+    verdict = checked.judge.judging(checked.problem, merged, expectation)
     when = f"with the first {halves[0].case.max_k} keys and the rest in two calls, merged by LSE"
-    return dataclasses.replace(result, message=f"{result.message}\nThat was {when}.")
+
+    def finish() -> Result | None:
+        if not (result := verdict()).failed:
+            return None
+        wrong = [half.case for half, got, own in each_half if judge.verdict(half, got, own).failed]
+        checked.variant = wrong[-1] if wrong else None
+        return dataclasses.replace(result, message=f"{result.message}\nThat was {when}.")
+
+    return checked.later(finish)
 
 
 def _is_empty(half: Problem, own: Expectation) -> Tensor:
@@ -228,7 +232,9 @@ def _merged(whole: Expectation, halves: Sequence[Problem], owns: list[Expectatio
 
     surer = recompute if any(each.recompute for each in parts) else None
     is_screen = any(each.is_screen for each in parts)
-    return Expectation({"out": Expected(out, sigma)}, whole.empty_rows, surer, is_screen=is_screen)
+    is_fused = all(each.is_fused for each in parts)
+    tensors = {"out": Expected(out, sigma.float() if is_fused else sigma)}
+    return Expectation(tensors, whole.empty_rows, surer, is_screen=is_screen, is_fused=is_fused)
 
 
 def _storing(field: str, options: Callable[[Case], list[Any]], weight: float) -> Trial:

@@ -139,6 +139,14 @@ def _raise_pages(bits: int, checked: CheckedCase, call: Call) -> str:
 
 
 def _spread(move: partial[str], checked: CheckedCase) -> Result | None:
+    pending, checked.pending = checked.pending, None  # what it does next depends on each verdict
+    try:
+        return _spread_at_once(move, checked)
+    finally:
+        checked.pending = pending
+
+
+def _spread_at_once(move: partial[str], checked: CheckedCase) -> Result | None:
     try:
         failure = _judged(move, checked)
     except Exception as error:

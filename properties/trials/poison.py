@@ -1,7 +1,6 @@
 """Memory: NaN in what the kernel has no right to use, and a watch on what it may not write."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -17,6 +16,7 @@ from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.trials import allocations
 from attncheck.properties.verdict.judge import Got, copied, differing
 from attncheck.properties.verdict.result import Result
+from attncheck.properties.verdict.waiting import read_later
 from attncheck.reference.wording import count
 
 T = TypeVar("T")
@@ -31,23 +31,14 @@ class Snapshot:
         self._tensors = {name: each.detach() for name, each in call.tensors().items()}
         self._before = {name: bytes_of(each).clone() for name, each in self._tensors.items()}
 
-    def changes_later(self, *, at_once: bool) -> Callable[[], str | None]:
+    def changes_later(self, *, at_once: bool, inputs: bool = True) -> Callable[[], str | None]:
         """Compare now, and return what gives `changes`. Unless `at_once`, only that waits."""
         now = [bytes_of(each) for each in self._tensors.values()]
         if at_once or [*map(len, now)] != [*map(len, self._before.values())]:
-            found = self.changes()
+            found = self.changes(inputs=inputs)
             return lambda: found
-        differs = (torch.cat(now) != torch.cat([*self._before.values()])).any()
-        differs, copied = (
-            differs.to("cpu", non_blocking=True),
-            torch.cuda.current_stream().record_event(),
-        )
-
-        def finish() -> str | None:
-            copied.synchronize()
-            return self.changes() if differs else None
-
-        return finish
+        differs = read_later((torch.cat(now) != torch.cat([*self._before.values()])).any())
+        return lambda: self.changes(inputs=inputs) if differs() else None
 
     def changes(self, *, inputs: bool = True) -> str | None:
         """Say what has been written beside the tensors, or with `inputs` in them too."""
@@ -75,8 +66,7 @@ def _padding(checked: CheckedCase) -> Result | None:
     is_paged = case.paging != "none"
     require(is_paged or case.varlen == "strided" or (case.varlen == "padded" and is_ragged))
     where = "page tails, unused pages and any padding" if is_paged else "the padding"
-    failure = checked.unchanged(checked.call(poisoned=True).run(), f"with NaN in {where}")
-    return failure and dataclasses.replace(failure, message=f"{failure.message} {_EXEMPT}")
+    return checked.unchanged(checked.call(poisoned=True).run(), f"with NaN in {where}", _EXEMPT)
 
 
 def _under_the_watch(
@@ -146,15 +136,21 @@ def _between_bands(tensor: Tensor) -> Tensor:
 
 
 def _guards(checked: CheckedCase) -> Result | None:
-    def run(watched: bool) -> tuple[Got, str | None]:
+    def run(watched: bool) -> tuple[Got, Callable[[], Result | None]]:
         call, own = checked.call(), allocations.Guarded(checked.device)
         call.arguments |= {name: _between_bands(each) for name, each in call.tensors().items()}
         call.around, before = own.where_possible if watched else call.around, Snapshot(call)
-        return call.run(), before.changes(inputs=False) or own.overrun()
+        got = call.run()
+        beside = before.changes_later(at_once=checked.pending is None, inputs=False)
+        overrun = own.overrun_later()
+        return (
+            got,
+            lambda: checked.failure("overwrite", x) if (x := beside() or overrun()) else None,
+        )
 
     got, written = _under_the_watch(checked, run)
-    if written:
-        return checked.failure("overwrite", written)
+    if failure := checked.later(written):
+        return failure
     return checked.unchanged(got, "with NaN before and after each input, and between its rows")
 
 

@@ -8,7 +8,7 @@ a failure counts only when an exact reading names the key.
 import dataclasses
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -54,22 +54,32 @@ def _code(reader: MaskReader, positions: Tensor) -> Tensor:
 
 def suspicions(reader: MaskReader) -> Iterator[tuple[Result, MaskReading]]:
     """Yield each sum that is off, with the exact reading of its terms and their surroundings."""
-    judge, case, name = reader.checked.judge, reader.case, reader.tensor
     for positions in _stretches(reader):
-        probe = reader.probe(_code(reader, positions), dither=True)
-        got = {name: reader.run(probe)}
-        result = judge.verdict(probe, got, judge.expect(without_unused_backward(probe, got)))
-        if not result.failed:
-            continue
-        batch, head, place, column = result.measurements[name].index
-        terms, one = positions[positions % reader.dim == column], positions.new_tensor([place])
-        reads = [(head, one, some) for some in terms.split(max(reader.dim, _WINDOW[1]))]
-        if not reader.codes_keys:
-            members, rows, first = terms // case.max_q, terms % case.max_q, head * case.group
-            reads = [(first + x, rows[members == x], one) for x in members.unique().tolist()]
-        for head, queries, keys in (each for each in reads if len(terms)):
-            if reading := reader.read(batch, head, queries, keys):
-                yield result, _widened(reader, reading)
+        yield from _readings(reader, positions, _summing(reader, positions)())
+
+
+def _summing(reader: MaskReader, positions: Tensor) -> Callable[[], Result]:
+    """Run the probe for those positions, and return what gives the verdict on its sums."""
+    judge, probe = reader.checked.judge, reader.probe(_code(reader, positions), dither=True)
+    got = reader.checked.kept({reader.tensor: reader.run(probe)})
+    return judge.judging(probe, got, judge.expect(without_unused_backward(probe, got)))
+
+
+def _readings(
+    reader: MaskReader, positions: Tensor, result: Result
+) -> Iterator[tuple[Result, MaskReading]]:
+    if not result.failed:
+        return
+    case = reader.case
+    batch, head, place, column = result.measurements[reader.tensor].index
+    terms, one = positions[positions % reader.dim == column], positions.new_tensor([place])
+    reads = [(head, one, some) for some in terms.split(max(reader.dim, _WINDOW[1]))]
+    if not reader.codes_keys:
+        members, rows, first = terms // case.max_q, terms % case.max_q, head * case.group
+        reads = [(first + x, rows[members == x], one) for x in members.unique().tolist()]
+    for head, queries, keys in (each for each in reads if len(terms)):
+        if reading := reader.read(batch, head, queries, keys):
+            yield result, _widened(reader, reading)
 
 
 def _widened(reader: MaskReader, reading: MaskReading) -> MaskReading:
@@ -91,7 +101,17 @@ def _widened(reader: MaskReader, reading: MaskReading) -> MaskReading:
 
 def _read_back(tensor: str, checked: CheckedCase) -> Result | None:
     reader = MaskReader(checked, tensor)
-    for result, reading in suspicions(reader):
+    for positions in _stretches(reader):
+        if failure := checked.later(
+            partial(_named, reader, positions, _summing(reader, positions))
+        ):
+            return failure
+    return None
+
+
+def _named(reader: MaskReader, positions: Tensor, verdict: Callable[[], Result]) -> Result | None:
+    """Return a failure if a sum is off and an exact reading names the key."""
+    for result, reading in _readings(reader, positions, verdict()):
         if reading.wrong.any():
             message, picture = wording.sentence(reader, reading), wording.picture(reader, reading)
             return dataclasses.replace(result, kind="wrong", message=message, key_map=picture)

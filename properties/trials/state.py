@@ -1,17 +1,20 @@
 """State: what a kernel keeps from one call to the next."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import bytes_of
 from attncheck.properties.calling.raised import headline
 from attncheck.properties.checked_case import CheckedCase, Trial, require
-from attncheck.properties.verdict.judge import copied
+from attncheck.properties.verdict.judge import Got, copied
 from attncheck.properties.verdict.result import Result
+from attncheck.properties.verdict.waiting import read_later
 from attncheck.reference.base_case import Changes
 from attncheck.reference.case import Case
 from attncheck.reference.features import BY_FIELD
@@ -27,20 +30,33 @@ def _repeat(checked: CheckedCase) -> Result | None:
     names = [x for x in promised[checked.kernel.deterministic] if x in checked.got]
     for _ in range(_REPEATS if names else 1):
         got = checked.call().run()
-        for name in (x for x in names if x in got):
-            first, again = checked.got[name], got[name]
-            same = (first == again) & (first.signbit() == again.signbit())
-            same |= first.isnan() & again.isnan()
-            if same.all():
-                continue
-            checked.expectation.confirm()
-            same |= ~checked.expectation.tensors[name].sigma.isfinite()
-            if differing := int((~same).sum()):
-                largest = float((first.double() - again.double())[~same].abs().max())
-                extent = f"{count(differing, 'element')} differed, by up to {largest:.2g}"
-                message = f"The same call gave other bits in {name}.\n{extent}."
-                return checked.failure("nondeterministic", message)
+        again = checked.kept({name: got[name] for name in names if name in got})
+        flags = [(_bits(checked.got[name]) != _bits(each)).any() for name, each in again.items()]
+        differs = read_later(torch.stack(flags)) if flags else None
+        if differs and (failure := checked.later(partial(_other_bits, checked, again, differs))):
+            return failure
     return checked.unchanged(got, "in a second call with the same inputs")
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+
+def _other_bits(checked: CheckedCase, got: Got, differs: Callable[[], Tensor]) -> Result | None:
+    """Return a failure if a result has other bits than at first, in an element that is checked."""
+    for name in itertools.compress(got, differs().tolist()):
+        first, again = checked.got[name], got[name]
+        same = (_bits(first) == _bits(again)) | (first.isnan() & again.isnan())
+        if same.all():
+            continue
+        checked.expectation.confirm()
+        same |= ~checked.expectation.tensors[name].sigma.isfinite()
+        if differing := int((~same).sum()):
+            largest = float((first.double() - again.double())[~same].abs().max())
+            extent = f"{count(differing, 'element')} differed, by up to {largest:.2g}"
+            message = f"The same call gave other bits in {name}.\n{extent}."
+            return checked.failure("nondeterministic", message)
+    return None
 
 
 def _lengths(case: Case) -> list[Changes]:
@@ -156,7 +172,7 @@ def _graph(checked: CheckedCase) -> Result | None:
     checked.observer.on_pass(second, "replay")
     with checked.observer.around_pass():
         graph.replay()
-        torch.cuda.synchronize()
+        torch.cuda.synchronize()  # the graph's memory goes with it
     second.given = first.given
     when = "in the replay of a CUDA graph, after its tensors were refilled"
     return checked.right_for(second.problem, second.results(), when)

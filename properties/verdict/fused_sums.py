@@ -1,14 +1,16 @@
 """The sums over each result's errors, in one launch. They serve only to pass a screened result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from attncheck.properties.verdict.error_sums import NOWHERE, ErrorSums
+from attncheck.properties.verdict.waiting import read_later
 from attncheck.reference.expected import Expected
 from attncheck.reference.fused import launch
 
@@ -20,8 +22,13 @@ _STEPS = [f"{tensor}_{axis}" for tensor in ("got", "value", "sigma") for axis in
 
 def error_sums(results: Sequence[tuple[Tensor, Expected]]) -> list[ErrorSums]:
     """Return the sums, without the place and the numbers of the worst element."""
+    return started(results)()
+
+
+def started(results: Sequence[tuple[Tensor, Expected]]) -> Callable[[], list[ErrorSums]]:
+    """Launch the sums, and return what waits for them."""
     if not results:
-        return []
+        return list
     counts = [
         min(triton.cdiv(math.prod(x.shape[:-1]), _ROWS.value), _MOST_PROGRAMS) for x, _ in results
     ]
@@ -37,8 +44,14 @@ def error_sums(results: Sequence[tuple[Tensor, Expected]]) -> list[ErrorSums]:
             steps = (step for each in tensors for step in each.stride())
             sizes = batch * heads * rows, heads, rows, columns
             launch.run_simple(_add_up, (len(its),), *tensors, its, *sizes, *steps)
+    read = read_later(figures)
+    return lambda: _joined(read(), counts)
+
+
+@numpy.errstate(all="ignore")  # the sums of a result that fails may be anything
+def _joined(figures: Tensor, counts: list[int]) -> list[ErrorSums]:
     found = []
-    for each in (x.numpy() for x in figures.cpu().split(counts)):
+    for each in (x.numpy() for x in figures.split(counts)):
         worst, largest_error, largest_value, clearance = each[:, :4].max(0).tolist()
         z_squares, z_sum, outward, squares, live, live_rows = each[:, 4:].sum(0).tolist()
         spread = math.sqrt(z_squares), z_sum, outward, math.sqrt(squares)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +16,7 @@ from attncheck.properties.verdict import empty_rows, precision
 from attncheck.properties.verdict.measure import heat_map, measure_all, screened
 from attncheck.properties.verdict.measurement import Measurement
 from attncheck.properties.verdict.result import Result, explain, worst_of
+from attncheck.properties.verdict.waiting import read_later
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.budget import earlier_budgets
 from attncheck.reference.case import Case
@@ -63,12 +64,26 @@ class Judge:
     def fits(self, problem: Problem, got: Got) -> bool:
         return all(each.passed for each in self.under(self.arithmetic, problem, got).values())
 
-    def verdict(
-        self, problem: Problem, got: Got, expectation: Expectation, most: float = 1.0
-    ) -> Result:
+    def verdict(self, problem: Problem, got: Got, expectation: Expectation) -> Result:
         """Return a pass, an uninformative pass, or a failure of the kind wrong or nan."""
-        case, found = problem.case, measured(got, expectation, problem.case, most)
-        empty = bool(expectation.empty_rows.any())
+        return self.judging(problem, got, expectation)()
+
+    def judging(
+        self, problem: Problem, got: Got, expectation: Expectation, most: float = 1.0
+    ) -> Callable[[], Result]:
+        """Start the verdict without waiting for a GPU, and return what finishes it."""
+        has_empty_rows = read_later(expectation.empty_rows.any())
+        found = measuring(got, expectation, problem.case, most)
+        return lambda: self._result(problem.case, got, found(), expectation, bool(has_empty_rows()))
+
+    def _result(
+        self,
+        case: Case,
+        got: Got,
+        found: dict[str, Measurement],
+        expectation: Expectation,
+        empty: bool,
+    ) -> Result:
         result = partial(Result, kernel=self.name, case=case, measurements=found, empty_rows=empty)
         if not (failing := [name for name, each in found.items() if not each.passed]):
             if "out" in found and not found["out"].informative:
@@ -132,18 +147,30 @@ def differing(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:
     return list(itertools.compress(pairs, differs))
 
 
-def measured(
+def measured(got: Got, expectation: Expectation, case: Case) -> dict[str, Measurement]:
+    """Measure each result. While that leaves doubt, the expectation becomes a surer one first."""
+    return measuring(got, expectation, case)()
+
+
+def measuring(
     got: Got, expectation: Expectation, case: Case, most: float = 1.0
-) -> dict[str, Measurement]:
-    """Measure each result. While that leaves doubt, the expectation becomes a surer one first.
+) -> Callable[[], dict[str, Measurement]]:
+    """Start what `measured` does without waiting for a GPU, and return what finishes it.
 
     A screen leaves doubt if a result uses more than the share `most` of a limit.
     """
-    while True:
-        pairs = {x: (y.chosen(got[x]), y) for x, y in expectation.tensors.items() if x in got}
-        measure = partial(screened, is_fused=expectation.is_fused, most=most)
-        found = measure(pairs, case) if expectation.is_screen else measure_all(pairs, case)
-        if found is None:
-            expectation.refine()
-        elif all(each.passed for each in found.values()) or not expectation.refine():
-            return found
+    tensors, settled = expectation.tensors, None
+    pairs = {x: (y.chosen(got[x]), y) for x, y in tensors.items() if x in got}
+    if expectation.is_screen:
+        settled = screened(pairs, case, is_fused=expectation.is_fused, most=most)
+
+    def finish() -> dict[str, Measurement]:
+        if expectation.tensors is tensors:  # or it has been refined meanwhile
+            found = settled() if settled else measure_all(pairs, case)
+            if found is not None and all(each.passed for each in found.values()):
+                return found
+            if not expectation.refine() and found is not None:
+                return found
+        return measuring(got, expectation, case, most)()
+
+    return finish

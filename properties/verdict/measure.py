@@ -1,5 +1,8 @@
 """Measuring one result against its expected value."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,25 +27,29 @@ def measure_all(
 
 def screened(
     results: dict[str, tuple[Tensor, Expected]], case: BaseCase, *, is_fused: bool, most: float
-) -> dict[str, Measurement] | None:
-    """Measure against lower bounds of the sigmas. Return None unless that settles every result.
+) -> Callable[[], dict[str, Measurement] | None]:
+    """Start to measure against lower bounds of the sigmas, and return what finishes that.
 
-    None may use more than the share `most` of a limit.
+    It gives None unless that settles every result, with none over the share `most` of a limit.
     """
-    found, add_up = {}, passing_sums
+    add_up: Callable[[], list[ErrorSums]] = partial(passing_sums, list(results.values()))
     if is_fused:
         from attncheck.properties.verdict import fused_sums  # it needs Triton
 
-        add_up = fused_sums.error_sums
-    for name, sums in zip(results, add_up(list(results.values())), strict=True):
-        if not sums.worst <= WORST_LIMIT:
-            return None
-        found[name] = each = _measurement(name, sums, results[name][1].value.shape, case)
-        # Larger sigmas lower every error, but may raise their signed mean, up to their RMS.
-        is_within = each.load <= most and each.rms <= each.mean_limit
-        if not is_within or WORST_LIMIT < sums.clearance < _CLEARLY_INFORMATIVE:
-            return None
-    return found
+        add_up = fused_sums.started(list(results.values()))
+
+    def finish() -> dict[str, Measurement] | None:
+        found = {}
+        for name, sums in zip(results, add_up(), strict=True):
+            if not sums.worst <= WORST_LIMIT or WORST_LIMIT < sums.clearance < _CLEARLY_INFORMATIVE:
+                return None
+            found[name] = each = _measurement(name, sums, results[name][1].value.shape, case)
+            # Larger sigmas lower every error, but may raise their signed mean, up to their RMS.
+            if not (each.load <= most and each.rms <= each.mean_limit):
+                return None
+        return found
+
+    return finish
 
 
 def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: BaseCase) -> Measurement:

@@ -23,6 +23,7 @@ class Form(NamedTuple):
     budget: bool = False
     rounded_operands: bool = False  # by prescaling or TF32
     fp32: bool = False  # results are so exact that the mass of their terms counts
+    exact: bool = True  # in the screen: it gives values in float64, and with `budget` sigmas too
 
 
 class Sizes(NamedTuple):

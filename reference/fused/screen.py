@@ -1,7 +1,10 @@
-"""The screen from fused kernels, in seven launches and no wait."""
+"""The screen from fused kernels, in a few launches and no wait."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.budget import screen as plain
@@ -12,9 +15,9 @@ from attncheck.reference.expected import Expectation, Expected
 from attncheck.reference.fused import launch
 from attncheck.reference.fused import screen_kernels as kernels
 from attncheck.reference.fused.approximate import INTERPRETED
-from attncheck.reference.fused.arguments import ByQuery, Narrow, Results, ScreenCosts
+from attncheck.reference.fused.arguments import ByQuery, Job, Narrow, Results, Scales, ScreenCosts
 from attncheck.reference.fused.job import Table, has_extras, job_of
-from attncheck.reference.fused.shapes import TILE, depth_for, screen_form, whole
+from attncheck.reference.fused.shapes import TILE, depth_for, screen_forms, whole
 from attncheck.reference.problem import Problem
 
 _NARROW = torch.float32 if INTERPRETED else torch.bfloat16
@@ -39,13 +42,18 @@ def screen(problem: Problem, arithmetic: Arithmetic, *, is_general: bool) -> Exp
         delta = _results(job.q, *by_query, 1)
         is_empty = job.q.new_empty((*by_query, 1), dtype=torch.bool)
         rows = ByQuery(sinks, _results(job.q, *by_query, 1), is_empty, *delta)
-        shared = job, narrow, ScreenCosts(*numbers.unbind()), rows
+        shared = narrow, ScreenCosts(*numbers.unbind()), rows
+        rough = job if is_general else _in_16_bits(job, problem, width)
 
         def sweep(kernel: object, name: str, *results: Results) -> None:
-            form = screen_form(name, width, depth, device, extras=extras)
-            form = form._replace(wide=True) if is_general else form
-            programs = results[0].value.numel() // (form.own * form.columns)
-            launch.run(kernel, programs, (*shared, *results), form)
+            for form in screen_forms(
+                name, width, depth, device, extras=extras, is_general=is_general
+            ):
+                programs = results[0].value.numel() // (form.own * form.columns)
+                chosen = kernel if form.exact or name != "out" else kernels.forward_sigmas
+                launch.run(
+                    chosen, programs, (job if form.exact else rough, *shared, *results), form
+                )
 
         sweep(kernels.forward, "out", out := _results(job.q, *by_query, width))
         found = {"out": _cut(out, case.max_q, case.value_dim), "lse": _cut(rows.lse, case.max_q, 1)}
@@ -85,6 +93,17 @@ def _operands(problem: Problem, width: int) -> tuple[dict[str, Tensor], Narrow]:
         grid = batch * heads * shape[2] // 16, width // 64
         launch.run_simple(kernels.widen, grid, source, wide[name], squares[name], narrow, *sizes)
     return wide, Narrow._make([*squares.values(), narrow_k])
+
+
+def _in_16_bits(job: Job, problem: Problem, width: int) -> Job:
+    """Return the job with its operands as they are stored, and its other numbers in float32."""
+    operands: dict[str, Any] = {}
+    for name in (x for x in ("q", "k", "v", "dout") if getattr(problem, x) is not None):
+        operand = problem[name].float() if INTERPRETED else problem[name]
+        spare = (0, width - operand.shape[3], 0, -operand.shape[2] % TILE)
+        operands[name] = (pad(operand, spare) if any(spare) else operand).contiguous()
+    scales = Scales(*torch.stack(job.scales).float())
+    return job._replace(**operands, slopes=job.slopes.float(), scales=scales)
 
 
 def _results(like: Tensor, *shape: int) -> Results:

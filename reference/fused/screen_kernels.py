@@ -1,6 +1,8 @@
 """The screen in three sweeps: the values in float64, and the main terms of their sigmas.
 
-The terms are those of `budget/screen.py` for weights of 16 bits. Their sums are in bf16.
+The terms are those of `budget/screen.py` for weights of 16 bits. Their sums are in bf16. A small
+problem gets both from one launch. For a large one it is quicker to sweep again for the sigmas
+alone, with operands of 16 bits.
 """
 
 import triton
@@ -14,9 +16,9 @@ from attncheck.reference.fused.tiles import Work
 from attncheck.reference.fused.value_kernels import (
     HEADROOM,
     exact_dot,
-    exact_products,
-    exact_scores,
     finite,
+    tile_products,
+    tile_scores,
 )
 
 _SLACK = tl.constexpr(screen_gradients.SLACK)
@@ -72,19 +74,21 @@ def forward(
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores = exact_scores(job, work, tile, form)[0]
+            scores = tile_scores(job, work, tile, form)[0]
             tops = tl.maximum(tops, scores)
             if tl.max((tops > level + HEADROOM).to(tl.int32)) != 0:
                 raised = tl.max(tops, 1, keep_dims=True)
                 rescale = tl.exp(level - finite(raised))
                 level, total, weighted = raised, total * rescale, weighted * rescale
-                squares *= square(rescale)
+                if form.budget:
+                    squares *= square(rescale)
             weights = tl.exp(scores - finite(level))
             total, seen = total + weights, seen + tile.visible.to(tl.int32)
             weights *= tile.dropout
             weighted = exact_dot(weights, tiles.other_rows(job.v, work, tile, form), weighted)
-            v_squared = tiles.other_rows(narrow.v_squared, work, tile, form)
-            squares = approximate.dot(square(weights), v_squared, squares)
+            if form.budget:
+                v_squared = tiles.other_rows(narrow.v_squared, work, tile, form)
+                squares = approximate.dot(square(weights), v_squared, squares)
 
     sink = tl.load(rows.sink_logits + work.head)
     top = finite(tl.maximum(tl.max(tops, 1, keep_dims=True), sink))
@@ -107,6 +111,23 @@ def forward(
 
 
 @triton.jit
+def forward_sigmas(
+    job: Job, narrow: Narrow, given: ScreenCosts, rows: ByQuery, out: Results, form: Form
+) -> None:
+    """Store the sigma of an out that has been stored."""
+    work, costs = tiles.begin(job, form), ScreenCosts(*[tl.load(each) for each in given])
+    lse = finite(tl.load(tiles.own_rows(rows.lse.value, work, form)))[:, None].to(tl.float32)
+    squares = tl.zeros((form.own, form.columns), tl.float32)
+    for number in range(work.visits):
+        tile = tiles.visit(job, work, number, form)
+        if tile.any_visible:
+            weights = tl.exp(tile_scores(job, work, tile, form)[0] - lse) * tile.dropout
+            v_squared = tiles.other_rows(narrow.v_squared, work, tile, form)
+            squares = approximate.dot(square(weights), v_squared, squares)
+    _store(out, work, squares, costs.weight_unit * squares, costs, work.length_q, form)
+
+
+@triton.jit
 def along_keys(
     job: Job,
     narrow: Narrow,
@@ -122,10 +143,12 @@ def along_keys(
     delta, in_delta = tl.zeros((form.own,), tl.float64), tl.zeros((form.own,), tl.float32)
     for step in range(work.sizes.steps if form.wide else 1):
         dout = tiles.own_step(job.dout, work, step, form)
-        delta += tl.sum(dout * tiles.own_step(out.value, work, step, form), 1)
-        sigma = tl.where(in_use, tiles.own_step(out.sigma, work, step, form), 0.0)
-        in_delta += tl.sum(square(dout) * square(sigma), 1)
-    lse = finite(tl.load(tiles.own_rows(rows.lse.value, work, form)))[:, None]
+        delta += tl.sum(dout.to(tl.float64) * tiles.own_step(out.value, work, step, form), 1)
+        if form.budget:
+            sigma = tl.where(in_use, tiles.own_step(out.sigma, work, step, form), 0.0)
+            in_delta += tl.sum(square(dout) * square(sigma), 1)
+    dtype: tl.constexpr = tl.float64 if form.exact else tl.float32
+    lse = finite(tl.load(tiles.own_rows(rows.lse.value, work, form)))[:, None].to(dtype)
 
     weighted = tl.zeros((form.own, form.columns), tl.float64)
     noise, pull = tl.zeros(weighted.shape, tl.float32), tl.zeros(weighted.shape, tl.float32)
@@ -133,18 +156,21 @@ def along_keys(
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores, chain = exact_scores(job, work, tile, form)
-            dweights = exact_products(job.dout, job.v, work, tile, form) * tile.dropout
+            scores, chain = tile_scores(job, work, tile, form)
+            dweights = tile_products(job.dout, job.v, work, tile, form) * tile.dropout
             p = tl.exp(scores - lse)
-            terms = p * (dweights - delta[:, None]) * chain
-            weighted = exact_dot(terms, tiles.other_rows(job.k, work, tile, form), weighted)
-            p, chain = p.to(tl.float32), chain.to(tl.float32)
-            rounded = costs.weight_unit * square(p * dweights.to(tl.float32))
-            by_key += rounded
-            variance = rounded * square(chain) + _rounding(terms, costs.ds_tiny, costs)
-            k_squared = tiles.other_rows(narrow.k_squared, work, tile, form)
-            noise = approximate.dot(variance, k_squared, noise)
-            pull = approximate.dot(p * chain, tiles.other_rows(narrow.k, work, tile, form), pull)
+            terms = p * (dweights - delta.to(dtype)[:, None]) * chain
+            if form.exact:
+                weighted = exact_dot(terms, tiles.other_rows(job.k, work, tile, form), weighted)
+            if form.budget:
+                p, chain = p.to(tl.float32), chain.to(tl.float32)
+                rounded = costs.weight_unit * square(p * dweights.to(tl.float32))
+                by_key += rounded
+                variance = rounded * square(chain) + _rounding(terms, costs.ds_tiny, costs)
+                k_squared = tiles.other_rows(narrow.k_squared, work, tile, form)
+                noise = approximate.dot(variance, k_squared, noise)
+                k = tiles.other_rows(narrow.k, work, tile, form)
+                pull = approximate.dot(p * chain, k, pull)
     in_delta += 2 * tl.sum(by_key, 1) + costs.value_unit * square(delta)
     noise += _SLACK * in_delta[:, None] * square(pull)
     _store(dq, work, weighted, noise, costs, work.length_q, form)
@@ -170,25 +196,28 @@ def along_queries(
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores, chain = exact_scores(job, work, tile, form)
-            dweights = exact_products(job.dout, job.v, work, tile, form) * tile.dropout
-            p = tl.exp(scores - finite(tiles.of_queries(rows.lse.value, work, tile)))
-            terms = p * (dweights - tiles.of_queries(rows.delta, work, tile)) * chain
-            dout = tiles.other_rows(job.dout, work, tile, form)
-            for_v = exact_dot(p * tile.dropout, dout, for_v)
-            for_k = exact_dot(terms, tiles.other_rows(job.q, work, tile, form), for_k)
-
-            p = p.to(tl.float32)
-            in_delta = tiles.of_queries(rows.delta_variance, work, tile)
-            variance = square(p) * square(chain) * (costs.weight_unit * square(dweights) + in_delta)
-            variance += _rounding(terms, costs.ds_tiny, costs)
-            q_squared = tiles.other_rows(narrow.q_squared, work, tile, form)
-            k_noise = approximate.dot(variance, q_squared, k_noise)
-            variance = _rounding(p, costs.weight_tiny, costs)
-            if form.extras:
-                variance = (variance + costs.dropout_unit * square(p)) * square(tile.dropout)
-            dout_squared = tiles.other_rows(narrow.dout_squared, work, tile, form)
-            v_noise = approximate.dot(variance, dout_squared, v_noise)
+            scores, chain = tile_scores(job, work, tile, form)
+            dweights = tile_products(job.dout, job.v, work, tile, form) * tile.dropout
+            p = tl.exp(
+                scores - finite(tiles.of_queries(rows.lse.value, work, tile)).to(scores.dtype)
+            )
+            terms = p * (dweights - tiles.of_queries(rows.delta, work, tile).to(p.dtype)) * chain
+            if form.exact:
+                dout = tiles.other_rows(job.dout, work, tile, form)
+                for_v = exact_dot(p * tile.dropout, dout, for_v)
+                for_k = exact_dot(terms, tiles.other_rows(job.q, work, tile, form), for_k)
+            if form.budget:
+                p, in_delta = p.to(tl.float32), tiles.of_queries(rows.delta_variance, work, tile)
+                variance = costs.weight_unit * square(dweights) + in_delta
+                variance = square(p) * square(chain) * variance
+                variance += _rounding(terms, costs.ds_tiny, costs)
+                q_squared = tiles.other_rows(narrow.q_squared, work, tile, form)
+                k_noise = approximate.dot(variance, q_squared, k_noise)
+                variance = _rounding(p, costs.weight_tiny, costs)
+                if form.extras:
+                    variance = (variance + costs.dropout_unit * square(p)) * square(tile.dropout)
+                dout_squared = tiles.other_rows(narrow.dout_squared, work, tile, form)
+                v_noise = approximate.dot(variance, dout_squared, v_noise)
     _store(dk, work, for_k, k_noise, costs, work.length_k, form)
     _store(dv, work, for_v, v_noise, costs, work.length_k, form)
 
@@ -215,8 +244,12 @@ def _store(
     form: Form,
 ) -> None:
     """Store a result. A sigma that overflowed allows nothing, and one in the padding anything."""
-    variance = _SURE * (noise + costs.value_unit * square(value) + costs.result_floor)
-    variance = tl.maximum(variance - _FAINT, 0.0)
-    sigma = tl.where(variance < float("inf"), tl.sqrt(variance), 0.0)
-    tiles.store(results.value, work, value, form)
-    tiles.store(results.sigma, work, tl.where(_own(work, form) < length, sigma, float("inf")), form)
+    if form.exact:
+        tiles.store(results.value, work, value, form)
+    else:
+        value = tiles.own_step(results.value, work, work.column // form.depth, form)
+    if form.budget:
+        variance = _SURE * (noise + costs.value_unit * square(value) + costs.result_floor)
+        sigma = tl.where(variance < float("inf"), tl.sqrt(tl.maximum(variance - _FAINT, 0.0)), 0.0)
+        sigma = tl.where(_own(work, form) < length, sigma, float("inf"))
+        tiles.store(results.sigma, work, sigma, form)

@@ -26,14 +26,20 @@ _HOPPER = {
     (64, True, "dk"): (64, 32, 64, 4, 1),
     (64, True, "dv"): (64, 32, 64, 4, 2),
 }
-# By depth and result: own, other, warps and stages.
+# By depth, result and whether it is for the values: own, other, warps and stages.
 _HOPPER_SCREEN = {
-    (128, "out"): (32, 32, 4, 2),
-    (128, "dq"): (32, 64, 8, 1),
-    (128, "dkv"): (32, 32, 8, 1),
-    (64, "out"): (64, 32, 4, 2),
-    (64, "dq"): (64, 32, 4, 2),
-    (64, "dkv"): (32, 32, 4, 2),
+    (128, "out", True): (32, 32, 4, 2),
+    (128, "dq", True): (32, 64, 8, 1),
+    (128, "dkv", True): (32, 32, 8, 1),
+    (128, "out", False): (64, 64, 4, 2),
+    (128, "dq", False): (64, 32, 4, 2),
+    (128, "dkv", False): (64, 32, 4, 2),
+    (64, "out", True): (64, 16, 4, 2),
+    (64, "dq", True): (64, 32, 4, 2),
+    (64, "dkv", True): (64, 16, 4, 2),
+    (64, "out", False): (64, 64, 4, 2),
+    (64, "dq", False): (64, 32, 4, 2),
+    (64, "dkv", False): (64, 32, 4, 2),
 }
 
 
@@ -67,14 +73,22 @@ def form_of(result: str, width: int, depth: int, operand: torch.Tensor, **flags:
     return form
 
 
-def screen_form(result: str, width: int, depth: int, device: torch.device, *, extras: bool) -> Form:
-    """Return the tiles of the screen. Those that are wide and have extras serve every problem."""
-    is_general = extras or width > depth
-    form = Form(result, result == "dkv", 32, 32, depth, depth, width > depth, extras, 4, 1)
-    if not is_general and _architecture(device) == 90:
-        own, other, warps, stages = _HOPPER_SCREEN[depth, result]
-        return form._replace(own=own, other=other, warps=warps, stages=stages)
-    return form._replace(warps=8) if depth > 64 else form
+def screen_forms(
+    result: str, width: int, depth: int, device: torch.device, *, extras: bool, is_general: bool
+) -> list[Form]:
+    """Return the screen's sweeps for a result: one that serves every problem, or two quick ones."""
+    form = Form(result, result == "dkv", 32, 32, depth, depth, width > depth, extras, 8, 1)
+    if is_general:  # few rows to a program, since a small problem leaves most of a GPU idle
+        other = 64 if _architecture(device) else 32
+        return [form._replace(own=16, other=other, wide=True, budget=True)]
+    forms = [form, form._replace(own=64, warps=4, exact=False, budget=True)]
+    if extras or form.wide or _architecture(device) != 90:
+        return forms
+    tuned = (_HOPPER_SCREEN[depth, result, each.exact] for each in forms)
+    return [
+        x._replace(own=a, other=b, warps=c, stages=d)
+        for x, (a, b, c, d) in zip(forms, tuned, strict=True)
+    ]
 
 
 def whole(size: int, unit: int) -> int:

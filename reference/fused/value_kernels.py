@@ -23,7 +23,7 @@ def forward(job: Job, sums: tl.tuple, totals: tl.tuple, form: Form) -> None:
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores = exact_scores(job, work, tile, form)[0]
+            scores = tile_scores(job, work, tile, form)[0]
             tops = tl.maximum(tops, scores)
             if tl.max((tops > level + HEADROOM).to(tl.int32)) != 0:
                 raised = tl.max(tops, 1, keep_dims=True)
@@ -51,7 +51,7 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
-            scores, chain = exact_scores(job, work, tile, form)
+            scores, chain = tile_scores(job, work, tile, form)
             scores -= tiles.of_queries(softmax.top, work, tile)
             log_weights = scores - tiles.of_queries(softmax.log_total, work, tile)
             if form.result == "dv":
@@ -59,7 +59,7 @@ def gradient(job: Job, softmax: Softmax, sums: tl.tuple, totals: tl.tuple, form:
                 peaks = tl.maximum(peaks, log_weights.to(tl.float32))
                 seen += tile.visible.to(tl.int32)
             else:
-                dweights = exact_products(job.dout, job.v, work, tile, form) * tile.dropout
+                dweights = tile_products(job.dout, job.v, work, tile, form) * tile.dropout
                 delta = tiles.of_queries(softmax.delta, work, tile)
                 terms = tl.exp(log_weights) * (dweights - delta)
                 if form.result != "dbias":
@@ -82,10 +82,10 @@ def finite(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exact_scores(job: Job, work: Work, tile: Tile, form: Form) -> tuple[tl.tensor, tl.tensor]:
+def tile_scores(job: Job, work: Work, tile: Tile, form: Form) -> tuple[tl.tensor, tl.tensor]:
     """Return the scores, -inf where hidden, and their derivative by q.k."""
     scales = work.scales
-    scores, chain = exact_products(job.q, job.k, work, tile, form) * scales.softmax, scales.softmax
+    scores, chain = tile_products(job.q, job.k, work, tile, form) * scales.softmax, scales.softmax
     if form.extras:
         chain += tl.zeros_like(scores)
         if work.sizes.has_cap != 0:
@@ -96,13 +96,14 @@ def exact_scores(job: Job, work: Work, tile: Tile, form: Form) -> tuple[tl.tenso
 
 
 @triton.jit
-def exact_products(
+def tile_products(
     queried: tl.tensor, keyed: tl.tensor, work: Work, tile: Tile, form: Form
 ) -> tl.tensor:
-    products = tl.zeros((form.own, form.other), tl.float64)
+    dtype: tl.constexpr = tl.float64 if form.exact else tl.float32
+    products = tl.zeros((form.own, form.other), dtype)
     for step in range(work.sizes.steps if form.wide else 1):
         own, other = tiles.factors(queried, keyed, work, tile, step, form)
-        products = exact_dot(own, other, products)
+        products = tl.dot(own, other, products, input_precision="ieee", out_dtype=dtype)
     return products
 
 

@@ -182,7 +182,7 @@ class Worker:
         A kernel that can be captured in a graph leaves no work on streams of its own.
         """
         is_ordered = self.device.type == "cuda" and self.kernel.cuda_graphs
-        return is_ordered and not self._must_wait and case.size < LONG_WAIT
+        return is_ordered and not (self._must_wait or self.listener) and case.size < LONG_WAIT
 
     def _with_waits(self, case: BaseCase, selection: TrialSelection, first: Result) -> Result:
         """Run the case again, and all from now on, so that a crash or hang is laid to its call."""

@@ -108,7 +108,7 @@ def test_errors_that_cancel_in_the_screens_mean_do_not_settle_it():
     def settled(size):
         results = {"out": (expected.value + size * signs, expected)}
         return (
-            screened(results, Case(seq_q=4096, head_dim=1024), is_fused=False, most=1) is not None
+            screened(results, Case(seq_q=4096, head_dim=1024), is_fused=False, most=1)() is not None
         )
 
     assert settled(0.6)  # the limit on the mean is 0.64 here, and that on the RMS 1.125

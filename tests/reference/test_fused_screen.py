@@ -1,8 +1,11 @@
 """The fused screen, inputs and measure against the plain ones, on a GPU or in the interpreter."""
 
 import dataclasses
+import itertools
 import math
+import tomllib
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,11 +16,12 @@ from judging import scaled_gradient, tiled_with
 pytest.importorskip("triton")
 
 from attncheck import Arithmetic, Case, strategies
-from attncheck.kernels import tiled
+from attncheck.kernels import faults, registry, tiled
 from attncheck.properties import inputs
 from attncheck.properties.check import Setup, check_case
 from attncheck.properties.expectations import fused_path, fused_screen, source
 from attncheck.properties.expectations.source import PLAIN, SEARCHING
+from attncheck.properties.observer import Observer
 from attncheck.properties.selection import TrialSelection, members
 from attncheck.properties.verdict import error_sums, fused_sums
 from attncheck.reference.budget.roundings import Roundings
@@ -76,6 +80,8 @@ def ratios(case, arithmetic, is_general):
     ],
 )
 def test_the_values_agree_and_the_sigmas_are_a_little_under_the_plain_ones(text, is_general):
+    if not is_general:  # only the general kernels take FP8
+        text = text.replace("fp8=e4m3fn fp8_scale=page", "")
     found = ratios(Case.parse(text), Arithmetic(fast_tanh=False), is_general)
     assert min(each.median() for each in found.values()) > 0.6
 
@@ -137,7 +143,7 @@ def miscompiled(monkeypatch, result, part, factor):
 
     def run(kernel, programs, arguments, form):
         real(kernel, programs, arguments, form)
-        if form.result == result:
+        if form.result == result and form.budget:
             getattr(arguments[-1], part).mul_(factor)
 
     monkeypatch.setattr(launch, "run", run)
@@ -155,8 +161,8 @@ def test_an_audit_finds_a_wrong_screen(result, part, factor, monkeypatch):
 
 
 def test_an_audit_finds_a_measure_that_sees_no_error(monkeypatch):
-    real = fused_sums.error_sums
-    monkeypatch.setattr(fused_sums, "error_sums", lambda x: [y._replace(worst=0) for y in real(x)])
+    real = fused_sums._joined
+    monkeypatch.setattr(fused_sums, "_joined", lambda *x: [y._replace(worst=0) for y in real(*x)])
     fused_screen.SCREENED[DEVICE] = fused_screen.AUDITED - 1
     assert (
         "measure of errors" in check_case(Setup(tiled.attention, DEVICE, SEARCHING), SMALL).fallback
@@ -185,3 +191,49 @@ def test_the_plain_path_compiles_nothing(monkeypatch):
     options = dataclasses.replace(SEARCHING, path="plain")
     assert check_case(Setup(tiled.attention, DEVICE, options), SMALL).reference is None
     assert not fused_path.DISTRUSTED
+
+
+def unawaited(kernel, case, *names):
+    """The result when verdicts are read only at the end, and when each is read at once."""
+    kernel, trials = registry.resolve(kernel, DEVICE), TrialSelection(names=members(names))
+    setups = (Setup(kernel, DEVICE, SEARCHING, Observer(waits=x)) for x in (False, True))
+    return [check_case(each, Case.parse(case), trials) for each in setups]
+
+
+WITNESSES = tomllib.loads((Path(__file__).parents[1] / "witnesses.toml").read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("page_tail_leaks", "reads_past_row_end", "writes_beside_query", "writes_past_output"),
+        *("clears_page_tails", "plan_misses_scale", "output_buffer_reused", "future_sink_tokens"),
+        *("lse_changes_base", "splits_merge_in_any_order", "keys_cached_by_address"),
+    ],
+)
+def test_a_verdict_that_is_put_off_is_the_same(name):
+    witness = WITNESSES[name]
+    trials = [witness.get("trial", "repeat"), "inference", "decode"]
+    later, at_once = unawaited(getattr(faults, name), witness["case"], *trials)
+    assert later.failed
+    said = [(x.kind, x.trial, x.trials, x.tensor, x.variant) for x in (later, at_once)]
+    assert said[0] == said[1]
+
+
+def test_a_fault_that_strikes_once_is_not_lost_when_its_verdict_is_put_off():
+    calls = itertools.count()
+    once = tiled_with(finish=lambda out, lse: (out * (1 + (next(calls) == 3)), lse))
+    later, _ = unawaited(once, f"{SMALL} grad=false", "decode", "merge", "freed")
+    assert (later.kind, later.trial, later.trials) == (
+        "wrong",
+        "merge",
+        ("freed", "decode:last", "merge"),
+    )
+
+
+@pytest.mark.slow
+def test_a_sound_kernel_passes_when_its_verdicts_are_put_off():
+    names = "mask", "repeat", "memory", "merge", "stale:layout-q", "offsets:heads-31"
+    later, at_once = unawaited(tiled.attention, "heads_q=2 seq_q=9 head_dim=8", *names)
+    assert (later.status, later.trials) == ("pass", at_once.trials)

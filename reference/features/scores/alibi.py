@@ -21,7 +21,7 @@ class Alibi(ScoreTerm):
         heads = case.heads_q
         steps = (divmod(8 * (head + 1), heads) for head in range(heads))
         slopes = [(1 - part / heads / 2) / (1 << whole) for whole, part in steps]
-        return torch.tensor(slopes, dtype=torch.float32).to(noise.device)
+        return torch.tensor(slopes, dtype=torch.float32).to(noise.device, non_blocking=True)
 
     def with_equal_scores(self, tensor: Tensor) -> Tensor:
         return torch.zeros_like(tensor)
