@@ -29,7 +29,7 @@ from attncheck import Case
 from attncheck.kernels import registry
 from attncheck.properties import inputs
 from attncheck.properties.check import Setup, check_case
-from attncheck.properties.expectations.source import ExpectationSource, ReferenceOptions
+from attncheck.properties.expectations.source import ReferenceOptions
 from attncheck.reference.attention.values import Attention
 
 # Each of these prepares for a case and a device, and returns what is to be timed.
@@ -84,13 +84,6 @@ def whole_check(case, device, path="auto"):
         return result.reference
 
     return work
-
-
-def reference_and_budget(case, device):
-    """The part of a check that the peers' method stands for."""
-    problem = inputs.build(case, device)
-    arithmetic = registry.resolve("sdpa-flash", device).arithmetic
-    return lambda: ExpectationSource(ReferenceOptions()).quickest(problem, arithmetic).way
 
 
 def unscreened_check(case, device):
@@ -155,13 +148,16 @@ def forward(device, shorten):
         print(f"  {theirs / ours:.2f} times as fast as SDPA math, at {rate:.0%} of the matrix rate")
 
 
-def whole(device, shorten):
+def whole(device, shorten, checks=(whole_check,)):
     case = Case(heads_q=15, seq_q=8192 // shorten, head_dim=128, causal=True)
     seconds, memory = measure(peers, case, device)
-    checks = whole_check, reference_and_budget, unscreened_check, plain_check
-    for prepare in checks[: 4 if device.type == "cuda" else 2]:
+    for prepare in checks:
         ours = measure(prepare, case, device)
         print(f"  {seconds / ours[0]:.2f} times as fast, in {ours[1] / memory:.2f} of the memory")
+
+
+def unscreened(device, shorten):
+    whole(device, shorten, (unscreened_check, plain_check)[device.type == "cpu" :])
 
 
 def long(device, shorten):
@@ -189,6 +185,11 @@ def growth(device, shorten):
 
 
 def smoke(device, shorten):
+    """A first, short run fills Triton's cache on disk, as any earlier run would have."""
+    if device.type == "cuda":
+        line = f"-m attncheck run smoke --kernel sdpa-flash --device {device} --cases 120"
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([sys.executable, *line.split()], cwd=folder, capture_output=True)
     for properties in ("all", "values"):
         options = f"--kernel sdpa-flash --device {device} --workers {os.cpu_count()}"
         options += " --property values" * (properties == "values")
@@ -201,7 +202,7 @@ def smoke(device, shorten):
         print(f"  {properties}: {rate:.1f} tested cases a second, on {os.cpu_count()} workers")
 
 
-WORK = {each.__name__: each for each in (forward, whole, long, million, growth, smoke)}
+WORK = {each.__name__: each for each in (forward, whole, unscreened, long, million, growth, smoke)}
 
 
 def main():

@@ -109,7 +109,7 @@ class Kernel:
         """Return the changed case if it is possible, new, and claimed by this kernel."""
         try:
             candidate = case.replace(**changes)
-            if isinstance(candidate, Case) and not candidate.alignment_matters:
+            if isinstance(candidate, Case) and candidate.align and not candidate.alignment_matters:
                 candidate = candidate.replace(align=None)
             candidate = self.adopt(candidate)
         except InputError:

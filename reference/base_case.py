@@ -90,7 +90,7 @@ class BaseCase:
             if value is not schema.defaults[name]:
                 state[name] = schema.read(name, value)
         for name, (parent, _) in schema.qualifiers.items():
-            if not self.uses(name) and state[name] != schema.defaults[name]:
+            if state[name] != schema.defaults[name] and not self.uses(name):
                 raise InputError(f"{name} means nothing with {parent}={state[parent]}")
 
     @classmethod
@@ -151,7 +151,8 @@ class BaseCase:
         for name in changes.keys() - schema.readers.keys():
             raise unknown("case field", name, schema.readers)
         state = vars(self) | {name: schema.read(name, value) for name, value in changes.items()}
-        kept = {name: value for name, value in self.written().items() if schema.uses(state, name)}
+        idle = [name for name in schema.qualifiers if not schema.uses(state, name)]
+        kept = {name: value for name, value in self.written().items() if name not in idle}
         return type(self)(**kept | changes)
 
     def __str__(self) -> str:

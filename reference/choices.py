@@ -69,11 +69,11 @@ class Choices:
     def refusal(self, case: BaseCase, only: str | None = None) -> str | None:
         """Return why the case is not in the set, or None. `only` limits that to one field."""
         for field, allowed in self.allowed.items():
-            if only not in (None, field) or not case.depends_on(field):
+            if only not in (None, field):
                 continue
-            value = getattr(case, field)
+            value = getattr(case, field, None)
             for each in value if isinstance(value, tuple) else (value,):
-                if not self.allows(field, each):
+                if not self.allows(field, each) and case.depends_on(field):
                     return f"{field}={write_value(each)} is not among {describe(allowed)}"
         return None
 

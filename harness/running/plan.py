@@ -39,6 +39,7 @@ from attncheck.suites.workers.runners import InProcess, Runner, Worker
 from attncheck.suites.workers.timeouts import TimeoutPolicy
 
 _MANY_WORKERS, _MANY_CASES = 3, 1000  # from which cases are drawn in a process of their own
+_WORKERS_FOR_A_DRAWER, _MOST_DRAWERS = 6, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,13 +143,16 @@ class Plan:
     def supply(
         self, kernel: Kernel, done: Collection[int]
     ) -> AbstractContextManager[Iterator[Unit]]:
-        """Return the same units, drawn in another process if there are many workers to feed."""
-        if self.workers * len(self.devices) < _MANY_WORKERS or self.suite.cases < _MANY_CASES:
+        """Return the same units, drawn in other processes if there are many workers to feed."""
+        workers = self.workers * len(self.devices)
+        if workers < _MANY_WORKERS or self.suite.cases < _MANY_CASES:
             return nullcontext(self.units(kernel, done))
         registry.require_device(kernel, self.devices[0])
         fixed = [case for case, _ in self._fixed(kernel)[: self._most_fixed]]
         draw = partial(_drawn, self.suite, fixed, self.seed, self.shard)
-        return drawer.drawn_ahead(draw, kernel, done)
+        turn = stream.PAGE * kernel.cases_per_shape * self.shard.count
+        drawers = min(1 + workers // _WORKERS_FOR_A_DRAWER, _MOST_DRAWERS)
+        return drawer.drawn_ahead(draw, kernel, drawer.LeftOut(done, len(fixed), turn, drawers))
 
     def runners(self, kernel: Kernel, sharers: int = 1, cache: Path | None = None) -> list[Runner]:
         """Return the kernel's runners. `sharers` counts the processes that divide the CPU."""

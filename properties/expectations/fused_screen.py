@@ -27,9 +27,9 @@ AUDITED = 256  # one small case in so many is computed by the plain path too
 # A program walks a whole axis, and short axes are padded. Past these, plain torch is the quicker.
 _LONGEST, _MOST_PADDED, _TILE = 4200, 2**24, 64
 _PART_ELEMENTS = 2**24
-_EVERY_BRANCH = Case.parse(
-    "batch=2 heads_q=2 heads_kv=1 seq_q=70,33 seq_k=90,120 head_dim=80 varlen=packed causal=true "
-    "window_left=40 sink_tokens=2 sink_logits=true softcap=5 alibi=true mask=block dropout_p=0.2"
+_LEAN = Case.parse(
+    "batch=2 heads_q=2 heads_kv=1 seq_q=70,33 seq_k=90,120 head_dim=56 varlen=packed causal=true "
+    "window_left=40 sink_tokens=2 sink_logits=true"
 )
 
 #: The small problems that this process has screened on each device.
@@ -51,21 +51,30 @@ def is_due(case: Case, device: torch.device) -> bool:
     """Count a small problem, and return whether the general kernels are the quicker for it."""
     SCREENED[device] += 1
     longest, widest = max(case.max_q, case.max_k), max(case.head_dim, case.value_dim)
-    padded = case.batch * case.heads_q * (longest + _TILE) * (widest + _TILE)
+    padded = case.batch * case.heads_q * (longest + _TILE) * (widest + 2 * _TILE)
     return SCREENED[device] > FIRST_SMALL and longest <= _LONGEST and padded <= _MOST_PADDED
 
 
 def small(problem: Problem, arithmetic: Arithmetic) -> Expectation:
     device = problem.q.device
-    _probe(_EVERY_BRANCH.replace(dtype=problem.case.dtype), arithmetic, device, is_general=True)
+    for miniature in _miniatures(problem.case.dtype):
+        _probe(miniature, arithmetic, device, is_general=True)
     found = _fused(problem, arithmetic, is_general=True)
     if SCREENED[device] % AUDITED == 0:
         _audit(found, expect(problem, arithmetic), problem.q.dtype)
     return found
 
 
+@cache
+def _miniatures(dtype: str) -> tuple[Case, Case]:
+    """Return a case for each of the two sets of general kernels, with every branch in it."""
+    lean = _LEAN.replace(dtype=dtype)
+    extras = {"softcap": 5, "alibi": True, "mask": "block", "dropout_p": 0.2}
+    return lean, lean.replace(head_dim=136, value_dim=136, **extras)
+
+
 def large(problem: Problem, arithmetic: Arithmetic) -> Expectation:
-    """Return the screen. Some rows of one head come from plain torch too, while memory is free."""
+    """Return the screen. Some rows of one head come from plain torch too."""
     case, device = problem.case, problem.q.device
     _probe(fused_path.miniature(problem), arithmetic, device, is_general=False)
     head = Noise(case.seed, device).pick("checked head", case.heads_kv)
@@ -73,11 +82,13 @@ def large(problem: Problem, arithmetic: Arithmetic) -> Expectation:
     one = dataclasses.replace(
         one, case=one.case.replace(sample_rows=fused_path.SPOT_ROWS), dout=None
     )
-    spot = screen.screen(one, arithmetic).tensors["out"]
+    spot = cache(lambda: screen.screen(one, arithmetic).tensors["out"])
+    if one.k.numel() > _PART_ELEMENTS:  # while memory is free. Otherwise, while the GPU is busy
+        spot()
     compute = partial(_fused, arithmetic=arithmetic, is_general=False)
     found = heads.by_heads(compute, problem, _PART_ELEMENTS)
     out = found.tensors["out"].mapped(lambda x: heads.share(x, head, head + 1, case.heads_kv))
-    _require_bound("out", out.mapped(spot.chosen), spot, slack=1.5)
+    _require_bound("out", out.mapped(spot().chosen), spot(), slack=1.5)
     return found
 
 

@@ -33,7 +33,9 @@ def needed_bytes(case: Case, device: torch.device) -> int:
 def shortage(case: Case, device: torch.device) -> str | None:
     """Return why the case does not fit, or None if it does."""
     needed = needed_bytes(case, device)
-    if needed < _SMALL or needed <= (free := free_bytes(device)):
+    if needed < _SMALL or (device.type == "cuda" and needed <= torch.cuda.mem_get_info(device)[0]):
+        return None
+    if needed <= (free := free_bytes(device)):
         return None
     return (
         f"the case is too large for memory: the harness needs about {needed / 2**30:,.1f} GiB, "

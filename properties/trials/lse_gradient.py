@@ -42,7 +42,9 @@ def _lse_gradient(checked: CheckedCase) -> Result | None:
     require("dq" in checked.got or "dk" in checked.got)
     if not checked.has_differentiable_lse:
         if "lse" in checked.got:
-            if failure := _unless_consistent(checked, takes=False):
+            # A search has many such cases, and most kernels' LSE is never differentiable.
+            is_due = not checked.is_brief or case.seed % 4 == 0
+            if is_due and (failure := _unless_consistent(checked, takes=False)):
                 return failure
             checked.unchecked[LSE_GRADIENT] = "LSE is not differentiable"
         require(kernel.lse_gradient)

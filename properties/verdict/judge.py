@@ -45,7 +45,8 @@ class Judge:
     @property
     def unscreened(self) -> "Judge":
         """The same judge, whose expectations have the whole budget's sigmas."""
-        options = dataclasses.replace(self.source.options, screens_from=math.inf)
+        path = "plain" if self.source.options.path == "plain" else "auto"
+        options = dataclasses.replace(self.source.options, path=path, screens_from=math.inf)
         return dataclasses.replace(self, source=dataclasses.replace(self.source, options=options))
 
     def declared(self, expectation: Expectation, problem: Problem) -> Expectation:

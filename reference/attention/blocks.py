@@ -68,7 +68,7 @@ def blocks(
         whole = last - first + 1 == len(some)
         ends = first + reach.start, last + reach.stop
         yield Block(
-            slice(first, last + 1) if whole else torch.tensor(some, device=device),
+            slice(first, last + 1) if whole else torch.tensor(some).to(device, non_blocking=True),
             _keys_between(*ends, sinks, case.max_k, device) if skips_keys else EVERY,
         )
 

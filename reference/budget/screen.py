@@ -77,7 +77,7 @@ def screen(
     with torch.autocast(problem.q.device.type, enabled=False):
         found = _Screen(attention, Roundings(arithmetic, problem.case)).expectation()
     if problem.case.is_sampled:
-        chosen = torch.tensor(attention.rows, device=problem.q.device)
+        chosen = torch.tensor(attention.rows).to(problem.q.device, non_blocking=True)
         for name in found.tensors.keys() & {"out", "dq"}:
             each = found.tensors[name]
             found.tensors[name] = Expected(

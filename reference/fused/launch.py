@@ -1,6 +1,7 @@
 """Launching the kernels for the values and the whole budget."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy
@@ -14,6 +15,9 @@ from attncheck.reference.fused.approximate import INTERPRETED
 from attncheck.reference.fused.arguments import Form, Scales
 from attncheck.reference.fused.job import has_extras, job_of, tables
 from attncheck.reference.fused.shapes import TILE, depth_for, form_of, whole
+
+# Triton's own lookup inspects every argument, which takes longer than a small case's kernels run.
+_COMPILED: dict[object, Any] = {}
 
 
 class Launcher:
@@ -91,16 +95,35 @@ class Launcher:
 
 
 def run(kernel: Any, programs: int, arguments: tuple[Any, ...], form: Form) -> None:
-    with numpy.errstate(all="ignore"):  # the interpreter warns of what a GPU does silently
-        kernel[(programs,)](*arguments, **options(form))
+    # The job's Q has the type of every operand, and all its pointers are aligned.
+    key = kernel.__module__, kernel.__name__, form, arguments[0].q.dtype, arguments[0].q.device
+    _launch(kernel, (programs,), arguments, options(form), key)
 
 
 def run_simple(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
-    """Launch a kernel that walks over no scores."""
-    with numpy.errstate(all="ignore"):
-        kernel[grid](*arguments)
+    """Launch a kernel whose arguments are tensors, and integers that it is not compiled for."""
+    kinds = (x.dtype if isinstance(x, Tensor) else -(2**31) <= x < 2**31 for x in arguments)
+    _launch(kernel, grid, arguments, {}, (kernel.__name__, arguments[0].device, *kinds))
 
 
+def _launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    arguments: tuple[Any, ...],
+    given: dict[str, Any],
+    key: object,
+) -> None:
+    """Launch a kernel. Nothing but the `key` may tell two of its compilations apart."""
+    if compiled := _COMPILED.get(key):
+        compiled[(*grid, 1, 1)[:3]](*arguments, *(given[x] for x in given.keys() & {"form"}))
+        return
+    with numpy.errstate(all="ignore"):  # the interpreter warns of what a GPU does silently
+        compiled = kernel[grid](*arguments, **given)
+    if not (INTERPRETED or torch.version.hip):  # there, Triton tells tensors under 2 GiB apart too
+        _COMPILED[key] = compiled
+
+
+@cache
 def options(form: Form) -> dict[str, Any]:
     return {
         "form": Form(*map(tl.constexpr, form)),

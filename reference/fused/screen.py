@@ -17,7 +17,7 @@ from attncheck.reference.fused import screen_kernels as kernels
 from attncheck.reference.fused.approximate import INTERPRETED
 from attncheck.reference.fused.arguments import ByQuery, Job, Narrow, Results, Scales, ScreenCosts
 from attncheck.reference.fused.job import Table, has_extras, job_of
-from attncheck.reference.fused.shapes import TILE, depth_for, screen_forms, whole
+from attncheck.reference.fused.shapes import TILE, screen_depth, screen_forms, whole
 from attncheck.reference.problem import Problem
 
 _NARROW = torch.float32 if INTERPRETED else torch.bfloat16
@@ -25,11 +25,11 @@ _NARROW = torch.float32 if INTERPRETED else torch.bfloat16
 
 @torch.no_grad()
 def screen(problem: Problem, arithmetic: Arithmetic, *, is_general: bool) -> Expectation:
-    """Return the screen's values, and sigmas in float32. The general kernels serve every shape."""
+    """Return the screen's values, and sigmas in float32. `is_general` suits a small problem."""
     case, device, roundings = problem.case, problem.q.device, Roundings(arithmetic, problem.case)
     widest = max(case.head_dim, case.value_dim)
-    depth = 64 if is_general else depth_for(widest, device)
-    width, extras = whole(widest, depth), is_general or has_extras(problem)
+    depth = screen_depth(widest, device, is_general=is_general)
+    width, extras = whole(widest, depth), has_extras(problem)
     with torch.cuda.device_of(problem.q):
         operands, narrow = _operands(problem, width)
         no_sinks: Table = (-torch.inf,) * case.heads_q, torch.float64

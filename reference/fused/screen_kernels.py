@@ -107,7 +107,8 @@ def forward(
     sigma = tl.where(in_use, sigma, float("inf"))
     tiles.store_totals(rows.lse.value, work, tl.reshape(lse, (form.own,)), form)
     tiles.store_totals(rows.lse.sigma, work, tl.reshape(sigma, (form.own,)), form)
-    tiles.store_totals(rows.is_empty, work, tl.reshape(in_use & (keys == 0), (form.own,)), form)
+    is_empty = tl.where(in_use & (keys == 0), 1, 0)
+    tiles.store_totals(rows.is_empty, work, tl.reshape(is_empty, (form.own,)), form)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ _HOPPER = {
 _HOPPER_SCREEN = {
     (128, "out", True): (32, 32, 4, 2),
     (128, "dq", True): (32, 64, 8, 1),
-    (128, "dkv", True): (32, 32, 8, 1),
+    (128, "dkv", True): (64, 32, 8, 1),
     (128, "out", False): (64, 64, 4, 2),
     (128, "dq", False): (64, 32, 4, 2),
     (128, "dkv", False): (64, 32, 4, 2),
@@ -73,14 +73,22 @@ def form_of(result: str, width: int, depth: int, operand: torch.Tensor, **flags:
     return form
 
 
+def screen_depth(widest: int, device: torch.device, *, is_general: bool) -> int:
+    """Return the screen's depth. Small problems all have one, so that little is compiled."""
+    return depth_for(128 if is_general else widest, device)
+
+
 def screen_forms(
     result: str, width: int, depth: int, device: torch.device, *, extras: bool, is_general: bool
 ) -> list[Form]:
-    """Return the screen's sweeps for a result: one that serves every problem, or two quick ones."""
+    """Return the screen's sweeps for a result: one for a small problem, and two for a large one."""
     form = Form(result, result == "dkv", 32, 32, depth, depth, width > depth, extras, 8, 1)
-    if is_general:  # few rows to a program, since a small problem leaves most of a GPU idle
-        other = 64 if _architecture(device) else 32
-        return [form._replace(own=16, other=other, wide=True, budget=True)]
+    if is_general:
+        other, is_roomy = 64 if depth > 64 else 32, _architecture(device) >= 90
+        if extras or form.wide:  # these take every problem
+            own = 16 if depth > 64 else 32  # Triton 3.9 fails to compile 16 for gfx1100
+            return [form._replace(own=own, other=other, wide=True, extras=True, budget=True)]
+        return [form._replace(other=other if is_roomy and not form.by_keys else 32, budget=True)]
     forms = [form, form._replace(own=64, warps=4, exact=False, budget=True)]
     if extras or form.wide or _architecture(device) != 90:
         return forms

@@ -1,12 +1,14 @@
-"""Drawing cases in a process of their own, since many workers take them faster than one thread."""
+"""Drawing cases in processes of their own, since many workers take them faster than one thread."""
 
 import contextlib
 import dataclasses
+import heapq
 import itertools
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from hypothesis import configuration
@@ -17,42 +19,59 @@ from attncheck.suites.workers import processes
 
 _AT_ONCE = 30  # units in a message. The pipe holds a few messages, and then the drawer waits
 
-# It gives a kernel's units, but for those whose numbers it is told are done.
-Draw = Callable[[Kernel, Collection[int]], Iterator[Unit]]
+# It gives a kernel's units in order, but for those whose numbers it is told to leave out.
+Draw = Callable[[Kernel, Container[int]], Iterator[Unit]]
+
+
+@dataclass
+class LeftOut:
+    """The numbers that one of several drawers leaves out. They take turns by whole pages."""
+
+    done: Collection[int]
+    first: int  # the number of the first drawn unit
+    turn: int  # units in one
+    drawers: int
+    index: int = 0
+    given: int = -1  # it has given all of its own up to this one
+
+    def __contains__(self, number: object) -> bool:
+        assert isinstance(number, int)
+        is_its_turn = (number - self.first) // self.turn % self.drawers == self.index
+        return not is_its_turn or number <= self.given or number in self.done
 
 
 @contextlib.contextmanager
-def drawn_ahead(draw: Draw, kernel: Kernel, done: Collection[int]) -> Iterator[Iterator[Unit]]:
+def drawn_ahead(draw: Draw, kernel: Kernel, left_out: LeftOut) -> Iterator[Iterator[Unit]]:
     """Yield the units of `draw`, which must be picklable. Drawing starts at once."""
-    ours, theirs = multiprocessing.Pipe(duplex=False)
     claims = dataclasses.replace(kernel, function=print, declarations={})  # it is never called
-    with ours, tempfile.TemporaryDirectory(prefix="attncheck-") as home:
-        with theirs:
-            process = processes.start(_serve, draw, claims, done, home, theirs)
-        try:
-            yield _received(ours, draw, kernel, done)
-        finally:
-            process.kill()
-            processes.exit_status(process, 30)
+    with contextlib.ExitStack() as stack:
+        home, streams = stack.enter_context(tempfile.TemporaryDirectory(prefix="attncheck-")), []
+        for index in range(left_out.drawers):
+            its = dataclasses.replace(left_out, index=index)
+            ours, theirs = multiprocessing.Pipe(duplex=False)
+            with theirs:
+                process = processes.start(_serve, draw, claims, its, home, theirs)
+            stack.enter_context(ours)
+            stack.callback(processes.exit_status, process, 30)
+            stack.callback(process.kill)
+            streams.append(_received(ours, draw, kernel, its))
+        yield iter(heapq.merge(*streams, key=lambda unit: unit.number or 0))
 
 
-def _received(
-    pipe: Connection, draw: Draw, kernel: Kernel, done: Collection[int]
-) -> Iterator[Unit]:
-    """Yield what the drawer sends. If it ends early, go on here, where any error can be raised."""
-    given = set(done)
+def _received(pipe: Connection, draw: Draw, kernel: Kernel, left_out: LeftOut) -> Iterator[Unit]:
+    """Yield what a drawer sends. If it ends early, go on here, where any error can be raised."""
     with contextlib.suppress(EOFError, OSError):
         while some := pipe.recv():
-            given.update(unit.number for unit in some)
+            left_out.given = some[-1].number
             yield from some
         return
-    yield from draw(kernel, given)
+    yield from draw(kernel, left_out)
 
 
-def _serve(draw: Draw, kernel: Kernel, done: Collection[int], home: str, pipe: Connection) -> None:
+def _serve(draw: Draw, kernel: Kernel, left_out: LeftOut, home: str, pipe: Connection) -> None:
     configuration.set_hypothesis_home_dir(home)  # or it leaves a cache in the user's folder
     with contextlib.suppress(Exception):
-        units = draw(kernel, done)
+        units = draw(kernel, left_out)
         while some := [*itertools.islice(units, _AT_ONCE)]:
             pipe.send(some)
         pipe.send([])

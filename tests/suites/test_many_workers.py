@@ -31,12 +31,12 @@ def attention(q, k, v):
 """
 
 
-def test_another_process_draws_the_same_units(tmp_path, monkeypatch):
+def test_other_processes_draw_the_same_units(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    plan = Plan(Request(kernels=["tiled"], cases=2000, workers=3, shard="2/3"), [CPU])
+    plan = Plan(Request(kernels=["tiled"], cases=2000, workers=6, shard="2/2"), [CPU])
     kernel, done = plan.kernels[0], {1, 7, 1501}
     with plan.supply(kernel, done) as units:
-        assert units.__name__ == "_received"
+        assert units.__name__ == "merge"
         assert list(units) == list(plan.units(kernel, done))
 
 
@@ -44,13 +44,14 @@ def dying_elsewhere(home, kernel, done):
     from attncheck.suites.units import Unit
 
     for number in (x for x in range(100) if x not in done):
-        if number == 70 and os.getpid() != home:
+        if number == 80 and os.getpid() != home:
             os.abort()
         yield Unit(number, Case(seed=number))
 
 
-def test_drawing_goes_on_here_if_that_process_dies():
-    with drawer.drawn_ahead(partial(dying_elsewhere, os.getpid()), tiled.attention, {3}) as units:
+def test_drawing_goes_on_here_if_such_a_process_dies():
+    draw, left_out = partial(dying_elsewhere, os.getpid()), drawer.LeftOut({3}, 5, 40, 2)
+    with drawer.drawn_ahead(draw, tiled.attention, left_out) as units:
         assert [each.number for each in units] == [x for x in range(100) if x != 3]
 
 
