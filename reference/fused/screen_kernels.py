@@ -12,7 +12,7 @@ from attncheck.reference.budget import screen_gradients
 from attncheck.reference.fused import approximate, tiles
 from attncheck.reference.fused.approximate import FP32, square
 from attncheck.reference.fused.arguments import ByQuery, Form, Job, Narrow, Results, ScreenCosts
-from attncheck.reference.fused.tiles import Work
+from attncheck.reference.fused.tiles import Tile, Work
 from attncheck.reference.fused.value_kernels import (
     HEADROOM,
     exact_dot,
@@ -99,7 +99,7 @@ def forward(
     weighted *= rescale / denominator
     variance = costs.weight_unit * squares * square(rescale / denominator)
     weighted = tl.where(tl.abs(top) > costs.largest_top, float("nan"), weighted)
-    _store(out, work, weighted, variance, costs, work.length_q, form)
+    _store(out, work, weighted, variance, keys, costs, work.length_q, form)
 
     relative = FP32 * (4 + keys / 16 + 2 * tl.abs(lse)) + costs.merge_unit * tl.abs(top)
     sigma = _SURE * (relative + costs.exp_unit * of_keys / denominator)
@@ -118,14 +118,15 @@ def forward_sigmas(
     """Store the sigma of an out that has been stored."""
     work, costs = tiles.begin(job, form), ScreenCosts(*[tl.load(each) for each in given])
     lse = finite(tl.load(tiles.own_rows(rows.lse.value, work, form)))[:, None].to(tl.float32)
-    squares = tl.zeros((form.own, form.columns), tl.float32)
+    squares, seen = tl.zeros((form.own, form.columns), tl.float32), _none_seen(form)
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
             weights = tl.exp(tile_scores(job, work, tile, form)[0] - lse) * tile.dropout
+            seen = _counted(seen, tile, form)
             v_squared = tiles.other_rows(narrow.v_squared, work, tile, form)
             squares = approximate.dot(square(weights), v_squared, squares)
-    _store(out, work, squares, costs.weight_unit * squares, costs, work.length_q, form)
+    _store(out, work, squares, costs.weight_unit * squares, seen, costs, work.length_q, form)
 
 
 @triton.jit
@@ -153,7 +154,7 @@ def along_keys(
 
     weighted = tl.zeros((form.own, form.columns), tl.float64)
     noise, pull = tl.zeros(weighted.shape, tl.float32), tl.zeros(weighted.shape, tl.float32)
-    by_key = tl.zeros((form.own, form.other), tl.float32)
+    by_key, seen = tl.zeros((form.own, form.other), tl.float32), _none_seen(form)
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
@@ -166,7 +167,7 @@ def along_keys(
             if form.budget:
                 p, chain = p.to(tl.float32), chain.to(tl.float32)
                 rounded = costs.weight_unit * square(p * dweights.to(tl.float32))
-                by_key += rounded
+                by_key, seen = by_key + rounded, _counted(seen, tile, form)
                 variance = rounded * square(chain) + _rounding(terms, costs.ds_tiny, costs)
                 k_squared = tiles.other_rows(narrow.k_squared, work, tile, form)
                 noise = approximate.dot(variance, k_squared, noise)
@@ -174,7 +175,7 @@ def along_keys(
                 pull = approximate.dot(p * chain, k, pull)
     in_delta += 2 * tl.sum(by_key, 1) + costs.value_unit * square(delta)
     noise += _SLACK * in_delta[:, None] * square(pull)
-    _store(dq, work, weighted, noise, costs, work.length_q, form)
+    _store(dq, work, weighted, noise, seen, costs, work.length_q, form)
     tiles.store_totals(rows.delta, work, delta, form)
     tiles.store_totals(rows.delta_variance, work, in_delta, form)
 
@@ -194,6 +195,7 @@ def along_queries(
     for_k = tl.zeros((form.own, form.columns), tl.float64)
     for_v = tl.zeros(for_k.shape, tl.float64)
     k_noise, v_noise = tl.zeros(for_k.shape, tl.float32), tl.zeros(for_k.shape, tl.float32)
+    seen = _none_seen(form)
     for number in range(work.visits):
         tile = tiles.visit(job, work, number, form)
         if tile.any_visible:
@@ -209,6 +211,7 @@ def along_queries(
                 for_k = exact_dot(terms, tiles.other_rows(job.q, work, tile, form), for_k)
             if form.budget:
                 p, in_delta = p.to(tl.float32), tiles.of_queries(rows.delta_variance, work, tile)
+                seen = _counted(seen, tile, form)
                 variance = costs.weight_unit * square(dweights) + in_delta
                 variance = square(p) * square(chain) * variance
                 variance += _rounding(terms, costs.ds_tiny, costs)
@@ -219,14 +222,30 @@ def along_queries(
                     variance = (variance + costs.dropout_unit * square(p)) * square(tile.dropout)
                 dout_squared = tiles.other_rows(narrow.dout_squared, work, tile, form)
                 v_noise = approximate.dot(variance, dout_squared, v_noise)
-    _store(dk, work, for_k, k_noise, costs, work.length_k, form)
-    _store(dv, work, for_v, v_noise, costs, work.length_k, form)
+    seen = tl.where(
+        work.sizes.group == 1, seen, 0
+    )  # a share may be far larger than its group's sum
+    _store(dk, work, for_k, k_noise, seen, costs, work.length_k, form)
+    _store(dv, work, for_v, v_noise, seen, costs, work.length_k, form)
 
 
 @triton.jit
 def _rounding(x: tl.tensor, tiny: tl.tensor, costs: ScreenCosts) -> tl.tensor:
     """Return the variance of rounding x as a weight, which may underflow. `tiny` is squared."""
     return tl.maximum(costs.weight_unit * square(x), tl.minimum(square(x), tiny))
+
+
+@triton.jit
+def _none_seen(form: Form) -> tl.tensor:
+    return tl.zeros((form.own, 1), tl.int32)
+
+
+@triton.jit
+def _counted(seen: tl.tensor, tile: Tile, form: Form) -> tl.tensor:
+    """Add a tile to each row's count of terms, which matters only in a large problem."""
+    if not form.exact:
+        seen += tl.sum(tile.visible.to(tl.int32), 1, keep_dims=True)
+    return seen
 
 
 @triton.jit
@@ -240,6 +259,7 @@ def _store(
     work: Work,
     value: tl.tensor,
     noise: tl.tensor,
+    terms: tl.tensor,
     costs: ScreenCosts,
     length: tl.tensor,
     form: Form,
@@ -250,7 +270,8 @@ def _store(
     else:
         value = tiles.own_step(results.value, work, work.column // form.depth, form)
     if form.budget:
-        variance = _SURE * (noise + costs.value_unit * square(value) + costs.result_floor)
+        relative = costs.value_unit + square(terms * (FP32 / 16))  # as in `truncated_additions`
+        variance = _SURE * (noise + relative * square(value) + costs.result_floor)
         sigma = tl.where(variance < float("inf"), tl.sqrt(tl.maximum(variance - _FAINT, 0.0)), 0.0)
         sigma = tl.where(_own(work, form) < length, sigma, float("inf"))
         tiles.store(results.sigma, work, sigma, form)
