@@ -75,6 +75,7 @@ class ResultTable:
         self._statuses: list[str] = []
         self._trials: list[tuple[str, ...]] = []
         self.run_numbers: list[int] = []
+        self._screened: list[bool] = []
         self._entries: list[Entry] = []  # those that apply to the run being read
         self._measured = {name: (array("q"), array("d")) for name in TENSORS}
         self._columns: dict[str, tuple[NDArray[np.intp], list[Any]]] = {}
@@ -113,6 +114,7 @@ class ResultTable:
             return
         self.cases.append(case)
         self._statuses.append(status)
+        self._screened.append(record.get("reference") in ("screened", "shared"))
         self._trials.append(tuple(map(sys.intern, record.get("trials", ()))))
         self.run_numbers.append(len(self.runs) - 1)
         self._facts.append(_facts_of(case, "empty_rows" in record))
@@ -128,6 +130,11 @@ class ResultTable:
     @cached_property
     def status(self) -> NDArray[np.str_]:
         return np.array(self._statuses, dtype=str)
+
+    @cached_property
+    def screened(self) -> Rows:
+        """The results whose errors in sigmas may be only upper bounds."""
+        return np.array(self._screened, bool)
 
     @cached_property
     def tested(self) -> Rows:

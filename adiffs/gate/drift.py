@@ -80,6 +80,9 @@ class Pairs:
             side.number(tensor, "rms")[rows[usable]]
             for side, rows in ((old, comparison.before), (new, comparison.after))
         ]
+        # A screen's figures are higher than the whole budget's, so they go only with their like.
+        is_higher = new.screened[comparison.after] & ~old.screened[comparison.before]
+        self._sigmas[1][is_higher[usable]] = 0
 
     @cached_property
     def material(self) -> Numbers:

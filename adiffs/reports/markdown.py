@@ -110,7 +110,8 @@ def _errors(kernel: Data) -> Iterator[str]:
     ]
     if rows:
         title = f"### Errors of {_text(kernel['kernel'])} on {_text(kernel['architecture'])}"
-        note = "Medians over the cases, but for the worst sigma. RMS and bias are in sigmas."
+        note = "Medians over the cases, but for the worst sigma. RMS and bias are in sigmas, "
+        note += "which a screen may overstate."
         yield f"{title}\n\n{note}\n\n{_table((*heads, *['Against baseline'] * bool(ratios)), rows)}"
 
 

@@ -204,6 +204,17 @@ def test_large_drift_in_a_few_cases(factors, worst, blocks, tmp_path):
     assert findings([new], [old]) == [("drift", True)] * blocks
 
 
+@pytest.mark.parametrize(("reference", "blocks"), [("screened", False), (None, True)])
+def test_a_screens_higher_figures_make_no_small_error_count(reference, blocks, tmp_path):
+    def run(name, worst, error, way):
+        few = (passing(x, dq=measured(worst, error=error)) for x in CASES[:18])
+        results = [*few, *map(passing, CASES[18:150])]
+        return store(tmp_path / name, (dataclasses.replace(x, reference=way) for x in results))
+
+    old, new = run("old", 0.1, 1e-3, None), run("new", 2.0, 4e-3, reference)
+    assert findings([new], [old]) == [("drift", True)] * blocks
+
+
 def test_drift_is_accepted_at_its_size_and_against_its_baseline(command):
     for name, factor in (("old", 1), ("same", 1), ("new", 3), ("worse", 5)):
         with_errors(Path(name), [factor] * 18)

@@ -209,7 +209,7 @@ WITNESSES = tomllib.loads((Path(__file__).parents[1] / "witnesses.toml").read_te
     [
         *("page_tail_leaks", "reads_past_row_end", "writes_beside_query", "writes_past_output"),
         *("clears_page_tails", "plan_misses_scale", "output_buffer_reused", "future_sink_tokens"),
-        *("lse_changes_base", "splits_merge_in_any_order", "keys_cached_by_address"),
+        *("lse_changes_base", "keys_cached_by_address"),
     ],
 )
 def test_a_verdict_that_is_put_off_is_the_same(name):
@@ -219,6 +219,18 @@ def test_a_verdict_that_is_put_off_is_the_same(name):
     assert later.failed
     said = [(x.kind, x.trial, x.trials, x.tensor, x.variant) for x in (later, at_once)]
     assert said[0] == said[1]
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_one_other_bit_is_seen_when_its_verdict_is_put_off(flips):
+    calls = itertools.count()
+
+    def finish(out, lse):
+        out.view(torch.int16)[0, 0, 3, 2] ^= flips and next(calls) == 2
+        return out, lse
+
+    later, _ = unawaited(tiled_with(finish=finish), f"{SMALL} grad=false", "repeat")
+    assert later.kind == ("nondeterministic" if flips else None)
 
 
 def test_a_fault_that_strikes_once_is_not_lost_when_its_verdict_is_put_off():
