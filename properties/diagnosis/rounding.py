@@ -17,7 +17,7 @@ from torch import Tensor
 from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import is_from_a_call
-from attncheck.properties.checked_case import CheckedCase, NotApplicable
+from attncheck.properties.checked_case import CheckedCase, NotApplicable, without_unused_backward
 from attncheck.properties.diagnosis.scalings import Pair, nudged, rebiased, rescaled, traded
 from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.readback import dropout
@@ -34,6 +34,7 @@ from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
 
 T = TypeVar("T")
+Lengths = tuple[int, int]
 
 _SINKS = (
     "The errors match sink logits that are rounded to the dtype of Q. If the kernel takes them so, "
@@ -47,7 +48,8 @@ _MOST_ELEMENTS = 2**18  # scores, or elements of Q and K, to which a case may gr
 _ENOUGH_ROWS, _MOST_COPIES = 256, 32  # so that an RMS says something
 _TOWARD_ZERO = -0.15  # sigmas of mean error. Truncation gives about -0.7
 _REPEATS = 3
-_SHORT, _FAR = 128, 16384  # keys. Both are whole tiles, so that no padding dilutes the weights
+# Queries and keys. They are whole tiles, so that no padding dilutes the weights.
+_SHORT, _LONG_SUMS = (128, 128), (16, 16384)
 _LONG = 256  # keys or queries, from which the values may not show a few that are lost
 _LEANINGS = {"rounding": "truncate", "flush_subnormals": True}  # their errors are toward 0
 # Of the error, what must change. Where the inputs changed a little, so did a wrong answer.
@@ -138,20 +140,17 @@ class _FurtherCalls:
         probes = {("peaked", None): arithmetic, ("normal", None): arithmetic}
         if case.dtype == "bf16":  # a rounding is 8 times smaller in fp16
             probes["peaked", "fp16"] = dataclasses.replace(arithmetic, flush_subnormals=True)
-        if arithmetic.partials != declared.partials and self._can_grow():
-            probes["uniform", None, _FAR] = arithmetic  # an accumulator outgrows their room there
+        if arithmetic.partials != declared.partials:  # an accumulator outgrows their room
+            over_queries = {*self._failure.failing} <= {"dk", "dv"}
+            probes["uniform", None, _LONG_SUMS[:: -1 if over_queries else 1]] = arithmetic
         for probe, allowed in probes.items():
             results, problem = self._results(*probe), self._like(*probe)
             got = {x: y for x, y in results.items() if x in self._failure.failing}
-            found = self._checked.judge.under(allowed, problem, got) if got else {}
+            asked = without_unused_backward(problem, got)
+            found = self._checked.judge.under(allowed, asked, got) if got else {}
             if not all(each.passed for each in found.values()):
                 return False
         return True
-
-    def _can_grow(self) -> bool:
-        case = self._checked.case
-        size = case.batch * case.heads_q * _FAR * max(min(case.max_q, _SHORT), case.head_dim)
-        return case.max_k < _FAR and size <= 64 * _MOST_ELEMENTS
 
     def comes_and_goes(self) -> bool:
         """Return whether the same call is sometimes far better, as with a race."""
@@ -239,15 +238,23 @@ class _FurtherCalls:
         names = ("out", "lse", "dv") if pair is traded else self._failure.failing
         return {x: _Change.of(first[x], second[x]) for x in names if x in first and x in second}
 
-    def _built(self, values: str | None, dtype: str | None, keys: int | None = None) -> Problem:
+    def _built(
+        self, values: str | None, dtype: str | None, lengths: Lengths | None = None
+    ) -> Problem:
         """Return the case with other values, or its own, and with more heads if it has few rows.
 
-        With `keys`, it has that many if the kernel allows, and no more queries.
+        With `lengths`, it starts from one sequence and head of those, if the kernel allows.
         """
         checked, case = self._checked, self._checked.case
-        if keys:
-            lengths = {"seq_q": min(case.max_q, _SHORT), "seq_k": keys}
-            case = checked.kernel.changed(case, lengths) or case
+        if lengths:
+            queries = min(case.max_q, lengths[0]) if lengths == _SHORT else lengths[0]
+            sizes = {"seq_q": queries, "seq_k": lengths[1]}
+            one = {"batch": 1, "heads_q": 1, "heads_kv": 1}
+            case = (
+                checked.kernel.changed(case, sizes | one)
+                or checked.kernel.changed(case, sizes)
+                or case
+            )
         rows = case.batch * case.heads_kv * min(case.max_q, case.max_k)
         operands = case.batch * case.heads_q * (case.max_q + case.max_k) * case.head_dim
         room = _MOST_ELEMENTS // max(case.scores, operands)
@@ -270,8 +277,8 @@ class _FurtherCalls:
             or checked.problem
         )
 
-    def _results_on(self, values: str, dtype: str | None, *keys: int) -> Got:
-        return self._run(self._like(values, dtype, *keys))
+    def _results_on(self, values: str, dtype: str | None, *lengths: Lengths) -> Got:
+        return self._run(self._like(values, dtype, *lengths))
 
     def _run(self, problem: Problem) -> Got:
         kernel, observer = self._checked.kernel, self._checked.observer
