@@ -156,6 +156,7 @@ class CheckedCase:
     def _labelled(self, result: Result, problem: Problem, got: Got, when: str) -> Result | None:
         if not result.failed:
             return None
+        self.deadline = math.inf  # whatever else it takes to report this is done
         result = self.label(self, result, without_unused_backward(problem, got), got)
         return dataclasses.replace(result, message=f"{result.message}\nThat was {when}")
 

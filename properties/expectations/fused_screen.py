@@ -21,8 +21,6 @@ from attncheck.reference.features import features_in
 from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem
 
-# Small cases take the fused kernels once a process has had so many, which repays their compiling.
-FIRST_SMALL = 40
 AUDITED = 256  # one small case in so many is computed by the plain path too
 # A program walks a whole axis, and short axes are padded. Past these, plain torch is the quicker.
 _LONGEST, _MOST_PADDED, _TILE = 4200, 2**24, 64
@@ -47,12 +45,12 @@ def computes(problem: Problem, roundings: Roundings) -> bool:
     return not is_narrow and all(each.fused for each in features_in(problem))
 
 
-def is_due(case: Case, device: torch.device) -> bool:
+def is_due(case: Case, device: torch.device, after: int) -> bool:
     """Count a small problem, and return whether the general kernels are the quicker for it."""
     SCREENED[device] += 1
     longest, widest = max(case.max_q, case.max_k), max(case.head_dim, case.value_dim)
     padded = case.batch * case.heads_q * (longest + _TILE) * (widest + 2 * _TILE)
-    return SCREENED[device] > FIRST_SMALL and longest <= _LONGEST and padded <= _MOST_PADDED
+    return SCREENED[device] > after and longest <= _LONGEST and padded <= _MOST_PADDED
 
 
 def small(problem: Problem, arithmetic: Arithmetic) -> Expectation:
@@ -69,7 +67,7 @@ def small(problem: Problem, arithmetic: Arithmetic) -> Expectation:
 def _miniatures(dtype: str) -> tuple[Case, Case]:
     """Return a case for each of the two sets of general kernels, with every branch in it."""
     lean = _LEAN.replace(dtype=dtype)
-    extras = {"softcap": 5, "alibi": True, "mask": "block", "dropout_p": 0.2}
+    extras = {"alibi": True, "mask": "block", "dropout_p": 0.2}
     return lean, lean.replace(head_dim=136, value_dim=136, **extras)
 
 

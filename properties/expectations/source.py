@@ -45,6 +45,8 @@ class ReferenceOptions:
     device: torch.device | None = None  # None: the kernel's
     cache: ExpectationCache | None = None
     screens_from: float = LONG_WAIT  # scores. Under auto, such a case meets the screen first
+    # Small cases take the fused screen once a process has had so many, which repays its compiling.
+    fuses_after: int = 40
     obstacle: str | None = None  # to the fused path, which an earlier process met
 
 
@@ -84,7 +86,7 @@ class ExpectationSource:
 
     def built(self, case: Case, device: torch.device) -> Problem:
         """Return the case's inputs, from fused kernels if those are in use or will be."""
-        is_due = fused_screen.SCREENED[device] > fused_screen.FIRST_SMALL or _is_large(case)
+        is_due = fused_screen.SCREENED[device] >= self.options.fuses_after or _is_large(case)
         if is_due and self.options.path != "plain" and self._may_fuse(device):
 
             def build() -> Problem:
@@ -101,12 +103,18 @@ class ExpectationSource:
 
     def _fused_screen(self, problem: Problem, arithmetic: Arithmetic) -> Expectation | None:
         case, device = problem.case, self._device(problem)
+        if self.options.obstacle and device.type in FUSED_DEVICES:
+            self.fallback = f"took the plain path, since {self.options.obstacle}"
         if not (device == problem.q.device and self._may_fuse(device)):
             return None
         if not fused_screen.computes(problem, Roundings(arithmetic, case)):
             return None
         # The second sweep of a large problem takes operands of 16 bits.
-        if problem.descales if _is_large(case) else not fused_screen.is_due(case, device):
+        if (
+            problem.descales
+            if _is_large(case)
+            else not fused_screen.is_due(case, device, self.options.fuses_after)
+        ):
             return None
         compute = fused_screen.large if _is_large(case) else fused_screen.small
         found = fused_path.guarded(partial(compute, problem, arithmetic), device, self.observer)

@@ -121,6 +121,7 @@ def _blame_freed(checked: CheckedCase) -> Result | None:
         sigmas = {name: x.sigma for name, x in checked.expectation.tensors.items() if name in got}
         return sum(int((got[name].isnan() & x.isfinite()).sum()) for name, x in sigmas.items())
 
+    checked.expectation.confirm()
     poisoned = _with_fresh_memory_of(checked, 0xFF)
     require((found := nans(poisoned)) and found > nans(_with_fresh_memory_of(checked, 0)))
     return checked.unchanged(poisoned, _FREED)

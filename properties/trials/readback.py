@@ -111,10 +111,13 @@ def _read_back(tensor: str, checked: CheckedCase) -> Result | None:
 
 def _named(reader: MaskReader, positions: Tensor, verdict: Callable[[], Result]) -> Result | None:
     """Return a failure if a sum is off and an exact reading names the key."""
+    checked = reader.checked
+    deadline, checked.deadline = checked.deadline, math.inf  # a sum that is off is followed up
     for result, reading in _readings(reader, positions, verdict()):
         if reading.wrong.any():
             message, picture = wording.sentence(reader, reading), wording.picture(reader, reading)
             return dataclasses.replace(result, kind="wrong", message=message, key_map=picture)
+    checked.deadline = deadline
     return None
 
 

@@ -154,10 +154,11 @@ def _graph(checked: CheckedCase) -> Result | None:
     require(not checked.is_random)  # a graph keeps the seed, or moves on, as its library likes
     first, second = _renewed(checked)
     graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(checked.device)
-    stream.wait_stream(torch.cuda.current_stream())
+    stream.wait_stream(main := torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         first.run()  # libraries set themselves up for a stream in their first call on it
         first.given = {}
+        main.wait_stream(stream)  # or the refill and the replay could overtake that call
         graph.capture_begin()
         try:
             try:

@@ -97,12 +97,10 @@ class DsErrors:
 
     def uncertain_slopes(self) -> Tensor:
         """Return the drift that the errors of the score functions' slopes give the scaled dS."""
-        slopes, scale = self._exact.slopes, self._roundings.case.softmax_scale
-        errors = (
-            math.prod([*slopes[:n], *slopes[n + 1 :]], start=error)
-            for n, error in enumerate(self._row.slopes)
+        errors = chain_error(
+            self._roundings.case.softmax_scale, self._exact.slopes, self._row.slopes
         )
-        return self._reach * self._centred * scale * sum(errors)
+        return self._reach * self._centred * errors
 
     def underflow(self) -> Tensor:
         """Return what the scaled dS loses if it is subnormal when it is rounded."""
@@ -135,6 +133,12 @@ class DsErrors:
         groups = groups.expand_as(moved)
         shared = torch.zeros_like(moved).scatter_add_(3, groups, moved).gather(3, groups)
         return over_keys(shared.square() / present * (k_copies > 1), k.square())
+
+
+def chain_error(scale: float, slopes: list[Tensor], sigmas: list[Tensor]) -> Tensor:
+    """Return the sigma of the product of the scale and the score functions' slopes."""
+    parts = [math.prod([*slopes[:n], *slopes[n + 1 :]], start=x) for n, x in enumerate(sigmas)]
+    return scale * sum(parts[1:], parts[0])
 
 
 def at_running_maxima(log_weights: Tensor, variance: Tensor) -> Tensor:

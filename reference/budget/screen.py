@@ -28,6 +28,8 @@ from attncheck.reference.budget.screen_gradients import (
 )
 from attncheck.reference.case import Case
 from attncheck.reference.expected import Expectation, Expected, assembled
+from attncheck.reference.features import FEATURES
+from attncheck.reference.features.feature import ScoreFunction
 from attncheck.reference.problem import Problem
 
 # With a larger error in a row's scores, the whole budget may be far above the screen. Such a row's
@@ -47,7 +49,8 @@ def is_screenable(roundings: Roundings) -> bool:
 
 def needs_score_errors(roundings: Roundings) -> bool:
     """Return whether the scores' errors count beside the rounding of the weights."""
-    return roundings.prescaled or not roundings.weights.is_narrow
+    has_function = any(isinstance(x, ScoreFunction) and x.is_on(roundings.case) for x in FEATURES)
+    return has_function or roundings.prescaled or not roundings.weights.is_narrow
 
 
 def may_have_faint_weights(case: Case) -> bool:
@@ -114,19 +117,20 @@ class _Screen:
             variances |= backward.finish(values, results.per_head)
         return assembled(roundings, values, variances, flags["empty"])
 
-    def _score_errors(self, block: Rows, p: Tensor) -> tuple[Tensor | None, Tensor]:
-        """Return a bound on each score's sigma if those count, and the rows where it is large."""
+    def _score_errors(self, block: Rows, p: Tensor) -> tuple[Tensor | None, list[Tensor], Tensor]:
+        """Return bounds on the sigmas of scores and slopes that count, and the doubtful rows."""
         roundings = self._roundings
         is_doubtful = block.top.abs() > largest_top(roundings)
         if not needs_score_errors(roundings):
-            return None, is_doubtful
+            return None, [], is_doubtful
         if roundings.prescaled or roundings.operand_unit or block.steps:
-            errors = score_errors(roundings, block, self._duplicates)[0].to(self._dtype)
+            errors, slopes = score_errors(roundings, block, self._duplicates)
+            errors = errors.to(self._dtype)
             mean = (p * errors).sum(3, keepdim=True)
-            return errors.clamp_max_(1), is_doubtful | ~(mean <= LARGEST_SCORE_ERROR)
+            return errors.clamp_max_(1), slopes, is_doubtful | ~(mean <= LARGEST_SCORE_ERROR)
         sizes = block.q.to(self._dtype).abs().mul_(self._score_steps)
         mass = over_keys(sizes, self._k.sizes[:, :, block.keys].mT)
-        return mass.clamp_(least_exp_error(roundings), LARGEST_SCORE_ERROR), is_doubtful
+        return mass.clamp_(least_exp_error(roundings), LARGEST_SCORE_ERROR), [], is_doubtful
 
     @cached_property
     def _duplicates(self) -> DuplicateRows:
@@ -143,7 +147,7 @@ class _Screen:
         dropout = (
             block.dropout.to(self._dtype) if isinstance(block.dropout, Tensor) else block.dropout
         )
-        errors, is_doubtful = self._score_errors(block, p)
+        errors, slopes, is_doubtful = self._score_errors(block, p)
         factors = products.sum_factors(roundings, keys_seen, roundings.arithmetic.accumulator)
         row_scale = totals.row_scale(roundings, keys_seen, block.sink_weight, block.top).to(
             self._dtype
@@ -152,7 +156,7 @@ class _Screen:
         variance.mul_(factors.squares).addcmul_(out, out * (row_scale.square() + factors.value))
         if errors is None:
             of_the_sum = (1 - block.sink_weight).mul_(least_exp_error(roundings))
-            if least_exp_error(roundings) < FAST_EXP and not block.steps:
+            if least_exp_error(roundings) < FAST_EXP:
                 mass = over_keys(p, self._k.sizes[:, :, keys]).mul_(block.q.to(self._dtype).abs())
                 of_the_sum = of_the_sum.maximum(mass.sum(3, keepdim=True) * self._score_steps)
         else:
@@ -167,5 +171,5 @@ class _Screen:
         of_lse = surely(lse.square()).masked_fill_(block.lse.isinf(), torch.inf)
         self._variances.put("lse", of_lse, block.rows)
         return ScreenedRows(
-            p, squares, dropout, errors, keys_seen, is_doubtful, lse, variance, row_scale
+            p, squares, dropout, errors, slopes, keys_seen, is_doubtful, lse, variance, row_scale
         )

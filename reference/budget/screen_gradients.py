@@ -12,6 +12,7 @@ from attncheck.reference.attention.masks import counted
 from attncheck.reference.attention.values import RowGradients, Rows, times
 from attncheck.reference.budget import products, totals
 from attncheck.reference.budget.roundings import Roundings
+from attncheck.reference.budget.score_gradients import chain_error
 from attncheck.reference.problem import Problem
 
 # The whole budget weighs delta's error by the most that each weight could become. That sum has
@@ -55,6 +56,7 @@ class ScreenedRows(NamedTuple):
     squares: Tensor  # of p
     dropout: Tensor | float
     score_errors: Tensor | None  # None where they do not count
+    slope_errors: list[Tensor]  # of each score function
     keys_seen: Tensor
     is_doubtful: Tensor
     lse: Tensor  # its sigma
@@ -119,6 +121,9 @@ class GradientScreen:
         chain = exact.chain.to(self._dtype) if isinstance(exact.chain, Tensor) else exact.chain
         squares = w.square()
         noise.mul_(chain**2)
+        if row.slope_errors:  # where a cap is saturated, they are all that the gradient is
+            errors = chain_error(self._case.softmax_scale, exact.slopes, row.slope_errors)
+            noise += (exact.dscores * errors).square_()
         if self._underflows:
             noise += self._underflow(squares, roundings.later_scale)
         factors = products.sum_factors(roundings, row.keys_seen, self._accumulator)
@@ -187,6 +192,8 @@ class GradientScreen:
                 variance.add_(shares, alpha=roundings.result.unit**2)
                 variance += case.group * roundings.result.tiny**2
             variances[name] = surely(variance)
+        for name in ("dq", "dk"):
+            variances[name] += SURE * totals.scaled_underflow(roundings)
         for name in values.keys() & {"dbias", "dsink"}:
             stored = case.format_of("bias" if name == "dbias" else "sink_logits")
             variances[name] = surely(

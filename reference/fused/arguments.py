@@ -132,6 +132,7 @@ class ScreenCosts(NamedTuple):
     value_unit: Any  # of a result's own rounding
     dropout_unit: Any  # what dropout adds for a weight in dV
     result_floor: Any
+    scaled_floor: Any  # what dQ and dK add to that
     weight_tiny: Any
     ds_tiny: Any
     exp_unit: Any  # it and the rest are not squared

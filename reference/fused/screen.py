@@ -138,6 +138,7 @@ def _costs(roundings: Roundings) -> ScreenCosts:
         value_unit=roundings.result.unit**2,
         dropout_unit=3 * unit**2 * roundings.case.has_dropout,
         result_floor=roundings.result.tiny**2,
+        scaled_floor=totals.scaled_underflow(roundings) / roundings.case.group,
         weight_tiny=least_tiny(roundings) ** 2,
         ds_tiny=least_tiny(roundings, roundings.later_scale) ** 2,
         exp_unit=plain.least_exp_error(roundings),

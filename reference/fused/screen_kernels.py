@@ -174,7 +174,7 @@ def along_keys(
                 k = tiles.other_rows(narrow.k, work, tile, form)
                 pull = approximate.dot(p * chain, k, pull)
     in_delta += 2 * tl.sum(by_key, 1) + costs.value_unit * square(delta)
-    noise += _SLACK * in_delta[:, None] * square(pull)
+    noise += _SLACK * in_delta[:, None] * square(pull) + costs.scaled_floor
     _store(dq, work, weighted, noise, seen, costs, work.length_q, form)
     tiles.store_totals(rows.delta, work, delta, form)
     tiles.store_totals(rows.delta_variance, work, in_delta, form)
@@ -225,7 +225,7 @@ def along_queries(
     seen = tl.where(
         work.sizes.group == 1, seen, 0
     )  # a share may be far larger than its group's sum
-    _store(dk, work, for_k, k_noise, seen, costs, work.length_k, form)
+    _store(dk, work, for_k, k_noise + costs.scaled_floor, seen, costs, work.length_k, form)
     _store(dv, work, for_v, v_noise, seen, costs, work.length_k, form)
 
 

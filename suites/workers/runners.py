@@ -41,6 +41,7 @@ _MOST_LOG_BYTES, _TAIL_BYTES = 2**24, 2**14
 # No fault raises these signals: a scheduler or a person sends them.
 _FROM_OUTSIDE = {signal.SIGTERM, *(getattr(signal, x, None) for x in ("SIGKILL", "SIGHUP"))}
 _MOST_EXCUSED_KILLS = 3  # more are no accident: the system may be ending a leak
+_FUSED_FAILED = "the fused path crashed or hung"
 KILLED = "its worker was killed from outside"
 
 
@@ -158,7 +159,7 @@ class Worker:
         if not waits and (result.kind in FATAL or self._clock.longest > timeouts.timeout):
             return self._with_waits(case, selection, result)
         if self._clock.fused and result.kind in FATAL and not self._job.options.obstacle:
-            options = replace(self._job.options, obstacle="the fused path crashed or hung")
+            options = replace(self._job.options, obstacle=_FUSED_FAILED)
             self._job = replace(self._job, options=options)
             return self.check(case, selection)
         if (took := self._clock.longest) > timeouts.timeout and not result.failed:
@@ -186,13 +187,28 @@ class Worker:
 
     def _with_waits(self, case: BaseCase, selection: TrialSelection, first: Result) -> Result:
         """Run the case again, and all from now on, so that a crash or hang is laid to its call."""
-        self._must_wait, history = True, self.history.copy()
-        is_failure = first.kind in FATAL and not self._clock.undefined
+        self._must_wait, history, usual = True, self.history.copy(), self._job.options
+        if first.kind not in FATAL:  # it was only slow
+            return first if first.failed else self.check(case, selection)
+        is_undefined, was_fused = self._clock.undefined, self._clock.fused
+        # A fresh process would not yet use the fused screen, which may be what crashed.
+        self._job = replace(self._job, options=replace(usual, fuses_after=0))
         again = self.check(case, selection)
-        if not is_failure or again.status != "pass" or again.fallback:
+        obstacle = self._job.options.obstacle
+        self._job = replace(self._job, options=replace(usual, obstacle=obstacle))
+        if (
+            is_undefined
+            or again.status not in ("pass", "uninformative")
+            or obstacle != usual.obstacle
+        ):
             return again
-        self.retire()  # it does not come back in a fresh process, which confirming will look into
-        self.history = history
+        self.retire()
+        if (
+            was_fused
+        ):  # if the kernel did it, and does it again, that will be without the fused path
+            self._job = replace(self._job, options=replace(usual, obstacle=_FUSED_FAILED))
+            return replace(again, retried="it crashed or hung once, beside the fused reference")
+        self.history = history  # it does not come back in a fresh process; confirming asks why
         return first
 
     def _seconds(self, case: BaseCase) -> float | None:

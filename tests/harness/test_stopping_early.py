@@ -1,16 +1,21 @@
 """`run --fail-fast`, and a replay that reports early and bounds its trials."""
 
+import dataclasses
 import json
 import time
+import tomllib
 from pathlib import Path
 
 import project
 import pytest
-from judging import tiled_with
+from judging import CPU, tiled_with
 
 import attncheck
+from attncheck import Case
 from attncheck.cli import progress
-from attncheck.kernels import tiled
+from attncheck.kernels import faults, tiled
+from attncheck.properties.check import Setup, check_case
+from attncheck.properties.selection import TrialSelection
 
 RUN = "run suite.toml --kernel mine.py:attention --out run"
 SLOW = "import time\nfrom attncheck.kernels import tiled\n" + (
@@ -89,3 +94,16 @@ def test_time_bounds_the_trials_and_the_verdict_says_so(monkeypatch):
 def test_a_bad_time_is_named(command):
     code, _, err = command("replay seq_q=9 --kernel tiled --time -1 --in-process")
     assert (code, "time" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "trial"),
+    [("batch_offset_int32", "offsets:batch-31"), ("one_key_of_thousands", "mask:out")],
+)
+def test_a_failure_that_was_seen_as_time_ran_out_is_reported(name, trial, monkeypatch):
+    witness = tomllib.loads((Path(__file__).parents[1] / "witnesses.toml").read_text())[name]
+    calls, fault = [], getattr(faults, name)
+    slow = dataclasses.replace(fault, function=lambda *x, **y: calls.append(1) or fault(*x, **y))
+    monkeypatch.setattr(time, "monotonic", lambda: len(calls))
+    selection = TrialSelection(names=frozenset([trial]), seconds=0.5)
+    assert check_case(Setup(slow, CPU), Case.parse(witness["case"]), selection).trial == trial

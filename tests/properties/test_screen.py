@@ -142,3 +142,27 @@ def test_one_case_is_shown_in_the_whole_budget_unless_it_is_large(monkeypatch):
     assert "screened" not in says()
     monkeypatch.setattr("attncheck.api.read_reference_options", lambda *_: source.SEARCHING)
     assert "screened, so these sigmas are upper bounds" in says()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "softcap=500 values=abyss",
+        "softcap=30 values=negative",
+        "softcap=5 values=sharp dtype=fp16",
+        "dtype=fp16 values=tiny scale=30 bias=lowest seq_q=33 seq_k=3000 head_dim=8 seed=1021",
+    ],
+)
+def test_what_zeros_would_pass_does_not_count_as_checked(text):
+    case = Case(**{"seq_q": 5, "seq_k": 300} | dict(each.split("=") for each in text.split()))
+    kernel = dataclasses.replace(tiled.attention, arithmetic=Arithmetic())
+    quick, plain = (check_case(Setup(kernel, CPU, x), case) for x in (SEARCHING, PLAIN))
+    checked = [{x for x, y in z.measurements.items() if y.informative} for z in (quick, plain)]
+    assert (quick.status, checked[0]) == (plain.status, checked[1])
+
+
+def test_a_wrong_dropout_rate_is_named_in_a_sample():
+    kernel = tiled_with(lambda given: {"dropout_p": 0.0}, lambda out, lse: (out * 2, lse))
+    case = Case.parse("seq_q=64 dropout_p=0.5 sample_rows=16 grad=false")
+    result = check_case(Setup(kernel, CPU, SEARCHING), case, TrialSelection())
+    assert (result.kind, result.tensor) == ("wrong", "dropout")

@@ -42,7 +42,7 @@ GQA = "heads_q=2 heads_kv=1 head_dim=24"
 def _in_use(monkeypatch):
     """As in a process on a GPU that has had many cases, and has probed the kernels."""
     monkeypatch.setattr(fused_path, "DISTRUSTED", {})
-    monkeypatch.setattr(fused_screen, "SCREENED", Counter({DEVICE: fused_screen.FIRST_SMALL + 1}))
+    monkeypatch.setattr(fused_screen, "SCREENED", Counter({DEVICE: SEARCHING.fuses_after + 1}))
     monkeypatch.setattr(source, "FUSED_DEVICES", (DEVICE.type,))
     monkeypatch.setattr(fused_screen, "_probe", lambda *_, **__: None)
 
@@ -92,7 +92,9 @@ def test_the_values_agree_and_the_sigmas_are_a_little_under_the_plain_ones(text,
 def test_drawn_cases_stay_under_the_plain_budget(data, arithmetic):
     few = {"batch": [1, 2], "heads_q": [1, 2], "seq_q": range(33), "seq_k": range(50)}
     sizes = {"max_elements": 2**20} if ON_A_GPU else {"head_dim": 16, "value_dim": [8, 16], **few}
-    case = data.draw(strategies.cases(**sizes, dtype=["bf16", "fp16"], fp8_operands="kv"))
+    case = data.draw(
+        strategies.cases(**sizes, dtype=["bf16", "fp16"], fp8_operands="kv", softcap=None)
+    )
     case = case.replace(grad=case.grad and case.bias == "none")
     assert fused_screen.computes(inputs.build(case, DEVICE), Roundings(arithmetic, case))
     ratios(case, arithmetic, is_general=True)

@@ -1,6 +1,8 @@
 """What lets a run feed many workers: a process that draws, and few waits for the GPU."""
 
+import dataclasses
 import os
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from judging import CPU
 
 from attncheck import Case
 from attncheck.kernels import registry, tiled
+from attncheck.properties.expectations.source import ReferenceOptions
 from attncheck.properties.selection import TrialSelection, members
 from attncheck.running.plan import Plan, Request
 from attncheck.suites.workers import drawer
@@ -71,6 +74,49 @@ def test_a_crash_among_unawaited_calls_is_run_again_and_never_lost(once, tmp_pat
     assert (result.kind, result.trial) == ("crash", "inference")
     assert [each.max_q for each in launched] == [8, 9, 9]
     assert len(worker.history) == 1 + once  # the calls before it, which a flaky crash may need
+
+
+WITH_A_CRASHING_SCREEN = """
+import os
+from attncheck.kernels import tiled
+from attncheck.properties.expectations import fused_screen, source
+
+source.FUSED_DEVICES = ("cpu",)
+source.ExpectationSource._may_fuse = lambda x, _: not x.options.obstacle
+fused_screen.small = lambda *_: os.abort()
+fused_screen.noise_type = lambda _: source.inputs.Noise
+attention = tiled.attention
+"""
+WRONG_WHILE_IT_TUNES = """
+import time
+from attncheck.kernels import tiled
+calls = []
+
+def attention(q, k, v):
+    calls.append(time.sleep(0.4 * (not calls)))
+    return tiled.attention(q, k, v)[0] * (2 if len(calls) == 1 else 1)
+"""
+
+
+def without_waits(source, cases, monkeypatch, timeout=30):
+    Path("mine.py").write_text(source)
+    monkeypatch.setattr(Worker, "_may_skip_waits", lambda self, case: not self._must_wait)
+    options = ReferenceOptions(screens_from=0, fuses_after=2)
+    kernel = dataclasses.replace(tiled.attention, address="mine.py:attention")
+    with closing(Worker(kernel, CPU, TimeoutPolicy(timeout), 1, options=options)) as worker:
+        return [worker.check(Case(seq_q=8, seed=n, grad=False)) for n in range(cases)]
+
+
+def test_a_crash_of_the_fused_screen_is_not_the_kernels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = without_waits(WITH_A_CRASHING_SCREEN, 4, monkeypatch)
+    assert [each.status for each in results] == ["pass"] * 4
+    assert [bool(each.fallback) for each in results] == [False, False, True, True]
+
+
+def test_a_wrong_result_of_a_slow_call_is_kept(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert without_waits(WRONG_WHILE_IT_TUNES, 1, monkeypatch, timeout=0.2)[0].kind == "wrong"
 
 
 @pytest.mark.gpu
