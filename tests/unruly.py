@@ -74,7 +74,7 @@ def _abort_once_then_wait():
 def _stall_the_harness():
     from attncheck.properties.expectations import source
 
-    source.expect = lambda *_, **__: time.sleep(600)
+    source.expect = source.screen = lambda *_, **__: time.sleep(600)
 
 
 aborts_once = doing(_abort_once_then_wait)

@@ -22,6 +22,7 @@ Symptom = tuple[str | None, str | None, str | None]
 # A diagonal that is one off is the other alignment's, too, where the lengths differ by one.
 _FINITE = {"wrong", "misaligned"}
 _MISCALCULATED = {*_FINITE, "nan", "empty row"}
+_FAINT = 2  # times the limit
 
 
 @dataclass(eq=False)
@@ -146,8 +147,9 @@ class Causes:
 def _echoes(cause: Cause, failure: Result) -> bool:
     """Return whether it may be the cause's fault, seen faintly or from another side.
 
-    A result that is only slightly wrong looks like a lack of accuracy. And a fault that the
-    comparison of values finds in one case is found by some trial in another.
+    A result that is only slightly wrong looks like a lack of accuracy, and may cross the limit in
+    a gradient first. A fault that the comparison of values finds in one case is found by some trial
+    in another.
     """
     example = cause.example
     if example.repeats in UNREPEATED:
@@ -162,10 +164,16 @@ def _echoes(cause: Cause, failure: Result) -> bool:
     has_its_features = any(features_of(example.case) <= features_of(case) for case in cases)
     if failure.kind == "imprecise":
         return example.kind == "wrong" and has_its_features
+    if example.tensor == "out" != failure.tensor and _is_faint(example) and _is_faint(failure):
+        return has_its_features
     if not failure.trial or example.trial or failure.tensor == "dropout":
         return False
     is_alike = {failure.kind, example.kind} <= {"wrong", "nan"}
     return has_its_features and (is_alike or symptom(failure)[:2] == symptom(example)[:2])
+
+
+def _is_faint(failure: Result) -> bool:
+    return failure.kind == "wrong" and not failure.trial and 1 < failure.load < _FAINT
 
 
 def _related(cause: Cause, example: Result, minimal: bool) -> bool:
