@@ -147,9 +147,9 @@ class Causes:
 def _echoes(cause: Cause, failure: Result) -> bool:
     """Return whether it may be the cause's fault, seen faintly or from another side.
 
-    A result that is only slightly wrong looks like a lack of accuracy, and may cross the limit in
-    a gradient first. A fault that the comparison of values finds in one case is found by some trial
-    in another.
+    A result that is only slightly wrong looks like a lack of accuracy, and may cross the limit only
+    in a gradient or beside some feature. A fault that the comparison of values finds in one case is
+    found by some trial in another.
     """
     example = cause.example
     if example.repeats in UNREPEATED:
@@ -164,8 +164,9 @@ def _echoes(cause: Cause, failure: Result) -> bool:
     has_its_features = any(features_of(example.case) <= features_of(case) for case in cases)
     if failure.kind == "imprecise":
         return example.kind == "wrong" and has_its_features
-    if example.tensor == "out" != failure.tensor and _is_faint(example) and _is_faint(failure):
-        return has_its_features
+    if example.tensor == "out" and _is_faint(example) and _is_faint(failure):
+        has_more = features_of(failure.case) != features_of(example.case)
+        return has_its_features and (has_more or failure.tensor != "out")
     if not failure.trial or example.trial or failure.tensor == "dropout":
         return False
     is_alike = {failure.kind, example.kind} <= {"wrong", "nan"}
