@@ -4,6 +4,7 @@ Throughout the budget, a rounding counts with its largest possible error as one 
 error is 0.29 to 0.58 of that, which is the margin that the verdict's limits rest on.
 """
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -96,3 +97,9 @@ class Roundings:
         bins = (log_weights.clamp_min(-_FAINTEST) * (-4 / self.weight_unit)).long() % count
         sums = terms.new_zeros((*terms.shape[:3], count)).scatter_add_(3, bins, terms)
         return terms, sums.gather(3, bins)
+
+
+def chain_error(scale: float, slopes: list[Tensor], sigmas: list[Tensor]) -> Tensor:
+    """Return the sigma of the product of the scale and the score functions' slopes."""
+    parts = [math.prod([*slopes[:n], *slopes[n + 1 :]], start=x) for n, x in enumerate(sigmas)]
+    return scale * sum(parts[1:], parts[0])

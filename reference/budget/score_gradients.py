@@ -1,6 +1,5 @@
 """The budget's terms for dS, the gradient of the scores, in one block of rows."""
 
-import math
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from attncheck.reference.attention.values import RowGradients, Rows
 from attncheck.reference.budget import products, totals
 from attncheck.reference.budget.duplicates import group_copies
 from attncheck.reference.budget.forward import RowErrors, weight_underflow
-from attncheck.reference.budget.roundings import FP32, SCORE_REACH, TIE, Roundings
+from attncheck.reference.budget.roundings import FP32, SCORE_REACH, TIE, Roundings, chain_error
 
 # A recomputed weight is not bounded by 1. Past e^100 it is out of every format's range.
 _LARGEST_LOG_WEIGHT = 100.0
@@ -133,12 +132,6 @@ class DsErrors:
         groups = groups.expand_as(moved)
         shared = torch.zeros_like(moved).scatter_add_(3, groups, moved).gather(3, groups)
         return over_keys(shared.square() / present * (k_copies > 1), k.square())
-
-
-def chain_error(scale: float, slopes: list[Tensor], sigmas: list[Tensor]) -> Tensor:
-    """Return the sigma of the product of the scale and the score functions' slopes."""
-    parts = [math.prod([*slopes[:n], *slopes[n + 1 :]], start=x) for n, x in enumerate(sigmas)]
-    return scale * sum(parts[1:], parts[0])
 
 
 def at_running_maxima(log_weights: Tensor, variance: Tensor) -> Tensor:

@@ -11,8 +11,7 @@ from attncheck.reference.attention.grouped import fold_heads, over_keys, over_qu
 from attncheck.reference.attention.masks import counted
 from attncheck.reference.attention.values import RowGradients, Rows, times
 from attncheck.reference.budget import products, totals
-from attncheck.reference.budget.roundings import Roundings
-from attncheck.reference.budget.score_gradients import chain_error
+from attncheck.reference.budget.roundings import Roundings, chain_error
 from attncheck.reference.problem import Problem
 
 # The whole budget weighs delta's error by the most that each weight could become. That sum has
