@@ -1,6 +1,5 @@
 """The budget's terms for dS, the gradient of the scores, in one block of rows."""
 
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
