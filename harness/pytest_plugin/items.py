@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import pytest
@@ -65,7 +64,7 @@ class Items:
             self._collected[name] = 1
             return {"not-tested": (f"attncheck tested nothing: {error}", None)}
         self._collected[name] = len(units)
-        checker = Checker(plan.tally(kernel), plan.suite, partial(plan.known.mark, kernel))
+        checker = plan.checker(plan.tally(kernel))
         about = {
             "test": name,
             "collected": self._collected,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +31,7 @@ from attncheck.suites import stream, units
 from attncheck.suites.combinations import Combinations, possible_labels
 from attncheck.suites.fitting import fitted
 from attncheck.suites.runs.repeat import Earlier, Repetition, Trials
+from attncheck.suites.search.checker import Checker
 from attncheck.suites.search.tally import Tally
 from attncheck.suites.suite import UNLIMITED, Suite, load, read_seconds, shipped
 from attncheck.suites.units import Unit
@@ -149,7 +150,7 @@ class Plan:
             return nullcontext(self.units(kernel, done))
         registry.require_device(kernel, self.devices[0])
         fixed = [case for case, _ in self._fixed(kernel)[: self._most_fixed]]
-        draw = partial(_drawn, self.suite, fixed, self.seed, self.shard)
+        draw = partial(units.units, self.suite, fixed=fixed, seed=self.seed, shard=self.shard)
         turn = stream.PAGE * kernel.cases_per_shape * self.shard.count
         drawers = min(1 + workers // _WORKERS_FOR_A_DRAWER, _MOST_DRAWERS)
         return drawer.drawn_ahead(draw, kernel, drawer.LeftOut(done, len(fixed), turn, drawers))
@@ -185,6 +186,11 @@ class Plan:
             least=least and (least if self.shard.count == 1 else 1),  # the gate adds shards up
             left_out=max(0, len(self._fixed(kernel)) - fixed) if fixed else 0,
         )
+
+    def checker(self, tally: Tally, on_progress: Callable[[], None] = lambda: None) -> Checker:
+        mark = partial(self.known.mark, tally.kernel)
+        expects_trouble = partial(self.known.expects_trouble, tally.kernel)
+        return Checker(tally, self.suite, mark, on_progress, expects_trouble)
 
     @property
     def must_complete(self) -> bool:
@@ -242,17 +248,6 @@ class Plan:
     def _least(self, kernel: Kernel) -> int | None:
         follows = (repetition := self.repetition(kernel)) and repetition.follows
         return follows.about.get("least_tested") if follows else self.suite.least_tested
-
-
-def _drawn(
-    suite: Suite,
-    fixed: list[BaseCase],
-    seed: int,
-    shard: units.Shard,
-    kernel: Kernel,
-    done: Container[int],
-) -> Iterator[units.Unit]:
-    return units.units(suite, kernel, fixed, seed, shard, done)
 
 
 def plans(request: Request) -> list[Plan]:

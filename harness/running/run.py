@@ -31,7 +31,6 @@ from attncheck.suites.runs.discovery import open_parts
 from attncheck.suites.runs.remembered import Remembered
 from attncheck.suites.runs.run_folder import RunFolder
 from attncheck.suites.runs.stored_run import StoredRun
-from attncheck.suites.search.checker import Checker
 from attncheck.suites.search.scheduling import Search, side_by_side
 from attncheck.suites.search.tally import Tally
 from attncheck.suites.units import Unit
@@ -163,9 +162,7 @@ class Part:
         try:
             with plan.supply(kernel, progress.done) as units:
                 self._search = Search(
-                    checker=Checker(
-                        tally, plan.suite, partial(plan.known.mark, kernel), on_progress
-                    ),
+                    checker=plan.checker(tally, on_progress),
                     units=itertools.chain(retried, units),
                     runners=plan.runners(kernel, cache=cache),
                     folder=self.folder,

@@ -107,12 +107,18 @@ def _watched(problem: Problem, arithmetic: Arithmetic) -> Expectation:
     return found
 
 
+def tolerances(plain: Expected) -> tuple[Tensor, Tensor]:
+    """Return how far a fused value may be from each plain one, and the sigmas with NaN as inf."""
+    scale = plain.value.nan_to_num(0, 0, 0).abs_().amax()
+    sigma = plain.sigma.nan_to_num(torch.inf, torch.inf)
+    return AGREEMENT * scale + OF_A_SIGMA * sigma, sigma
+
+
 def require_agreement(fast: dict[str, Expected], plain: dict[str, Expected]) -> None:
     for name, right in plain.items():
         value, sigma = fast[name].value, fast[name].sigma
-        scale = right.value.nan_to_num(0, 0, 0).abs_().amax()
-        allowed = right.sigma.nan_to_num(torch.inf, torch.inf)  # NaN allows anything too
-        near = (value - right.value).abs_() <= AGREEMENT * scale + OF_A_SIGMA * allowed
+        room, allowed = tolerances(right)
+        near = (value - right.value).abs_() <= room
         if not (near | (value == right.value)).all():
             raise Disagreement(f"in the values of {name}")
         for ratio, share in _LARGER_SIGMAS.items():

@@ -135,9 +135,7 @@ def _audit(found: Expectation, plain: Expectation, dtype: torch.dtype) -> None:
 
 
 def _require_bound(name: str, fast: Expected, right: Expected, *, slack: float) -> None:
-    allowed = right.sigma.nan_to_num(torch.inf, torch.inf)
-    scale = right.value.nan_to_num(0, 0, 0).abs().amax()
-    room = fused_path.AGREEMENT * scale + fused_path.OF_A_SIGMA * allowed
+    room, allowed = fused_path.tolerances(right)
     is_near = ~((fast.value - right.value).abs() > room)  # a NaN passes nothing, so it may stay
     values, sigmas = torch.stack([is_near.all(), (fast.sigma <= slack * allowed).all()]).tolist()
     if not (values and sigmas):

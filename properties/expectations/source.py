@@ -109,12 +109,9 @@ class ExpectationSource:
             return None
         if not fused_screen.computes(problem, Roundings(arithmetic, case)):
             return None
-        # The second sweep of a large problem takes operands of 16 bits.
-        if (
-            problem.descales
-            if _is_large(case)
-            else not fused_screen.is_due(case, device, self.options.fuses_after)
-        ):
+        if _is_large(case) and problem.descales:  # its second sweep takes operands of 16 bits
+            return None
+        if not _is_large(case) and not fused_screen.is_due(case, device, self.options.fuses_after):
             return None
         compute = fused_screen.large if _is_large(case) else fused_screen.small
         found = fused_path.guarded(partial(compute, problem, arithmetic), device, self.observer)

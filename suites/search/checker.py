@@ -45,6 +45,7 @@ class Checker:
     suite: Suite
     mark_known: Callable[[Result], Result]
     on_progress: Callable[[], None] = lambda: None
+    expects_trouble: Callable[[Result], bool] = lambda result: False
     _known_fits: tuple[Arithmetic, ...] = ()
     _canary: BaseCase | None = None  # the smallest case that has passed
     _blind_replacements: int = 0
@@ -125,7 +126,7 @@ class Checker:
     def _is_worth_probing(self, unit: Unit, result: Result) -> bool:
         if not unit.is_drawn or result.status != "pass" or result.load < NEAR:
             return False
-        if self.tally.causes:  # it would chiefly find them again
+        if self.tally.causes or self.expects_trouble(result):  # it would chiefly find them again
             return False
         # A kernel that is always near its limit would otherwise do little else.
         return (unit.number or 0) % (2 if result.load > 0.8 else 4) == 0

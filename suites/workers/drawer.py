@@ -7,9 +7,10 @@ import itertools
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Protocol
 
 from hypothesis import configuration
 
@@ -19,8 +20,10 @@ from attncheck.suites.workers import processes
 
 _AT_ONCE = 30  # units in a message. The pipe holds a few messages, and then the drawer waits
 
-# It gives a kernel's units in order, but for those whose numbers it is told to leave out.
-Draw = Callable[[Kernel, Container[int]], Iterator[Unit]]
+
+class Draw(Protocol):
+    def __call__(self, kernel: Kernel, *, done: Container[int]) -> Iterator[Unit]:
+        """Yield the kernel's units in order, but for those whose numbers are done."""
 
 
 @dataclass
@@ -65,13 +68,13 @@ def _received(pipe: Connection, draw: Draw, kernel: Kernel, left_out: LeftOut) -
             left_out.given = some[-1].number
             yield from some
         return
-    yield from draw(kernel, left_out)
+    yield from draw(kernel, done=left_out)
 
 
 def _serve(draw: Draw, kernel: Kernel, left_out: LeftOut, home: str, pipe: Connection) -> None:
     configuration.set_hypothesis_home_dir(home)  # or it leaves a cache in the user's folder
     with contextlib.suppress(Exception):
-        units = draw(kernel, left_out)
+        units = draw(kernel, done=left_out)
         while some := [*itertools.islice(units, _AT_ONCE)]:
             pipe.send(some)
         pipe.send([])
