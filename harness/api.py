@@ -43,6 +43,7 @@ def check(
     reference: str | None = None,
     reference_device: str | torch.device | None = None,
     fail_fast: bool = False,
+    steer: bool = True,
 ) -> Report:
     """Fuzz a kernel as `attncheck run` does, and raise `CheckFailed` unless it passes.
 

@@ -1,6 +1,7 @@
 """A kernel: a function, with what it declares about itself."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -154,6 +155,15 @@ def _arithmetic(value: object) -> Arithmetic:
     return value
 
 
+def _accepted(given: Any) -> Choices:
+    """Read a table of fields, a predicate of a case, or a list of such tables and predicates."""
+    parts = [given] if callable(given) or isinstance(given, Mapping) else list(given)
+    tables = (x.items() if isinstance(x, Mapping) else [x] for x in parts if not callable(x))
+    choices = Choices(dict(itertools.chain(*tables)))
+    choices.predicates = (*filter(callable, parts),)
+    return choices
+
+
 def _each(reader: Reader) -> Reader:
     """Return a reader of one value or several, which gives a tuple."""
     return lambda x: tuple(map(reader, [x] if isinstance(x, str | torch.dtype) else list(x)))
@@ -236,7 +246,7 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
             raise InputError("scaled_sinks needs sink_dtype=fp32, since 16 bits would round them")
     if "align" not in named:
         limits["align"] = align
-    accepts = read("accepts", lambda entries: Choices(dict(entries)))
+    accepts = read("accepts", _accepted)
     if declared["value_dims"] is not None:
         limits["value_dim"] = declared["value_dims"]
     elif "value_dim" not in accepts.allowed:

@@ -121,7 +121,7 @@ def cudnn(device: torch.device) -> Kernel:
         gradients=("q", "k", "v"),
         arithmetic=Arithmetic(normalised_weights=False),
         devices="cuda",
-        cases_per_shape=18,  # it builds a plan for each shape, so each gets every value recipe
+        cases_per_shape=19,  # it builds a plan for each shape, so each gets every value recipe
         deterministic=False,  # with one query, the last bit of LSE varies from call to call
     )
 

@@ -5,10 +5,13 @@ from random import Random
 from typing import Any, NamedTuple
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.check import CheckCase, check_case
+from attncheck.properties.check import CheckCase, Setup, check_case
+from attncheck.properties.signature import signature_of
+from attncheck.properties.signature.path import Signature
 from attncheck.properties.triage import steps
+from attncheck.properties.triage.axes import Axis, axes_of
 from attncheck.reference.base_case import DEFAULT_OP, BaseCase, Changes
-from attncheck.reference.features import drawing, sizes
+from attncheck.reference.features import drawing, long_axes, sizes
 from attncheck.reference.picker import Picker
 
 
@@ -23,6 +26,18 @@ class Checks(NamedTuple):
     removals: Callable[[Any], dict[str, Changes]]
     #: Changes that may bring a case nearer to its limit.
     probe_steps: Callable[[Any, Random], list[Changes]]
+    #: It calls the kernel for its signature alone.
+    signature: Callable[[Setup, Any], Signature | None] = lambda setup, case: None
+    axes: Callable[[Any], list[Axis]] = lambda case: []
+    elements: Callable[[Any], int] = lambda case: case.size  # as `max_elements` counts them
+    #: About how much work and memory a case takes. A suite's `max_cost` bounds it.
+    cost: Callable[[Any], int] = lambda case: case.size
+    #: It draws a case that only `max_cost` has room for.
+    draw_long: Callable[[Picker], BaseCase] | None = None
+    #: What kinds of length such a case has, and what else about its shape they should meet.
+    long_traits: Callable[[Any], tuple[list[str], list[str]]] = lambda case: ([], [])
+    #: It draws the small case with a long sum that has this number.
+    draw_long_sum: Callable[..., BaseCase] | None = None
     long_fields: Sequence[str] = ()  # a run makes each very long once; `draw` does so on request
     #: For each long axis, the longest first: the case with it halved, halved again, and so on.
     halvings: Callable[[Kernel, Any], Mapping[str, Sequence[BaseCase]]] = lambda kernel, case: {}
@@ -34,7 +49,14 @@ _ATTENTION = Checks(
     steps.SHRINKING,
     steps.needs,
     steps.probing,
-    sizes.LONG_FIELDS,
-    steps.halvings,
+    signature=signature_of,
+    axes=axes_of,
+    elements=long_axes.elements,
+    cost=long_axes.cost,
+    draw_long=long_axes.draw_long_keys,
+    long_traits=long_axes.long_traits,
+    draw_long_sum=long_axes.draw_long_sum,
+    long_fields=sizes.LONG_FIELDS,
+    halvings=steps.halvings,
 )
 CHECKS = {DEFAULT_OP: _ATTENTION}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from attncheck.kernels.contract import AnyCase
@@ -20,6 +21,7 @@ def drawn(
 ) -> AnyCase:
     limits = choices, max_elements, (), usual_elements
     case = step(Picker(lambda count: draw(st.integers(0, count - 1)), *limits))
-    if refusal := choices.refusal(case):
+    if refusal := choices.without().refusal(case):
         raise InputError(f"the constraints cannot all be met: {refusal}")
+    assume(not (choices.predicates and choices.refusal(case)))
     return case

@@ -1,6 +1,6 @@
 """Sets of cases, described field by field. Kernels and suites both speak in these."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from attncheck.reference.base_case import BaseCase, Schema
@@ -9,6 +9,7 @@ from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import integer, word, write_value
 
 Allowed = Sequence[Any]  # a tuple of values, or a range
+Predicate = Callable[[Any], object]  # of a case
 
 
 class Choices:
@@ -22,6 +23,7 @@ class Choices:
     ) -> None:
         self.schema = schema
         self.allowed: dict[str, Allowed] = {}
+        self.predicates: tuple[Predicate, ...] = ()  # each must hold too
         for key, entry in (entries or {}).items():
             field = word(key)
             if field not in (known := (*schema.readers, *schema.traits)):
@@ -41,7 +43,14 @@ class Choices:
         """Return these choices, with the other's entries in place of ours."""
         merged = Choices(schema=other.schema)
         merged.allowed = self.allowed | other.allowed
+        merged.predicates = self.predicates + other.predicates
         return merged
+
+    def without(self, fields: Iterable[str] = ()) -> "Choices":
+        """Return these choices with no predicate, and no limit on those fields."""
+        rest = Choices(schema=self.schema)
+        rest.allowed = {name: x for name, x in self.allowed.items() if name not in {*fields}}
+        return rest
 
     def written(self) -> dict[str, Any]:
         """Return every field and trait as JSON that the constructor reads, or None for any."""
@@ -75,7 +84,22 @@ class Choices:
             for each in value if isinstance(value, tuple) else (value,):
                 if not self.allows(field, each) and case.depends_on(field):
                     return f"{field}={write_value(each)} is not among {describe(allowed)}"
+        if only is None and not all(_holds(each, case) for each in self.predicates):
+            return "its predicate in accepts is false"
         return None
+
+
+def _holds(predicate: Predicate, case: BaseCase) -> bool:
+    try:
+        verdict = predicate(case)
+    except Exception as error:
+        what = f"raised {type(error).__name__}: {error}"
+    else:
+        if verdict is not None:
+            return bool(verdict)
+        what = "returned None, and neither True nor False"
+    name = getattr(predicate, "__name__", type(predicate).__name__)
+    raise InputError(f"accepts: on {case}, the predicate {name} {what}")
 
 
 def describe(allowed: Allowed) -> str:

@@ -32,7 +32,7 @@ LAYOUT_FIELDS = ("layout_q", "layout_k", "layout_v", "layout_do")
 MODEL_VALUES = ("normal", "uniform", "peaked", "outliers", "offset", "first_key", "rising", "flat")
 EXTREME_VALUES = (
     *("negative", "sunken", "huge_equal", "sharp", "spikes"),
-    *("ties", "signs", "tiny", "large", "abyss"),
+    *("ties", "signs", "tiny", "large", "abyss", "large_flat"),
 )
 
 _YES = ("true", "yes", "on", "1")

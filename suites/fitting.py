@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from attncheck.kernels.contract import Kernel
+from attncheck.properties.family import CHECKS
 from attncheck.reference.case import OFF, TRAITS, Case
 from attncheck.reference.choices import Allowed
 from attncheck.reference.errors import InputError
@@ -29,9 +30,13 @@ def fitted(kernel: Kernel, case: Case) -> Case:
                     except InputError:
                         continue
                     break
-        if not kernel.choices.refusal(case):
+        if not kernel.choices.without().refusal(case):
             break
-    return kernel.adopt(case if case.alignment_matters else case.replace(align=None))
+    case = kernel.adopt(case if case.alignment_matters else case.replace(align=None))
+    if kernel.choices.predicates and kernel.choices.refusal(case):
+        plainer = (kernel.changed(case, x) for x in CHECKS[kernel.op].removals(case).values())
+        return next(filter(None, plainer), case)
+    return case
 
 
 def _remedies(kernel: Kernel, case: Case, field: str) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """The cases that a suite gives one kernel, in an order fixed by the seed."""
 
-import contextlib
+import itertools
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,8 @@ from attncheck.reference.errors import InputError, Unavailable, about
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.reference.picker import Picker
 from attncheck.suites.combinations import Combinations, labels_of, possible_labels
+from attncheck.suites.configurations import Configurations
+from attncheck.suites.long_cases import LongCases
 from attncheck.suites.suite import Suite
 
 _BATCH = 60  # small, so that the first case starts at once
@@ -30,6 +32,10 @@ _STEERED_IN_A_PAGE = 6
 # It is too slow to feed many workers, so later pages take the same steps with plain random numbers.
 _HYPOTHESIS_PAGES = 10
 _TRIES = 50 * PAGE  # draws to fill a page
+# Cases with long keys on each steered page but the first, and on each later one.
+_LONG_AT_FIRST, _LONG_LATER = 3, 1
+_CANDIDATES = 24  # from which a long case or a configuration is chosen
+_CHOSEN_CONFIGURATIONS = 20  # later ones are left to chance
 _HYPOTHESIS = threading.Lock()
 
 
@@ -42,6 +48,9 @@ class Stream:
         self.choices = suite.draw & kernel.choices
         self._seen: set[BaseCase] = set()  # in the steered pages
         self._combinations = Combinations(possible_labels(self.choices))
+        self._long = LongCases(self._checks)
+        self._configurations = Configurations(kernel, self.choices)
+        self._tries = _TRIES * (10 if self.choices.predicates else 1)
 
     def page(self, number: int) -> list[BaseCase]:
         """Ask for the steered pages in order. A page is short only if the cases have run out."""
@@ -51,10 +60,13 @@ class Stream:
             if len(page) >= size:
                 break
             for variant in _variants(case, self._kernel.cases_per_shape, self.choices):
-                if variant not in self._seen:
+                is_claimed = variant is case or not self._kernel.choices.refusal(variant)
+                if variant not in self._seen and is_claimed:
                     page[variant] = None
             self._combinations.add(labels_of(case))
         cases = list(page)[:size]
+        if not (cases or number) and self.choices.predicates:
+            raise Unavailable(f"its predicate in accepts is false of {self._tries:,} drawn cases")
         if number < STEERED_PAGES:
             self._seen.update(cases)
         return cases
@@ -80,17 +92,51 @@ class Stream:
         long = self._checks.long_fields  # these are too costly to be drawn often by chance
         if number % 2 and number < 2 * len(long):
             yield from plain([long[number // 2]])
+        yield from self._long_sums(generator, choices, number)
+        yield from self._long_keys(generator, choices, number)
         if number < _HYPOTHESIS_PAGES:
             try:
                 with _HYPOTHESIS:
                     limits = self._suite.max_elements, self._suite.usual_elements
-                    strategy = drawn(self._checks.draw, choices, *limits)
+                    strategy = drawn(self._checks.draw, choices.without(), *limits)
                     batch = _batch(strategy, f"{self._seed} {number}")
             except InputError as error:
                 raise Unavailable(mismatch(self._suite, self._kernel) or str(error)) from None
-            yield from _varied(batch)
-        for _ in range(_TRIES):
+            yield from (each for each in _varied(batch) if not choices.refusal(each))
+        for _ in range(self._tries):
             yield from plain()
+
+    def _long_sums(
+        self, generator: random.Random, choices: Choices, page: int
+    ) -> Iterator[BaseCase]:
+        """Yield two for each page after the first, until the suite has as many as it asks for."""
+        if draw := self._checks.draw_long_sum:
+            lifted = self._suite.draw.without(self._checks.long_fields) & self._kernel.choices
+            choices = choices.without(self._checks.long_fields) & lifted
+            for number in range(self._suite.long_sums)[2 * page - 2 : 2 * page]:
+                step = partial(draw, number=number)
+                tries = (self._plain(generator, choices, (), step) for _ in range(_CANDIDATES))
+                yield from itertools.islice(itertools.chain.from_iterable(tries), 1)
+
+    def _long_keys(
+        self, generator: random.Random, choices: Choices, page: int
+    ) -> Iterator[BaseCase]:
+        draw, most = self._checks.draw_long, self._suite.max_cost
+        if not (draw and most and page):
+            return
+
+        def candidates() -> Iterator[BaseCase]:
+            for _ in range(5 * _CANDIDATES):
+                wanted = [x for x in choices.schema.labels if generator.random() < 0.1]
+                cases = self._plain(generator, choices, wanted, draw)
+                yield from (each for each in cases if self._checks.cost(each) <= most)
+
+        if page >= STEERED_PAGES:
+            yield from itertools.islice(candidates(), _LONG_LATER)
+            return
+        for _ in range(_LONG_AT_FIRST):
+            if best := self._long.best_of(itertools.islice(candidates(), _CANDIDATES)):
+                yield best
 
     def _choices_for(self, page: int) -> Choices:
         """Return the page's choices. A kernel that compiles keeps one configuration for several."""
@@ -98,21 +144,38 @@ class Stream:
         if not (kernel.compiles_for or kernel.compiles_with):
             return self.choices
         pages = -(-kernel.cases_per_configuration // (PAGE * kernel.cases_per_shape))
-        generator = random.Random(f"{self._seed} configuration {page // pages}")
-        for _ in range(_TRIES):
-            for case in self._plain(generator, self.choices):
-                return self.choices & kernel.configuration(case)
-        return self.choices
+        if (number := page // pages) >= _CHOSEN_CONFIGURATIONS:
+            first = next(self._to_configure(number), None)
+            return self.choices & kernel.configuration(first) if first else self.choices
+        while (known := len(self._configurations.chosen)) <= number:
+            cases = itertools.islice(self._to_configure(known), 2 * _CANDIDATES)
+            self._configurations.add_best_of(cases)
+        return self._configurations.chosen[number]
+
+    def _to_configure(self, number: int) -> Iterator[BaseCase]:
+        """Yield cases that the configuration of that number may come from."""
+        generator = random.Random(f"{self._seed} configuration {number}")
+        for _ in range(self._tries):
+            share = generator.choice((0, 0.5, 1)) * (number < _CHOSEN_CONFIGURATIONS)
+            wanted = [x for x in self.choices.schema.labels if generator.random() < share]
+            yield from self._plain(generator, self.choices, wanted)
 
     def _plain(
-        self, generator: random.Random, choices: Choices, wanted: Sequence[str] = ()
+        self,
+        generator: random.Random,
+        choices: Choices,
+        wanted: Sequence[str] = (),
+        draw: Callable[[Picker], BaseCase] | None = None,
     ) -> Iterator[BaseCase]:
         """Yield one case, unless its early choices leave a later field no value."""
         most, usual = self._suite.max_elements, self._suite.usual_elements
         pick = Picker(generator.randrange, choices, most, wanted, usual)
-        with contextlib.suppress(InputError):
-            if not choices.refusal(case := self._checks.draw(pick)):
-                yield case
+        try:
+            case = (draw or self._checks.draw)(pick)
+        except InputError:
+            return
+        if not choices.refusal(case):
+            yield case
 
 
 def require_possible(suite: Suite) -> None:

@@ -6,6 +6,7 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
+from attncheck.properties.family import CHECKS
 from attncheck.properties.selection import DRAWN_TRIALS, TrialSelection, members
 from attncheck.properties.trials import read_selection
 from attncheck.reference.base_case import BaseCase
@@ -37,6 +38,8 @@ class Suite:
     fit: bool = False  # whether the included cases are fitted to what each kernel claims
     max_elements: int = DEFAULT_MAX_ELEMENTS
     usual_elements: int | None = None  # for most cases
+    max_cost: int | None = None  # of the cases with long keys. Without it, none are drawn
+    long_sums: int = 0  # small cases with one long sum, whatever lengths `draw` allows
     properties: tuple[str, ...] | None = None  # None is all that apply
     trials: int | None = None  # for each case. None is a few if it is drawn, and else all
     include: tuple[Case, ...] = ()
@@ -44,7 +47,9 @@ class Suite:
 
     def admits(self, case: BaseCase) -> bool:
         """Return whether it might draw the case."""
-        return case.size <= self.max_elements and not self.draw.refusal(case)
+        cost = CHECKS[case.schema.op].cost
+        fits = case.size <= self.max_elements or cost(case) <= (self.max_cost or 0)
+        return fits and not self.draw.refusal(case)
 
     def selection(self, *, is_drawn: bool) -> TrialSelection:
         most = DRAWN_TRIALS if self.trials is None and is_drawn else self.trials
@@ -55,7 +60,8 @@ class Suite:
     def digest(self) -> str:
         """It changes whenever the cases would."""
         text = repr([self.max_elements, self.fit, sorted(self.draw.allowed.items()), self.include])
-        return files.digest(text + str(self.usual_elements or ""))
+        long = (self.max_cost, self.long_sums) if self.max_cost or self.long_sums else ""
+        return files.digest(f"{text}{self.usual_elements or ''}{long}")
 
 
 def shipped() -> list[str]:
@@ -104,6 +110,8 @@ _READERS: dict[str, Reader] = {
     "fit": flag,
     "max_elements": integer(1, 2**40),
     "usual_elements": integer(1, 2**40),
+    "max_cost": integer(1, 2**40),
+    "long_sums": integer(0, 100),
     "properties": read_selection,
     "trials": integer(0, 1000),
     "include": _included,

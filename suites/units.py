@@ -18,10 +18,11 @@ from attncheck.suites.suite import Suite
 
 @dataclass(frozen=True)
 class Unit:
-    number: int | None  # None for a case that is tried again because it failed before
+    number: int | None  # None for a case that is steered, or tried again because it failed before
     case: BaseCase
     is_drawn: bool = False
     trials: tuple[str, ...] | None = None  # those of an earlier run; None leaves them to the suite
+    is_steered: bool = False  # it follows from earlier results
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,10 @@ def run(
     fail_fast: Annotated[
         bool, Option("--fail-fast", help="Stop at the first confirmed failure, once it is shrunk.")
     ] = False,
+    steer: Annotated[
+        bool | None,
+        Option(help="Add cases for the kernel's rare paths, and avoid its declines. Default: on."),
+    ] = None,
     adiffs: AdiffsFolder = None,
     out: Annotated[
         Path | None, Option(help="The run folder. Default: a new one in attncheck-runs/.")

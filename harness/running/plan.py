@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from attncheck.reference.base_case import BaseCase
 from attncheck.reference.budget import BUDGET_VERSION
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about
-from attncheck.reference.fields import Reader, choice, integer
+from attncheck.reference.fields import Reader, choice, flag, integer
 from attncheck.running.kernel_record import record_of_kernel
 from attncheck.running.known import KnownHere
 from attncheck.suites import stream, units
@@ -33,6 +33,8 @@ from attncheck.suites.fitting import fitted
 from attncheck.suites.runs.repeat import Earlier, Repetition, Trials
 from attncheck.suites.search.checker import Checker
 from attncheck.suites.search.tally import Tally
+from attncheck.suites.steering.feedback import Feedback
+from attncheck.suites.steering.steering import Steering
 from attncheck.suites.suite import UNLIMITED, Suite, load, read_seconds, shipped
 from attncheck.suites.units import Unit
 from attncheck.suites.workers import devices, drawer, processes
@@ -62,6 +64,7 @@ class Request:
     reference: str | None = None
     reference_device: str | torch.device | None = None
     fail_fast: bool = False
+    steer: bool | None = None
 
 
 class Plan:
@@ -72,6 +75,7 @@ class Plan:
         self.seed: int = _read("seed", request.seed, integer(0, 2**63 - 1), 0)
         self.shard = units.Shard() if request.shard is None else units.Shard.parse(request.shard)
         self.workers = _read("workers", request.workers, integer(0, 256), 1) * processes.AVAILABLE
+        self.steers: bool = _read("steer", request.steer, flag, True)
         self.reference = read_reference_options(request.reference, request.reference_device)
         self.known = KnownHere(Adiffs(Path(request.adiffs) if request.adiffs else None), device)
         if request.like is not None and request.suite is not None:
@@ -132,28 +136,59 @@ class Plan:
             cases = (*dict.fromkeys(fitted(kernel, case) for case in cases),)
         return [(case, None) for case in cases]
 
-    def units(self, kernel: Kernel, done: Container[int] = ()) -> Iterator[units.Unit]:
-        registry.require_device(kernel, self.devices[0])
-        fixed = self._fixed(kernel)[: self._most_fixed]
-        cases, made = [case for case, _ in fixed], dict(fixed)
-        found = units.units(self.suite, kernel, cases, self.seed, self.shard, done)
-        return (
-            (dataclasses.replace(x, trials=made[x.case]) for x in found) if self.earlier else found
-        )
+    def units(
+        self, kernel: Kernel, done: Container[int] = (), suite: Suite | None = None
+    ) -> Iterator[Unit]:
+        """Return the kernel's units that are not done. They depend on no result."""
+        found = self._draw(kernel, suite or self.suite)(kernel, done=done)
+        if not self.earlier:
+            return found
+        made = dict(self._fixed(kernel))
+        return (dataclasses.replace(x, trials=made[x.case]) for x in found)
 
-    def supply(
-        self, kernel: Kernel, done: Collection[int]
-    ) -> AbstractContextManager[Iterator[Unit]]:
-        """Return the same units, drawn in other processes if there are many workers to feed."""
-        workers = self.workers * len(self.devices)
-        if workers < _MANY_WORKERS or self.suite.cases < _MANY_CASES:
-            return nullcontext(self.units(kernel, done))
+    def _draw(self, kernel: Kernel, suite: Suite) -> partial[Iterator[Unit]]:
         registry.require_device(kernel, self.devices[0])
         fixed = [case for case, _ in self._fixed(kernel)[: self._most_fixed]]
-        draw = partial(units.units, self.suite, fixed=fixed, seed=self.seed, shard=self.shard)
+        return partial(units.units, suite, fixed=fixed, seed=self.seed, shard=self.shard)
+
+    def feedback(self, tally: Tally) -> Feedback | None:
+        if not self.steers:
+            return None
+        # A resumed run and another shard should try other mutations.
+        seed = f"{self.seed} {self.shard} {tally.counts.total()}"
+        workers = max(1, self.workers * len(self.devices))
+        share = dataclasses.replace(self.suite, cases=self.suite.cases // self.shard.count)
+        return Feedback(
+            tally, Steering(tally.kernel, share, seed, workers) if share.cases else None
+        )
+
+    @contextmanager
+    def supply(
+        self, kernel: Kernel, done: Collection[int], feedback: Feedback | None
+    ) -> Iterator[Iterator[Unit]]:
+        """Yield the units of a search. Unless it is a shard, later ones replace likely declines."""
+        if not (feedback and self.suite.cases and self.shard.count == 1):
+            with self._drawn(kernel, done, self.suite) as found:
+                yield found
+            return
+        first = len(self._fixed(kernel))
+        left = self.suite.cases - sum(number >= first for number in done)
+        with self._drawn(kernel, done, dataclasses.replace(self.suite, cases=UNLIMITED)) as found:
+            yield feedback.without_declines(found, left)
+
+    def _drawn(
+        self, kernel: Kernel, done: Collection[int], suite: Suite
+    ) -> AbstractContextManager[Iterator[Unit]]:
+        """Return the units, drawn in other processes if there are many workers to feed."""
+        workers = self.workers * len(self.devices)
+        is_few = workers < _MANY_WORKERS or self.suite.cases < _MANY_CASES
+        if is_few or kernel.choices.predicates:  # those are code that only a worker may load
+            return nullcontext(self.units(kernel, done, suite))
+        draw = self._draw(kernel, suite)
         turn = stream.PAGE * kernel.cases_per_shape * self.shard.count
         drawers = min(1 + workers // _WORKERS_FOR_A_DRAWER, _MOST_DRAWERS)
-        return drawer.drawn_ahead(draw, kernel, drawer.LeftOut(done, len(fixed), turn, drawers))
+        left_out = drawer.LeftOut(done, len(draw.keywords["fixed"]), turn, drawers)
+        return drawer.drawn_ahead(draw, kernel, left_out)
 
     def runners(self, kernel: Kernel, sharers: int = 1, cache: Path | None = None) -> list[Runner]:
         """Return the kernel's runners. `sharers` counts the processes that divide the CPU."""
@@ -217,6 +252,7 @@ class Plan:
             "adiffs": request.adiffs and str(request.adiffs),
             "reference": self.reference.path,
             "reference_device": self.reference.device and str(self.reference.device),
+            "steer": self.steers,
             "shard": request.shard and [self.shard.index, self.shard.count],
             "budget": BUDGET_VERSION,
             "folder": str(Path.cwd()),

@@ -18,10 +18,11 @@ from attncheck.running.plan import Plan, Request
 from attncheck.suites.runs.header import differences, read
 from attncheck.suites.runs.stored_run import Record, StoredRun, result_of
 from attncheck.suites.search.tally import Tally
+from attncheck.suites.steering.feedback import ALL_WATCHED
 
 _AS_GIVEN = (
     *("seed", "cases", "time", "timeout", "workers", "adiffs", "properties"),
-    *("reference", "reference_device"),
+    *("reference", "reference_device", "steer"),
 )
 _MOST_RECHECKS, _LEAST_RECHECKS, _RECHECK_SECONDS = 40, 12, 20
 
@@ -34,9 +35,13 @@ class Progress:
     retried: set[BaseCase] = field(default_factory=set)  # and the failures, which need no retry
     seconds: float = 0.0
     passed: list[BaseCase] = field(default_factory=list)  # a few, with all the features of the rest
+    #: What steering learns from again: results with their paths, and whether each was steered.
+    lessons: list[tuple[Result, list[str], bool]] = field(default_factory=list)
     _kinds: set[object] = field(default_factory=set)
 
-    def add(self, record: Record, result: Result) -> None:
+    def add(self, record: Record, result: Result, paths: list[str]) -> None:
+        if not record.get("shrunk") and ("steered" in record or len(self.lessons) < ALL_WATCHED):
+            self.lessons.append((result, paths, "steered" in record))
         self.seconds = max(self.seconds, record.get("seconds", 0))
         if "unit" in record:
             self.done.add(record["unit"])
@@ -110,11 +115,11 @@ def restore(
         try:
             tally, so_far = by_name[record["kernel"]], progress[record["kernel"]]
             result = mark_known(tally, result_of(record, stored_case(record["case"])))
-            so_far.add(record, result)
+            so_far.add(record, result, paths := tally.paths.read(record))
         except (KeyError, TypeError, ValueError) as error:
             raise run.damaged(line, error) from None
         if not record.get("shrunk"):
-            tally.add(result)
+            tally.add(result, paths, is_steered="steered" in record)
         if result.failed and record.get("shrunk"):
             _add_cause(tally, result, minimal=True)
         elif result.failed:

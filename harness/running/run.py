@@ -153,16 +153,19 @@ class Part:
         remembered = Remembered(kernel, plan.suite)
 
         def on_result(unit: Unit, result: Result) -> None:
-            if unit.number is None and result.status == "pass":
+            if unit.number is None and not unit.is_steered and result.status == "pass":
                 remembered.forget(unit.case)
             if plan.request.fail_fast and (result.failed or (result.known and self.unaccepted())):
                 self._halt.set()
 
         retried = (Unit(None, case) for case in self._failed_before(tally, remembered))
+        if feedback := plan.feedback(tally):
+            feedback.recall(progress.lessons)
         try:
-            with plan.supply(kernel, progress.done) as units:
+            with plan.supply(kernel, progress.done, feedback) as units:
                 self._search = Search(
                     checker=plan.checker(tally, on_progress),
+                    feedback=feedback,
                     units=itertools.chain(retried, units),
                     runners=plan.runners(kernel, cache=cache),
                     folder=self.folder,

@@ -17,7 +17,7 @@ from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
 from attncheck.properties.verdict.result import LSE_GRADIENT, UNREPEATED, Result, replay_command
 from attncheck.properties.verdict.tested import reserved
 from attncheck.reference.family import TENSORS
-from attncheck.reference.wording import count, listing, paragraph, table
+from attncheck.reference.wording import count, for_a_log, listing, paragraph, table
 from attncheck.running.plan import Plan
 from attncheck.suites.search.tally import Tally
 
@@ -145,6 +145,15 @@ def _coverage(tally: Tally) -> Iterator[str]:
         yield f"tested with {', '.join(sorted(tally.features)) or 'no optional feature'}"
         if len(tally.combinations.labels) > 1:
             yield f"reached {tally.combinations}"
+    if tally.paths.cases:
+        yield for_a_log(f"reached {tally.paths}")
+    if tally.steered:
+        yield f"steered {count(tally.steered, 'more case')} to its rare paths and their boundaries"
+    if tally.avoided:
+        rules = "; ".join(rule for rule, _ in tally.avoided.most_common(3))
+        others = "; and others" * (len(tally.avoided) > 3)
+        avoided = count(tally.avoided.total(), "case")
+        yield f"drew others in place of {avoided} like those that it declined: {rules}{others}"
     if tally.properties:
         tried = (f"{x} {tally.properties[x]:,}" for x in PROPERTIES if tally.properties[x])
         yield f"cases for each property: {', '.join(tried)}"
@@ -177,6 +186,10 @@ def caveats(tally: Tally) -> list[str]:
         notes.append(f"{what} in {count(cases, 'case')}")
     for why, cases in tally.retried.most_common():
         notes.append(f"ran {count(cases, 'case')} again in a fresh process, since {why}")
+    notes += [
+        f"it failed in a further call that was watched for its paths, and not before, on {case}"
+        for case in tally.mishaps[:2]
+    ]
     for fallback, cases in tally.fallbacks.most_common():
         notes.append(f"in {count(cases, 'case')} the reference {fallback}")
     if tally.reasons and tally.reasons.total() >= tally.tested:

@@ -67,4 +67,6 @@ def operands(case: Case, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
             q, k, v = q * 2.0**-8, k * 2.0**-8, v * 2.0**-13
         case "large":
             v *= 64
+        case "large_flat":  # from 171 keys, the sum passes fp16's range before it is divided
+            q, v = q * 0.03125, v * 64 + 384
     return q, k, v

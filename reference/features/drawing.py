@@ -14,12 +14,18 @@ _CROWDED = 30
 
 
 def draw_case(pick: Picker) -> Case:
-    case, is_crowded = sizes.draw_shape(pick), pick.chance(_CROWDED)
+    return with_features(pick, sizes.draw_shape(pick))
+
+
+def with_features(pick: Picker, case: Case, *, only_forced: bool = False) -> Case:
+    """Return the plain case with a mix of features, or those that cannot be off, and values."""
+    is_crowded = pick.chance(_CROWDED)
     for feature in _MIX:
         percent = (feature.crowded_percent if is_crowded else None) or feature.percent
-        if feature.is_wanted(pick, case, percent):
+        if feature.is_wanted(pick, case, 0 if only_forced else percent):
             case = feature.draw(pick, case)
-    case = case.replace(grad=pick.field("grad", (False, True, True, True)))
+    grad = pick.field("grad", (False, True, True, True))
+    case = case.replace(grad=grad or (only_forced and pick.choices.allows("grad", True)))
     if "sample_rows" in pick.choices.allowed:
         case = case.replace(sample_rows=pick.field("sample_rows", (None, 256)))
     return draw_values(pick, draw_layouts(pick, case))

@@ -71,7 +71,7 @@ def draw_shape(pick: Picker) -> Case:
         is_long, field, size = True, wanted[0], LONG_AXIS
     size += past * (size == LONG_AXIS)
     is_long = is_long and pick.choices.allows(field, size)
-    head_dim, value_dim, shared = _dims(_with_room(pick, field, size) if is_long else pick)
+    head_dim, value_dim, shared = draw_dims(_with_room(pick, field, size) if is_long else pick)
     sizes = _Sizes(pick, max(head_dim, value_dim))
     if is_long:
         sizes.lengthen(field, size)
@@ -80,7 +80,7 @@ def draw_shape(pick: Picker) -> Case:
     turns = [sizes.draw_lengths, sizes.draw_heads, sizes.draw_batch]
     for draw in turns[::-1] if pick.chance(50) else turns:
         draw()
-    dtype = pick.field("dtype", (*DTYPES, "bf16", "fp16"))
+    dtype = draw_dtype(pick)
     axes: dict[str, Any] = {**sizes.now, "heads_kv": sizes.heads_kv}
     return Case(dtype=dtype, head_dim=head_dim, value_dim=value_dim, shared_kv=shared, **axes)
 
@@ -118,13 +118,19 @@ def _allowed(pick: Picker, field: str, least: int = 1) -> Sequence[int]:
     return rest
 
 
-def _dims(pick: Picker) -> tuple[int, int, bool]:
+def draw_dtype(pick: Picker) -> str:
+    return str(pick.field("dtype", (*DTYPES, "bf16", "fp16")))
+
+
+def draw_dims(pick: Picker, favoured: Sequence[int] = _DIMS) -> tuple[int, int, bool]:
+    """Draw the head dim, the value dim, and whether K holds V."""
+
     def dim(field: str, most: int, avoid: int = 0) -> list[int]:
         allowed = pick.choices.allowed.get(field, range(8, 577))
         if isinstance(allowed, range) and pick.chance(15):  # any legal one, however odd
             within = [each for each in allowed if each <= most and each != avoid]
-            return within or pick.options(field, _DIMS, lambda each: avoid != each <= most)
-        return pick.options(field, _DIMS, lambda each: avoid != each <= most)
+            return within or pick.options(field, favoured, lambda each: avoid != each <= most)
+        return pick.options(field, favoured, lambda each: avoid != each <= most)
 
     shared = pick.wants("shared_kv", 8)
     dims = dim("head_dim", MAX_AXIS)
@@ -145,6 +151,30 @@ def _dims(pick: Picker) -> tuple[int, int, bool]:
     return head_dim, head_dim, shared
 
 
+def head_pairs(pick: Picker, *, gqa: bool) -> list[tuple[int, int]]:
+    """Return the allowed counts of query and KV heads, with GQA or without if there are any."""
+    allows = pick.choices.allows
+    groups = (*_GROUPS, 1)
+    if "group" in pick.choices.allowed:
+        groups = (*pick.options("group", groups),)
+    favoured = [(kv * group, kv) for kv in _COUNTS["heads_kv"] for group in groups]
+    pairs = favoured
+    if pick.choices.allowed.keys() & {"heads_q", "heads_kv"}:
+        pairs = [(q, kv) for q, kv in pairs if allows("heads_q", q) and allows("heads_kv", kv)]
+    given = map(pick.choices.allowed.get, ("heads_q", "heads_kv"))
+    if any(isinstance(each, tuple) for each in given) or not pairs:
+        queries = pick.options("heads_q", [q for q, _ in favoured])
+        keys = pick.options("heads_kv", [*_COUNTS["heads_kv"], *queries])
+        queries += pick.choices.among("heads_q", (kv * n for kv in keys for n in groups))
+        pairs = sorted({(q, kv) for q in queries for kv in keys if q % kv == 0})
+    sizes = pick.choices.among("group", {q // kv for q, kv in pairs})
+    possible = {group for group in sizes if allows("gqa", group > 1)}
+    pairs = [(q, kv) for q, kv in pairs if q // kv in possible]
+    if not pairs:
+        raise pick.impossible("heads_q")
+    return [(q, kv) for q, kv in pairs if (q > kv) == gqa] or pairs
+
+
 class _Sizes:
     """Axes that start at their least, and grow while the case stays within `max_elements`.
 
@@ -157,31 +187,9 @@ class _Sizes:
         self._equal = not pick.may_be_on("unequal_lengths")
         if self._equal:
             self.now["seq_q"] = self.now["seq_k"] = max(self.now["seq_q"], self.now["seq_k"])
-        self._heads = self._head_pairs(pick.wants("gqa", 45))
+        self._heads = head_pairs(pick, gqa=pick.wants("gqa", 45))
         self.now["heads_q"], self.heads_kv = min(self._heads)
         self._fixed: set[str] = set()
-
-    def _head_pairs(self, gqa: bool) -> list[tuple[int, int]]:
-        pick, allows = self._pick, self._pick.choices.allows
-        groups = (*_GROUPS, 1)
-        if "group" in pick.choices.allowed:
-            groups = (*pick.options("group", groups),)
-        favoured = [(kv * group, kv) for kv in _COUNTS["heads_kv"] for group in groups]
-        pairs = favoured
-        if pick.choices.allowed.keys() & {"heads_q", "heads_kv"}:
-            pairs = [(q, kv) for q, kv in pairs if allows("heads_q", q) and allows("heads_kv", kv)]
-        given = map(pick.choices.allowed.get, ("heads_q", "heads_kv"))
-        if any(isinstance(each, tuple) for each in given) or not pairs:
-            queries = pick.options("heads_q", [q for q, _ in favoured])
-            keys = pick.options("heads_kv", [*_COUNTS["heads_kv"], *queries])
-            queries += pick.choices.among("heads_q", (kv * n for kv in keys for n in groups))
-            pairs = sorted({(q, kv) for q in queries for kv in keys if q % kv == 0})
-        sizes = pick.choices.among("group", {q // kv for q, kv in pairs})
-        possible = {group for group in sizes if allows("gqa", group > 1)}
-        pairs = [(q, kv) for q, kv in pairs if q // kv in possible]
-        if not pairs:
-            raise pick.impossible("heads_q")
-        return [(q, kv) for q, kv in pairs if (q > kv) == gqa] or pairs
 
     def reach(self, far: float) -> None:
         """Limit the elements. Beside a long axis, the others keep a little room."""
@@ -209,7 +217,7 @@ class _Sizes:
     def lengthen(self, field: str, size: int) -> None:
         pick = self._pick
         if field != "heads_q" and not self._fits(**{field: size}):  # GQA may be in the way
-            self._heads = self._head_pairs(gqa=False)
+            self._heads = head_pairs(pick, gqa=False)
             self.now["heads_q"], self.heads_kv = min(self._heads)
         if not self._fits(**{field: size}):
             return

@@ -162,7 +162,7 @@ _KERNEL: dict[str, Reader] = {
     "least_tested": _count,
 }
 _SUMMARY: dict[str, Reader] = {
-    **dict.fromkeys((*STATUSES, "left_out", "skipped", "retried"), _count),
+    **dict.fromkeys((*STATUSES, "left_out", "skipped", "retried", "steered", "avoided"), _count),
     **dict.fromkeys(("cut_short", "timed_out"), flag),
     **dict.fromkeys(("pairs", "triples"), _list(_count)),
     "note": _text,
@@ -175,6 +175,7 @@ _KEYS: dict[str, Reader] = {
     **dict.fromkeys(("seed", "cases", "workers", "budget"), _count),
     **dict.fromkeys(("time", "timeout"), _seconds),
     **dict.fromkeys(("properties", "devices"), _list(_text)),
+    "steer": flag,
     "shard": _shard,
     "versions": _texts,
     "kernels": _table(lambda _: _kernel),

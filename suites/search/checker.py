@@ -91,7 +91,11 @@ class Checker:
             return TrialSelection(names=frozenset(unit.trials))
         selection = self.suite.selection(is_drawn=unit.is_drawn)
         # It failed before, in any of the trials.
-        return dataclasses.replace(selection, most=None) if unit.number is None else selection
+        return (
+            dataclasses.replace(selection, most=None)
+            if unit.number is None and not unit.is_steered
+            else selection
+        )
 
     def _again(self, runner: Runner, case: BaseCase, like: Result) -> Result:
         """Check another case, as far as it takes to show that failure."""
@@ -124,7 +128,7 @@ class Checker:
             worker.retire()
 
     def _is_worth_probing(self, unit: Unit, result: Result) -> bool:
-        if not unit.is_drawn or result.status != "pass" or result.load < NEAR:
+        if not unit.is_drawn or unit.is_steered or result.status != "pass" or result.load < NEAR:
             return False
         if self.tally.causes or self.expects_trouble(result):  # it would chiefly find them again
             return False

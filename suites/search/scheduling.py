@@ -1,16 +1,20 @@
 """The search for one kernel: its runners take units from one queue until those or the time end."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
+from attncheck.properties.signature.path import Signature
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.errors import Unavailable
 from attncheck.suites.runs.run_folder import RunFolder, record_of
 from attncheck.suites.search.checker import Checker, Poisoned
+from attncheck.suites.steering.feedback import Feedback
 from attncheck.suites.suite import UNLIMITED
 from attncheck.suites.units import Unit
 from attncheck.suites.workers.runners import Runner, Worker
@@ -19,6 +23,7 @@ from attncheck.suites.workers.runners import Runner, Worker
 @dataclass(kw_only=True)
 class Search:
     checker: Checker
+    feedback: Feedback | None
     units: Iterator[Unit]
     runners: Sequence[Runner]
     folder: RunFolder | None
@@ -58,8 +63,12 @@ class Search:
             runner.note = partial(self.folder.note_launch, number, name, device)
         runner.start()
         while unit := self._next():
-            self.checker.do(runner, unit, partial(self._store, number, unit))
-            self.checker.on_progress()
+            steered = self.feedback.steered(runner) if self.feedback and unit.is_drawn else ()
+            for each in itertools.chain([unit], steered):
+                self.checker.do(runner, each, partial(self._store, number, each))
+                self.checker.on_progress()
+                if self._is_over or self.is_halted() or self._elapsed() >= self.seconds:
+                    break
 
     def _next(self) -> Unit | None:
         with self._queue:
@@ -85,16 +94,25 @@ class Search:
     def _store(
         self, slot: int, unit: Unit, result: Result, shrunk: bool = False, unconfirmed: bool = False
     ) -> None:
-        place = {"device": str(self.runners[slot].device), "seconds": round(self._elapsed(), 2)}
+        is_final, tally = not (shrunk or unconfirmed), self.checker.tally
+        signature: Signature = {}
+        if is_final and self.feedback:
+            signature = self.feedback.signature(self.runners[slot], unit, result)
+            self.feedback.add(result, signature, is_steered=unit.is_steered)
+        place: dict[str, Any] = {
+            "device": str(self.runners[slot].device),
+            "seconds": round(self._elapsed(), 2),
+        }
         with self._results:
             if self.folder:
+                place |= {"steered": unit.is_steered, **tally.paths.stored(signature)}
                 record = record_of(result, unit=unit.number, shrunk=shrunk, **place)
                 if not unconfirmed:
                     self.folder.append(record)
                 if result.failed:
                     self.folder.hold(slot, record if unconfirmed else None)
-            if not (shrunk or unconfirmed):
-                self.checker.tally.add(result)
+            if is_final:
+                tally.add(result, signature, is_steered=unit.is_steered)
                 self.on_result(unit, result)
 
 

@@ -1,7 +1,7 @@
 """What a run has found out about one kernel so far. It does not grow with the number of cases."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from attncheck.properties.verdict.tested import Extent, is_accurate, why_unteste
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.claims import unreached
 from attncheck.suites.combinations import Combinations, labels_of
+from attncheck.suites.runs.paths import Paths
 
 _MOST_REASONS = 200
 
@@ -38,6 +39,11 @@ class Tally:
     known: dict[str, tuple[int, BaseCase]] = field(default_factory=dict)
     sound: int = 0  # cases that passed, or were within a known gap
     probes: int = 0  # cases that were tried near a limit, and did not fail
+    paths: Paths = field(default_factory=Paths)
+    steered: int = 0  # cases, among those that are counted
+    scouted: int = 0  # calls that were made for their signature alone
+    avoided: Counter[str] = field(default_factory=Counter)  # drawn cases, by the rule of declines
+    mishaps: list[BaseCase] = field(default_factory=list)  # they ran, but not for their signature
     load: float = 0.0  # the largest share of a limit that a passing case used
     note: str | None = None  # why the search did not start, or stopped early
     cut_short: bool = False  # it did not do all that was asked
@@ -80,7 +86,8 @@ class Tally:
         """The properties that were asked for, and tried on no case."""
         return unmet(self.asked, self._trials)
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, paths: Iterable[str] = (), *, is_steered: bool = False) -> None:
+        self.steered += is_steered
         self.counts[result.status] += 1
         self.tensors.update(name for name, x in result.measurements.items() if x.informative)
         self.properties.update({*map(property_of, result.trials)})
@@ -97,6 +104,7 @@ class Tally:
         if result.status in TESTED:
             self.features |= (labels := labels_of(result.case))
             self.combinations.add(labels)
+            self.paths.add(paths, result.case)
             self._dtypes.add(getattr(result.case, "dtype", ""))
             for key in result.unchecked.items():
                 _count(self.unchecked, key)
@@ -116,6 +124,8 @@ class Tally:
             "timed_out": self.timed_out,
             "retried": self.retried.total(),
             "left_out": self.left_out,
+            "steered": self.steered,
+            "avoided": self.avoided.total(),
             **self.combinations.summary(),
         }
 

@@ -21,7 +21,9 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling import raised
 from attncheck.properties.check import CheckCase, Setup, declined_for_empty_rows
 from attncheck.properties.expectations.source import AUTO, LONG_WAIT, ReferenceOptions
+from attncheck.properties.family import CHECKS
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection
+from attncheck.properties.signature.path import Signature
 from attncheck.properties.verdict.result import FATAL, Result
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import Unavailable
@@ -74,6 +76,11 @@ class InProcess:
         setup = worker.telling(self._setup, self.listener) if self.listener else self._setup
         with devices.current(self.device):
             return worker.check_with_faults(setup, case, selection)
+
+    def signature(self, case: BaseCase) -> Signature | None:
+        self.note(case)
+        with devices.current(self.device):
+            return CHECKS[self.kernel.op].signature(self._setup, case)
 
     def close(self) -> None:
         pass
@@ -216,6 +223,24 @@ class Worker:
         result = self._attempt(case, VALUES_ONLY, self._timeouts.timeout)
         return self._clock.longest if result.kind not in FATAL and result.measurements else None
 
+    def signature(self, case: BaseCase) -> Signature | None:
+        """Return the case's signature, or None if the kernel fails, in whatever way."""
+        live = self.start()
+        limit = self._timeouts.limit(first_call=not self.history, hurried=False)
+        self.note(case)
+        self.history.append(str(case))
+        try:
+            found = self._ask(live, worker.SignatureRequest(case), limit)
+        except (EOFError, TimeoutError):
+            found = None
+        except BaseException:
+            self.retire()
+            raise
+        if isinstance(found, dict):
+            return found
+        self.retire()  # it may have left the device or its library unusable
+        return None
+
     def held_bytes(self) -> int:
         """Return how much memory the process holds between cases, or 0 if it does not say."""
         try:
@@ -322,7 +347,7 @@ class Worker:
             variant=stored_case(variant) if variant else None,
         )
 
-    def _ask(self, live: _Live, request: worker.Request | None, limit: float) -> object:
+    def _ask(self, live: _Live, request: object, limit: float) -> object:
         self._requests += 1
         with contextlib.suppress(ConnectionError):  # the wait will find it dead
             live.connection.send((self._requests, request))

@@ -75,6 +75,10 @@ class Request(NamedTuple):
     waits: bool  # for the GPU after each pass
 
 
+class SignatureRequest(NamedTuple):
+    case: BaseCase
+
+
 def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> None:
     """Answer each numbered request: a case with its result, and None with the memory held."""
     os.setsid()  # its compilers and other children share its fate
@@ -112,8 +116,11 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
         except EOFError:
             os._exit(0)
         try:
-            answer = request and _answer(setup, request, job, connection, clock)
-            connection.send((number, answer or _held_bytes(device)))
+            if isinstance(request, SignatureRequest):
+                connection.send((number, CHECKS[kernel.op].signature(setup, request.case)))
+            else:
+                answer = request and _answer(setup, request, job, connection, clock)
+                connection.send((number, answer or _held_bytes(device)))
         except Exception:
             connection.send((number, traceback.format_exc()))
         if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:

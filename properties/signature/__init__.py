@@ -1,0 +1,47 @@
+"""A call's signature: the paths that it takes through the kernel's own dispatch.
+
+A path is a side of a branch in Python, a GPU kernel, or something that Triton specialises on.
+The signature comes from a call of its own, whose results are not judged, so that watching a kernel
+can never change a verdict.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from attncheck.properties.calling.call import Call
+from attncheck.properties.check import Setup
+from attncheck.properties.expectations import memory
+from attncheck.properties.expectations.source import ExpectationSource
+from attncheck.properties.signature import branches, launches
+from attncheck.properties.signature.path import Signature
+from attncheck.reference.case import Case
+from attncheck.reference.errors import Unsupported
+
+
+def signature_of(setup: Setup, case: Case) -> Signature | None:
+    """Call the kernel. The signature is empty if it declines the case, and None if it fails."""
+    try:
+        return {} if memory.shortage(case, setup.device) else _watched_call(setup, case)
+    except (Exception, SystemExit) as error:
+        return {} if isinstance(error, Unsupported) or memory.is_out_of_memory(error) else None
+
+
+def _watched_call(setup: Setup, case: Case) -> Signature:
+    kernel, device, options, observer = setup
+    case, found = kernel.adopt(case), Signature()
+
+    @contextlib.contextmanager
+    def watched() -> Iterator[None]:
+        with launches.of_triton(found), branches.watched(found):
+            yield
+
+    # The trace of branches sees one thread, and autograd has another for each GPU.
+    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+        call = Call(kernel, ExpectationSource(options, observer).built(case, device), observer)
+        call.around = watched
+        with launches.on_the_gpu(found, device):
+            call.forward()
+            call.backward()
+    return found

@@ -1,0 +1,86 @@
+"""What one kernel's search learns from its results, and the units that follow from that."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from attncheck.properties.signature.path import Path, Signature
+from attncheck.properties.verdict.result import Result
+from attncheck.reference.base_case import BaseCase
+from attncheck.suites.search.tally import Tally
+from attncheck.suites.steering.declines import Declines
+from attncheck.suites.steering.steering import Steering
+from attncheck.suites.units import Unit
+from attncheck.suites.workers.runners import Runner
+
+#: So many drawn cases all have their signature taken. It costs a call, so then one in eight does.
+ALL_WATCHED = 2000
+_LATER_WATCHED = 8
+_MOST_MISHAPS = 2
+
+
+class Feedback:
+    """Threads may share it. Without `steering`, it only takes the signatures."""
+
+    def __init__(self, tally: Tally, steering: Steering | None) -> None:
+        self._tally, self._steering = tally, steering
+        self._declines = Declines()
+        self._lock = threading.Lock()
+
+    def without_declines(self, units: Iterator[Unit], drawn: int) -> Iterator[Unit]:
+        """Yield the fixed units, and that many drawn ones, few of which will be declined."""
+        for unit in units:
+            if unit.is_drawn and drawn <= 0:
+                return
+            with self._lock:
+                rule = self._declines.leaves_out(unit.case) if unit.is_drawn else None
+            if rule:
+                self._tally.avoided[str(rule)] += 1
+                continue
+            yield unit
+            drawn -= unit.is_drawn
+            if unit.is_drawn and drawn <= 0:
+                return
+
+    def signature(self, runner: Runner, unit: Unit, result: Result) -> Signature:
+        """Return the signature of a case that has been checked, or an empty one if none is due."""
+        number = (unit.number or 0) * unit.is_drawn
+        is_due = number < ALL_WATCHED or number // _LATER_WATCHED % _LATER_WATCHED == 0
+        if result.failed or not (result.measurements and is_due and self._may_watch):
+            return {}
+        if (found := runner.signature(result.case)) is None:
+            self._tally.mishaps.append(result.case)
+        return found or {}
+
+    def add(self, result: Result, signature: Signature, *, is_steered: bool) -> None:
+        with self._lock:
+            self._declines.add(result)
+            if self._steering and (signature or is_steered):
+                self._steering.add(result.case, signature, is_steered=is_steered)
+
+    def recall(self, lessons: Iterable[tuple[Result, list[str], bool]]) -> None:
+        """Learn again from stored results, each with its paths and whether it was steered."""
+        for result, paths, is_steered in lessons:
+            self.add(result, dict.fromkeys(paths, Path()), is_steered=is_steered)
+
+    def steered(self, runner: Runner) -> Iterator[Unit]:
+        """Yield the steered units that are due. Other threads go on while the runner works."""
+        cases = self._steering.cases(partial(self._scout, runner)) if self._steering else iter(())
+        while self._may_watch:
+            with self._lock:
+                case = next(cases, None)
+            if case is None:
+                return
+            yield Unit(None, case, is_drawn=True, is_steered=True)
+
+    @property
+    def _may_watch(self) -> bool:
+        return len(self._tally.mishaps) < _MOST_MISHAPS
+
+    def _scout(self, runner: Runner, case: BaseCase) -> Signature | None:
+        with contextlib.ExitStack() as stack:
+            self._lock.release()
+            stack.callback(self._lock.acquire)
+            self._tally.scouted += 1
+            return runner.signature(case)

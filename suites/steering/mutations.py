@@ -1,0 +1,76 @@
+"""Cases near one that took a path: with one size changed, or with some fields drawn again."""
+
+import random
+from collections.abc import Iterable, Sequence
+
+from attncheck.kernels import configuration
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.family import CHECKS
+from attncheck.properties.triage.axes import Axis
+from attncheck.reference.base_case import BaseCase
+from attncheck.reference.errors import InputError
+from attncheck.reference.picker import Picker
+from attncheck.suites.suite import Suite
+
+_GROWTH = 4  # times a usual case's cost, or its parent's, that a mutation may have
+_TELLING_VALUES = ("normal", "peaked")
+
+
+class Mutations:
+    """Each stays in the suite, and in the configuration that the kernel compiled for its parent."""
+
+    def __init__(self, kernel: Kernel, suite: Suite, generator: random.Random) -> None:
+        self._kernel, self._suite, self._random = kernel, suite, generator
+        self._checks, self._choices = CHECKS[kernel.op], suite.draw & kernel.choices
+        self._usual = suite.usual_elements or suite.max_elements
+
+    def resized(self, case: BaseCase, axis: Axis, size: int) -> BaseCase | None:
+        found = self._kernel.changed(case, axis.resized(size)) if size >= 0 else None
+        return found if found and self._is_allowed(found, case) else None
+
+    def some_size(self, axis: Axis, others: Sequence[Axis], numbers: Sequence[int]) -> int:
+        """Return a size at which a condition with these numbers may turn, or else any near one."""
+        choose, size = self._random.choice, axis.size
+        allowed = self._choices.allowed.get(axis.name, ())
+        if 0 < len(allowed) < 8 and self._random.random() < 0.7:
+            return int(choose(allowed) or 0)
+        if not numbers or self._random.random() < 0.25:
+            edge = 2 ** self._random.randrange(max(size, 2).bit_length() + 3)
+            return choose((1, size - 1, size + 1, size // 2, 2 * size, edge, edge, edge + 1))
+        number, other = choose(numbers), choose(others).size
+        multiple = number * choose((2, 3, 4, -(-size // number), choose(numbers)))
+        derived = choose((multiple, multiple, -(-number // max(other, 1)), other + number, other))
+        return choose((number, number, number, derived, derived)) + choose((0, 0, 0, 1, 1, -1))
+
+    def redrawn(
+        self, case: BaseCase, kept: Iterable[str], wanted: Sequence[str] = ()
+    ) -> BaseCase | None:
+        """Return a case that has the parent's values of the kept fields, and is drawn otherwise."""
+        choices = self._choices & self._kernel.configuration(case)
+        choices &= configuration.like(case, kept, ())
+        usual = min(max(self._usual, 2 * self._checks.cost(case)), self._suite.max_elements)
+        pick = Picker(self._random.randrange, choices, usual, wanted)
+        try:
+            found = self._checks.draw(pick)
+        except InputError:
+            return None
+        is_new = found != case and not self._kernel.choices.refusal(found)
+        return self.telling(found) if is_new and self._is_allowed(found, case) else None
+
+    def telling(self, case: BaseCase) -> BaseCase:
+        """Return the case, most often with values on which any wrong step shows."""
+        recipes = self._choices.among("values", _TELLING_VALUES)
+        if not recipes or self._random.random() < 0.25:
+            return case
+        return self._kernel.changed(case, {"values": self._random.choice(recipes)}) or case
+
+    def _is_allowed(self, case: BaseCase, parent: BaseCase) -> bool:
+        suite, cost = self._suite, self._checks.cost(case)
+        if suite.draw.refusal(case) or self._kernel.configuration(parent).refusal(case):
+            return False
+        is_small = self._checks.elements(case) <= suite.max_elements
+        if not (is_small or cost <= (suite.max_cost or 0)):
+            return False
+        # A far larger one is allowed as seldom as it is costly, and always for the same cases.
+        room = _GROWTH * max(self._usual, self._checks.cost(parent))
+        return cost <= room or random.Random(str(case)).random() < 2 * room / cost

@@ -1,0 +1,264 @@
+"""Steering toward the paths that few cases take.
+
+A mutation is first scouted: the kernel is called for its signature alone, which needs no reference.
+It becomes a case of the run only if that signature has something that is still little tested.
+"""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.family import CHECKS
+from attncheck.properties.signature.path import Path, Signature
+from attncheck.properties.triage.axes import Axis
+from attncheck.reference.base_case import BaseCase, features_of
+from attncheck.suites.steering.mutations import Mutations
+from attncheck.suites.suite import Suite
+
+WARM_UP = 20  # drawn cases, before which every path would look rare
+_SCOUTS = 24  # for each drawn case, while they find new paths ...
+_PATIENCE = 300  # ... and a quarter as many after so many that found none
+_STEERED = 3  # the most for each drawn case
+_RARE = 0.05  # of the drawn cases
+_ENOUGH, _MOST = 3, 12  # cases on a rare path: whatever their features, and for new features
+_MOST_EXAMPLES, _MOST_REMEMBERED = 8, 50_000
+_MOST_ERRORS = 20  # that are checked. More would be the same ones again
+_HEAD_START = 5.0  # seconds. After that, scouting takes no longer than checking does
+
+# It gives a case's signature, which is empty if it is declined, or None if the kernel failed.
+Scout = Callable[[BaseCase], Signature | None]
+
+
+@dataclass
+class _Target:
+    """A path, or one side of the boundary at which a size turns onto a path."""
+
+    path: Path
+    fields: tuple[str, ...] = ()  # those that hold the size, for a boundary
+    examples: list[tuple[BaseCase, Signature]] = field(default_factory=list)
+    drawn: int = 0  # cases that took it by chance
+    tested: int = 0
+    features: set[tuple[str, bool]] = field(default_factory=set)  # that were tested on and off
+    tries: int = 0  # mutations of its examples
+    #: For each field, the chance that it is drawn again. It falls where that loses the path.
+    freedom: dict[str, float] = field(default_factory=dict)
+
+
+class Steering:
+    """Its caller must let one thread at a time into it."""
+
+    def __init__(self, kernel: Kernel, suite: Suite, seed: str, workers: int = 1) -> None:
+        self._kernel, self._suite, self._checks = kernel, suite, CHECKS[kernel.op]
+        self._random = random.Random(f"{seed} steering")
+        self._mutations = Mutations(kernel, suite, self._random)
+        self._targets: dict[str, _Target] = {}
+        self._boundaries: dict[str, tuple[str, int, str, bool]] = {}  # axis, size, path, is on it
+        self._bisected: set[tuple[str, str]] = set()
+        self._signatures: Counter[int] = Counter()  # by hash
+        self._offered: set[int] = set()  # the hashes of cases
+        self._errors = 0  # scouted cases on which the kernel did not return
+        self._drawn = self._steered = self._idle = 0
+        self._credit, self._workers = 0.0, workers
+        self._began, self._scouting = time.monotonic(), 0.0
+
+    def add(self, case: BaseCase, signature: Signature, *, is_steered: bool) -> None:
+        """Take note of a case that the run has checked."""
+        if is_steered and hash(case) in self._offered:
+            return  # it was noted when it was scouted
+        self._learn(case, signature)
+        self._count_as_tested(case, signature)
+        self._steered += is_steered
+        if not is_steered:
+            self._drawn += 1
+            for name in signature:
+                self._targets[name].drawn += 1
+            earned = _SCOUTS / (1 + self._idle / _PATIENCE) ** 2 / self._kernel.cases_per_shape
+            self._credit = min(self._credit + earned, 4 * _SCOUTS)
+
+    @property
+    def is_due(self) -> bool:
+        has_room = self._steered < min(_STEERED * self._drawn, self._suite.cases)
+        has_time = 2 * self._scouting < time.monotonic() - self._began + _HEAD_START
+        return self._drawn >= WARM_UP and self._credit >= 1 and has_room and has_time
+
+    def cases(self, scout: Scout) -> Iterator[BaseCase]:
+        """Scout as many mutations as are due, and yield those that are worth a check."""
+        while self.is_due and (name := self._chosen()):
+            self._credit -= 1
+            self._targets[name].tries += 1
+            yield from self._step(name, scout)
+
+    def _chosen(self) -> str | None:
+        """Choose a rare path, or one whose branch has never gone the other way."""
+        weights = {}
+        for name, target in self._targets.items():
+            is_rare = self._is_rare(target)
+            is_open = (
+                target.path.other_side is not None and target.path.other_side not in self._targets
+            )
+            wants_tests = is_rare and target.tested < _MOST
+            if weight := 4 * is_open * (1 + is_rare) + 2 * wants_tests + 0.5 * is_rare:
+                weights[name] = weight / (10 + target.tries)
+        return self._random.choices([*weights], [*weights.values()])[0] if weights else None
+
+    def _is_rare(self, target: _Target) -> bool:
+        return target.drawn <= _RARE * self._drawn
+
+    def _step(self, name: str, scout: Scout) -> Iterator[BaseCase]:
+        target = self._targets[name]
+        parent, before = self._random.choice(target.examples)
+        if target.fields or self._random.random() < 0.4:
+            if (child := self._redrawn(target, parent)) and (
+                found := (yield from self._scouted(child, scout))
+            ):
+                self._note_freedom(target, parent, child, is_kept=name in self._names(child, found))
+            return
+        axes = self._checks.axes(parent)
+        numbers = (target.path.numbers if self._random.random() < 0.7 else ()) or target.path.near
+        for _ in range(8):
+            axis = self._random.choice(axes)
+            size = self._mutations.some_size(axis, axes, numbers)
+            if child := self._mutations.resized(parent, axis, size):
+                if found := (yield from self._scouted(self._mutations.telling(child), scout)):
+                    yield from self._bisect(parent, before, axis, size, found, scout)
+                return
+
+    def _redrawn(self, target: _Target, parent: BaseCase) -> BaseCase | None:
+        schema, chance = parent.schema, self._random.random
+        free = {x for x in schema.readers if chance() < target.freedom.get(x, 0.3)}
+        wanted = [x for x in schema.off if (x, True) not in target.features and chance() < 0.4]
+        free = {*free, *wanted, "seed", "values"} - {*target.fields}
+        free |= {name for name, mark in schema.qualifiers.items() if mark.parent in free}
+        return self._mutations.redrawn(parent, [x for x in schema.readers if x not in free], wanted)
+
+    def _note_freedom(
+        self, target: _Target, parent: BaseCase, child: BaseCase, *, is_kept: bool
+    ) -> None:
+        before = vars(parent)
+        for name in (x for x, value in vars(child).items() if value != before[x]):
+            freedom = target.freedom.get(name, 0.3)
+            target.freedom[name] = min(freedom + 0.25, 0.8) if is_kept else max(0.7 * freedom, 0.03)
+
+    def _scouted(self, case: BaseCase, scout: Scout) -> Generator[BaseCase, None, Signature | None]:
+        """Return the case's signature. Yield the case first, if it is worth a check."""
+        if hash(case) in self._offered:
+            return None
+        found = self._signature(case, scout)
+        if found is None or self._is_wanted(case, found):
+            yield from self._offer(case, found)
+        return found
+
+    def _signature(self, case: BaseCase, scout: Scout) -> Signature | None:
+        started, found = time.monotonic(), scout(case)
+        self._scouting += (time.monotonic() - started) / self._workers
+        self._idle += 1
+        if found:
+            self._learn(case, found)
+        return found
+
+    def _offer(self, case: BaseCase, signature: Signature | None) -> Iterator[BaseCase]:
+        self._errors += signature is None
+        is_one_too_many = signature is None and self._errors > _MOST_ERRORS
+        if hash(case) not in self._offered and not is_one_too_many:
+            self._count_as_tested(case, signature or {})
+            self._steered += 1
+            yield case
+
+    def _is_wanted(self, case: BaseCase, signature: Signature) -> bool:
+        features = _features(case)
+        targets = (self._targets[name] for name in self._names(case, signature))
+        for target in filter(self._is_rare, targets):
+            least = 1 if target.fields else _ENOUGH
+            is_new = (
+                target.tested < _MOST // (1 + bool(target.fields)) and features - target.features
+            )
+            if target.tested < least or is_new:
+                return True
+        # Where nearly every case has a signature of its own, a new one says nothing.
+        are_few = len(self._signatures) < self._signatures.total() / 4
+        return bool(signature) and are_few and hash(frozenset(signature)) not in self._signatures
+
+    def _bisect(
+        self,
+        parent: BaseCase,
+        before: Signature,
+        axis: Axis,
+        size: int,
+        after: Signature,
+        scout: Scout,
+    ) -> Iterator[BaseCase]:
+        """Find the two sizes between which the signature turns, and yield a case at each."""
+        turned = [x for x in after if x not in before] or [x for x in before if x not in after]
+        if not turned:
+            return
+        name = turned[0]  # the later ones may only follow from it
+        sides = {name, self._targets[name].path.other_side or name}
+        if (key := (axis.name, min(sides))) in self._bisected:
+            return
+        self._bisected.add(key)
+        ends = {name in before: (axis.size, before), name in after: (size, after)}
+        while case := self._between(parent, axis, ends[True][0], ends[False][0]):
+            middle, self._credit = self._size(case, axis.name), self._credit - 1
+            if not (found := self._signature(case, scout)) or middle is None:
+                yield from self._offer(case, None) if found is None else ()
+                return
+            ends[name in found] = middle, found
+        for is_on_it, (edge, found) in ends.items():
+            case = self._mutations.resized(parent, axis, edge) or parent
+            boundary = f"{axis.name}={edge} at {name}"
+            self._boundaries[boundary] = axis.name, edge, name, is_on_it
+            self._targets.setdefault(boundary, _Target(Path(), axis.fields))
+            self._learn(case := self._mutations.telling(case), found)
+            yield from self._offer(case, found)
+
+    def _between(self, parent: BaseCase, axis: Axis, *ends: int) -> BaseCase | None:
+        """Return the allowed case whose size is nearest the middle, if one lies between."""
+        low, high = sorted(ends)
+        sizes = sorted(
+            range(low + 1, high)[max(0, (high - low) // 2 - 64) :][:128],
+            key=lambda n: abs(2 * n - low - high),
+        )
+        return next(filter(None, (self._mutations.resized(parent, axis, n) for n in sizes)), None)
+
+    def _size(self, case: BaseCase, axis: str) -> int | None:
+        return next((each.size for each in self._checks.axes(case) if each.name == axis), None)
+
+    def _names(self, case: BaseCase, signature: Signature) -> list[str]:
+        """Return the case's paths, and the boundaries that it lies at."""
+        sizes = (
+            {each.name: each.size for each in self._checks.axes(case)} if self._boundaries else {}
+        )
+        return [*signature] + [
+            boundary
+            for boundary, (axis, size, name, is_on_it) in self._boundaries.items()
+            if sizes.get(axis) == size and (name in signature) == is_on_it
+        ]
+
+    def _learn(self, case: BaseCase, signature: Signature) -> None:
+        for name, path in signature.items():
+            if name not in self._targets:
+                self._targets[name], self._idle = _Target(path), 0
+            elif path.other_side:  # a resumed run has only the names at first
+                self._targets[name].path = path
+        for target in map(self._targets.__getitem__, self._names(case, signature)):
+            target.examples.append((case, signature))
+            if len(target.examples) > _MOST_EXAMPLES:
+                some = self._random.sample(target.examples, 2)
+                target.examples.remove(max(some, key=lambda each: self._checks.cost(each[0])))
+
+    def _count_as_tested(self, case: BaseCase, signature: Signature) -> None:
+        if len(self._offered) < _MOST_REMEMBERED:
+            self._offered.add(hash(case))
+            self._signatures[hash(frozenset(signature))] += 1
+        features = _features(case)
+        for name in self._names(case, signature):
+            self._targets[name].tested += 1
+            self._targets[name].features |= features
+
+
+def _features(case: BaseCase) -> set[tuple[str, bool]]:
+    on = features_of(case)
+    return {(name, name in on) for name in case.schema.off}
