@@ -27,6 +27,7 @@ from attncheck.properties.verdict.result import TESTED, Result, replay_command
 from attncheck.properties.verdict.tested import is_accurate
 from attncheck.reference.family import SCHEMAS, TENSORS, stored_case
 from attncheck.reference.formats import DTYPES
+from attncheck.suites.runs.paths import PathNumbers, Paths
 from attncheck.suites.runs.stored_run import Record, StoredRun, result_of
 
 Rows = NDArray[np.bool_]  # a selection of results
@@ -76,12 +77,16 @@ class ResultTable:
         self._trials: list[tuple[str, ...]] = []
         self.run_numbers: list[int] = []
         self._screened: list[bool] = []
+        self._steered: list[bool] = []
+        self.paths = Paths()
+        self._numbering = PathNumbers()  # of the run being read
         self._entries: list[Entry] = []  # those that apply to the run being read
         self._measured = {name: (array("q"), array("d")) for name in TENSORS}
         self._columns: dict[str, tuple[NDArray[np.intp], list[Any]]] = {}
 
     def start(self, run: StoredRun) -> None:
         self.runs.append(run)
+        self._numbering = PathNumbers()
         self._entries = self.entries_for(run, self.known.entries)
 
     @property
@@ -115,6 +120,9 @@ class ResultTable:
         self.cases.append(case)
         self._statuses.append(status)
         self._screened.append(record.get("reference") in ("screened", "shared"))
+        self._steered.append("steered" in record)
+        if "paths" in record and (paths := self._numbering.read(record)) and status in TESTED:
+            self.paths.add(paths, case)
         self._trials.append(tuple(map(sys.intern, record.get("trials", ()))))
         self.run_numbers.append(len(self.runs) - 1)
         self._facts.append(_facts_of(case, "empty_rows" in record))
@@ -135,6 +143,10 @@ class ResultTable:
     def screened(self) -> Rows:
         """The results whose errors in sigmas may be only upper bounds."""
         return np.array(self._screened, bool)
+
+    @cached_property
+    def steered(self) -> Rows:
+        return np.array(self._steered, bool)
 
     @cached_property
     def tested(self) -> Rows:

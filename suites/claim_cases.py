@@ -10,9 +10,10 @@ from attncheck.reference.base_case import BaseCase
 from attncheck.reference.choices import Choices
 from attncheck.suites.claims import Claim
 from attncheck.suites.stream import Stream
-from attncheck.suites.suite import Suite
+from attncheck.suites.suite import Suite, load
 
 _FOR_A_FIELD, _FOR_A_VALUE = 24, 4
+_SAMPLE = 120  # cases that a predicate is tried on
 _LARGER = 32  # times the suite's size, for a claim that only a larger case can show
 
 
@@ -27,6 +28,15 @@ def cases_for(
         found[claim] = [*_drawn(claim, kernel, suite, seed, count)]
         found[claim] = found[claim] or [*_drawn(claim, kernel, larger, seed, _FOR_A_VALUE)]
     return found
+
+
+def refused_by_predicates(kernel: Kernel) -> list[BaseCase]:
+    """Return some cases that only a predicate refuses. A later release may come to claim them."""
+    if not kernel.choices.predicates:
+        return []
+    stream = Stream(load("smoke"), replace(kernel, choices=kernel.choices.without()), 0)
+    sample = itertools.islice(stream.aimed("refused", (), bool), _SAMPLE)
+    return [case for case in sample if kernel.choices.refusal(case)]
 
 
 def _drawn(claim: Claim, kernel: Kernel, suite: Suite, seed: int, count: int) -> Iterator[BaseCase]:

@@ -15,6 +15,7 @@ from attncheck.reference.choices import Choices
 from attncheck.reference.family import stored_case
 from attncheck.reference.wording import count, listing
 from attncheck.suites import claims
+from attncheck.suites.runs.paths import named
 
 LOST, UNTESTED_CLAIM = "lost coverage", "untested claim"
 # Two runs with one seed and a time limit end at different cases, so a few may go unrepeated.
@@ -68,6 +69,7 @@ def reservations(results: ResultTable, comparisons: Sequence[Comparison]) -> Ite
         unreached=unreached,
         exempt=about.get("exempt", ()),
         properties=() if ["all"] in asked else [*dict.fromkeys(itertools.chain(*asked))],
+        untried=sorted(set.intersection(*({*each.get("untried", ())} for each in summaries))),
         left_out=min(each.get("left_out", 0) for each in summaries),
         retried=sum(each.get("retried", 0) for each in summaries),
         timed_out=any(each.get("timed_out") for each in summaries),
@@ -77,6 +79,17 @@ def reservations(results: ResultTable, comparisons: Sequence[Comparison]) -> Ite
     for comparison in comparisons:
         if excused := _untested_claims(comparison)[1]:
             yield f"no case could test its new claim of {listing(excused)}"
+
+
+def lost_paths(comparison: Comparison) -> Iterator[str]:
+    """Yield a sentence if the baseline reached paths of its dispatch that the candidate did not."""
+    old, new = comparison.baseline.paths, comparison.candidate.paths
+    if new.cases and (lost := [name for name in old.cases if name not in new.cases]):
+        lost.sort(key=old.cases.__getitem__)
+        yield (
+            f"{comparison.candidate.title} did not reach {count(len(lost), 'path')} that the "
+            f"baseline did: {named(lost)}. The baseline took the first on {old.examples[lost[0]]}"
+        )
 
 
 def _counts(results: ResultTable) -> Counter[str]:
@@ -126,14 +139,15 @@ def _losses(comparison: Comparison) -> Iterator[str]:
     for name in (each for each in old.properties if each not in excused):
         if ((old.tried([name]) & owed)[before] & ran).any():
             yield f"the {name} property is no longer tried"
-    total = len({*itertools.compress(old.cases, owed)})
-    repeated = len({old.cases[row] for row in before[owed[before]].tolist()})
+    listed = owed & ~old.steered  # a run with the same seed may steer elsewhere
+    total = len({*itertools.compress(old.cases, listed)})
+    repeated = len({old.cases[row] for row in before[listed[before]].tolist()})
     if repeated < LEAST_SHARE_REPEATED * total:
         yield (
             f"only {repeated:,} of the baseline's {count(total, 'case')} were repeated; "
             f"run the candidate with --like {old.runs[0].path}"
         )
-    kinds = (name for name, rows in (old.features | old.dtypes).items() if (rows & owed).any())
+    kinds = (name for name, rows in (old.features | old.dtypes).items() if (rows & listed).any())
     if names := [name for name in kinds if name not in new.kinds]:
         yield f"no case has {', '.join(names)} any more"
 
@@ -155,6 +169,9 @@ def _untested_claims(comparison: Comparison) -> tuple[list[str], list[str]]:
         if not left:
             break
     untested = [*map(str, left)]
+    admitted = {*before.get("refused", ())} - {*now.get("refused", ())}
+    if admitted and before["claims"] == now.get("claims") and admitted.isdisjoint(new.cases):
+        untested.append("what its predicate refused")
     if "declared" in before and (new.status == "pass").any():
         promised = claims.new_properties(before | {"exempt": []}, now)
         can = {"repeat", "lse-gradient"} | (

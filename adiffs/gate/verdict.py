@@ -12,7 +12,7 @@ from attncheck.adiffs.gate.comparison import Comparison, compare, touched
 from attncheck.adiffs.gate.finding import Finding
 from attncheck.adiffs.results import ResultTable, read_results
 from attncheck.properties.verdict.tested import reserved
-from attncheck.reference.wording import count, paragraph, table
+from attncheck.reference.wording import count, for_a_log, paragraph, table
 from attncheck.suites.runs.discovery import open_runs
 
 
@@ -183,6 +183,7 @@ def _caveats_of(comparison: Comparison) -> Iterator[str]:
     before, now = old.abouts[0], new.abouts[0]
     if now.get("sources") and all(before.get(x) == now.get(x) for x in ("address", "sources")):
         yield f"{new.title} was tested from the baseline's own files, unchanged."
+    yield from map(for_a_log, coverage.lost_paths(comparison))
     for entry, rows in comparison.recorded:
         where = f"{', '.join(touched(entry))} in {count(int(rows.sum()), 'case')}"
         yield f"{entry.name} is new since the baseline, so drift was not checked for {where}."

@@ -7,7 +7,7 @@ from typing import Any
 
 from attncheck.properties.selection import unmet
 from attncheck.properties.verdict.result import TESTED
-from attncheck.properties.verdict.tested import Extent, reserved, why_untested
+from attncheck.properties.verdict.tested import Extent, owed, reserved, why_untested
 from attncheck.reference.family import stored_case
 from attncheck.reference.wording import count, listing
 from attncheck.suites.claims import claims_of, unreached
@@ -19,6 +19,7 @@ from attncheck.suites.runs.run_folder import RunFolder
 class _Test:
     least: int | None  # tested cases that its suite needs
     asked: list[str]  # properties that were chosen by name
+    by_suite: bool  # the suite chose them
     counts: Counter[str] = field(default_factory=Counter)
     trials: set[str] = field(default_factory=set)
     done: set[int] = field(default_factory=set)  # units
@@ -43,7 +44,12 @@ class _Kernel:
             if why := why_untested(test.counts, self.accurate, test.least):
                 yield f"{name}: {why}"
             elif not test.counts["fail"]:
-                yield from (f"{name}: {x} was never tried" for x in unmet(test.asked, test.trials))
+                missing = owed(test.asked, unmet(test.asked, test.trials), by_suite=test.by_suite)
+                yield from (f"{name}: {x} was never tried" for x in missing)
+
+    @property
+    def untried(self) -> list[str]:
+        return sorted({x for each in self.tests.values() for x in unmet(each.asked, each.trials)})
 
 
 class SessionRun:
@@ -60,7 +66,8 @@ class SessionRun:
             self._kernels[name] = _Kernel(Combinations(about["features"]))
         kernel = self._kernels[name]
         if sent["test"] not in kernel.tests:
-            kernel.tests[sent["test"]] = _Test(sent["least"], header["properties"] or [])
+            asked = header["properties"] or [], header["properties_by_suite"]
+            kernel.tests[sent["test"]] = _Test(sent["least"], *asked)
             kernel.left_out += sent["left_out"]
             self._collected |= sent["collected"]
             self._note(header, name)
@@ -142,4 +149,5 @@ class SessionRun:
             exempt=about["exempt"],
             left_out=kernel.left_out,
             properties=self.folder.header["properties"] or (),
+            untried=kernel.untried,
         ).reservations()

@@ -7,6 +7,7 @@ from attncheck.kernels import sources
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.fields import write_value
 from attncheck.suites import files
+from attncheck.suites.claim_cases import refused_by_predicates
 
 _DECLARED = (
     *("deterministic", "cuda_graphs", "empty_rows", "empty_lse", "gradients", "lse_gradient"),
@@ -29,4 +30,5 @@ def record_of_kernel(kernel: Kernel) -> dict[str, Any]:
         "exempt": list(kernel.exempt),
         "declared": declared | ({"gradients": "any"} if kernel.gradients is None else {}),
         "claims": kernel.choices.written(),
+        "refused": [*map(str, refused_by_predicates(kernel))] or None,
     }

@@ -218,6 +218,7 @@ class Plan:
             kernel,
             Combinations(self._labels(kernel)),
             asked=self.suite.properties or (),
+            by_suite=self.request.properties is None,
             least=least and (least if self.shard.count == 1 else 1),  # the gate adds shards up
             left_out=max(0, len(self._fixed(kernel)) - fixed) if fixed else 0,
         )
@@ -248,6 +249,7 @@ class Plan:
             "time": request.time,
             "timeout": self.suite.timeout,
             "properties": self.suite.properties and list(self.suite.properties),
+            "properties_by_suite": request.properties is None,
             "workers": request.workers,
             "adiffs": request.adiffs and str(request.adiffs),
             "reference": self.reference.path,

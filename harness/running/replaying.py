@@ -61,6 +61,7 @@ def replay(
     found = registry.resolve(kernel, chosen)
     registry.require_device(found, chosen)
     trials.exemptions(found)
+    found.choices.refusal(found.adopt(case))  # a predicate that raises is the user's to mend
     runner: Runner = InProcess(found, chosen, options)
     if timeout is not None and processes.AVAILABLE:
         threads = torch.get_num_threads()

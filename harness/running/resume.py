@@ -60,6 +60,8 @@ def completed(request: Request, runs: Sequence[StoredRun]) -> Request:
     if not header.keys() >= {"suite", "suite_digest", "devices"} or header.get("by") == "pytest":
         raise InputError(f"{run.path} was not made by `attncheck run`, so that cannot resume it")
     stored: dict[str, Any] = {key: header.get(key) for key in _AS_GIVEN}
+    if header.get("properties_by_suite"):
+        del stored["properties"]
     stored["shard"] = header.get("shard") and "{}/{}".format(*header["shard"])
     stored["device"] = ",".join(device for each in runs for device in each.header["devices"])
     if request.suite is None and request.like is None:
@@ -115,7 +117,7 @@ def restore(
         try:
             tally, so_far = by_name[record["kernel"]], progress[record["kernel"]]
             result = mark_known(tally, result_of(record, stored_case(record["case"])))
-            so_far.add(record, result, paths := tally.paths.read(record))
+            so_far.add(record, result, paths := tally.path_numbers.read(record))
         except (KeyError, TypeError, ValueError) as error:
             raise run.damaged(line, error) from None
         if not record.get("shrunk"):

@@ -37,6 +37,14 @@ def why_untested(counts: Counter[str], accurate: int, least: int | None = None) 
     return None
 
 
+def owed(asked: Sequence[str], untried: Sequence[str], *, by_suite: bool) -> Sequence[str]:
+    """Return those of the untried properties for which a kernel counts as not tested.
+
+    A suite serves many kernels, so it is enough that one of its properties applies.
+    """
+    return () if by_suite and len(untried) < len(asked) else untried
+
+
 @dataclass(frozen=True, kw_only=True)
 class Extent:
     """How far some results reach, for one kernel."""
@@ -46,6 +54,7 @@ class Extent:
     unreached: Sequence[str] = ()  # features and dtypes that it claims, and no tested case had
     exempt: Sequence[str] = ()
     properties: Sequence[str] = ()  # if only these were asked for
+    untried: Sequence[str] = ()  # those of them that applied to no case
     left_out: int = 0  # fixed cases, by `--cases`
     timed_out: bool = False
     retried: int = 0  # cases that were run again after their worker was killed or ran out of memory
@@ -68,6 +77,7 @@ class Extent:
             f"no case with {listing(self.unreached, 'or')}": self.unreached,
             f"exempt from {listing(self.exempt)}": self.exempt,
             f"no property but {listing(self.properties)}": {*self.properties} - {"all"},
+            f"{listing(self.untried)} applied to no case": self.untried,
         }
         return [phrase for phrase, holds in phrases.items() if holds]
 

@@ -153,7 +153,7 @@ _OF_A_KERNEL = {
 }
 _KERNEL: dict[str, Reader] = {
     **dict.fromkeys(("address", "source_digest", "like", "like_place"), _text),
-    **dict.fromkeys(("aliases", "exempt", "features", "undrawn"), _list(_text)),
+    **dict.fromkeys(("aliases", "exempt", "features", "undrawn", "refused"), _list(_text)),
     **dict.fromkeys(("sources", "versions", "declared"), _texts),
     "entries": _table(lambda _: _table(lambda _: None)),
     "op": lambda value: choice(*FAMILIES)(value),
@@ -166,7 +166,7 @@ _SUMMARY: dict[str, Reader] = {
     **dict.fromkeys(("cut_short", "timed_out"), flag),
     **dict.fromkeys(("pairs", "triples"), _list(_count)),
     "note": _text,
-    "not_reached": _list(_text),
+    **dict.fromkeys(("not_reached", "untried"), _list(_text)),
 }
 _KEYS: dict[str, Reader] = {
     **dict.fromkeys(("id", "started", "finished", "by", "folder", "suite", "suite_digest"), _text),
@@ -175,7 +175,7 @@ _KEYS: dict[str, Reader] = {
     **dict.fromkeys(("seed", "cases", "workers", "budget"), _count),
     **dict.fromkeys(("time", "timeout"), _seconds),
     **dict.fromkeys(("properties", "devices"), _list(_text)),
-    "steer": flag,
+    **dict.fromkeys(("steer", "properties_by_suite"), flag),
     "shard": _shard,
     "versions": _texts,
     "kernels": _table(lambda _: _kernel),

@@ -1,8 +1,4 @@
-"""The paths that a run reached in one kernel, and how its results store them.
-
-Paths are numbered as they first appear in `results.jsonl`. A result has the names of those that
-are new, and one bit for each that it took.
-"""
+"""The paths that a run reached in one kernel, and how its results store them."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -14,12 +10,14 @@ _MOST_PATHS = 4096
 _LONGEST_SHOWN = 120
 
 
-class Paths:
+class PathNumbers:
+    """Paths are numbered as they first appear in `results.jsonl`.
+
+    A result has the names of those that are new, and one bit for each that it took.
+    """
+
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        self.cases: Counter[str] = Counter()  # that were tested on each path
-        self.examples: dict[str, str] = {}  # the first of them
-        self.signatures: Counter[frozenset[str]] = Counter()
 
     def stored(self, names: Iterable[str]) -> dict[str, Any]:
         """Return the keys that hold these paths in the next result that is written."""
@@ -39,13 +37,20 @@ class Paths:
         for name in names:
             self._numbers.setdefault(name, len(self._numbers))
 
+
+class Paths:
+    def __init__(self) -> None:
+        self.cases: Counter[str] = Counter()  # that were tested on each path
+        self.examples: dict[str, str] = {}  # the first of them
+        self.signatures: set[int] = set()  # as hashes
+
     def add(self, names: Iterable[str], case: object) -> None:
         """Count a tested case that took these paths."""
         if names := [*names]:
             self.examples |= {name: str(case) for name in names if name not in self.cases}
             self.cases.update(names)
-            if len(self.signatures) < _MOST_PATHS or frozenset(names) in self.signatures:
-                self.signatures[frozenset(names)] += 1
+            if len(self.signatures) < _MOST_PATHS:
+                self.signatures.add(hash(frozenset(names)))
 
     @property
     def once(self) -> list[str]:

@@ -110,8 +110,12 @@ class Earlier:
                 x: y if y is None else (*dict.fromkeys([*y, *more]),) for x, y in cases.items()
             }
         cases |= {case: None for each in drawn.values() for case in each if case not in cases}
+        refused = map(parse_case, follows.about.get("refused", ()) if follows else ())
+        admitted = [x for x in refused if x not in cases and not kernel.choices.refusal(x)]
+        cases |= dict.fromkeys(admitted)
+        names = [*map(str, new), *["what its predicate refused"] * bool(admitted)]
         undrawn = [str(claim) for claim, each in drawn.items() if not each]
-        return Repetition(follows, cases, [*map(str, new)], undrawn)
+        return Repetition(follows, cases, names, undrawn)
 
     def _counterpart(self, kernel: Kernel, among: Sequence[Kernel]) -> EarlierKernel | None:
         """Return the earlier kernel that this one follows: the same one, or else the only one."""

@@ -105,7 +105,7 @@ class Search:
         }
         with self._results:
             if self.folder:
-                place |= {"steered": unit.is_steered, **tally.paths.stored(signature)}
+                place |= {"steered": unit.is_steered, **tally.path_numbers.stored(signature)}
                 record = record_of(result, unit=unit.number, shrunk=shrunk, **place)
                 if not unconfirmed:
                     self.folder.append(record)

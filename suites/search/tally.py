@@ -9,11 +9,11 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.selection import property_of, unmet
 from attncheck.properties.triage.causes import Cause
 from attncheck.properties.verdict.result import STATUSES, TESTED, Result
-from attncheck.properties.verdict.tested import Extent, is_accurate, why_untested
+from attncheck.properties.verdict.tested import Extent, is_accurate, owed, why_untested
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.claims import unreached
 from attncheck.suites.combinations import Combinations, labels_of
-from attncheck.suites.runs.paths import Paths
+from attncheck.suites.runs.paths import PathNumbers, Paths
 
 _MOST_REASONS = 200
 
@@ -35,11 +35,13 @@ class Tally:
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by result and reason
     properties: Counter[str] = field(default_factory=Counter)  # cases that each was tried on
     asked: Sequence[str] = ()  # properties that were chosen by name
+    by_suite: bool = False  # the suite chose them, and not the command
     #: For each entry: how many cases it covered, and the smallest.
     known: dict[str, tuple[int, BaseCase]] = field(default_factory=dict)
     sound: int = 0  # cases that passed, or were within a known gap
     probes: int = 0  # cases that were tried near a limit, and did not fail
     paths: Paths = field(default_factory=Paths)
+    path_numbers: PathNumbers = field(default_factory=PathNumbers)  # in the run folder
     steered: int = 0  # cases, among those that are counted
     scouted: int = 0  # calls that were made for their signature alone
     avoided: Counter[str] = field(default_factory=Counter)  # drawn cases, by the rule of declines
@@ -61,8 +63,11 @@ class Tally:
 
     @property
     def counts_as_tested(self) -> bool:
-        is_short = self.untried and not self.counts["fail"]
-        return not (is_short or self.why_untested)
+        return not (self._owed or self.why_untested)
+
+    @property
+    def _owed(self) -> Sequence[str]:
+        return () if self.counts["fail"] else owed(self.asked, self.untried, by_suite=self.by_suite)
 
     @property
     def why_untested(self) -> str | None:
@@ -76,6 +81,7 @@ class Tally:
             unreached=unreached(self.kernel.choices, self.features | self._dtypes),
             exempt=self.kernel.exempt,
             properties=self.asked,
+            untried=self.untried,
             left_out=self.left_out,
             timed_out=self.timed_out,
             retried=self.retried.total(),
@@ -116,7 +122,7 @@ class Tally:
 
     def summary(self) -> dict[str, Any]:
         """Return the kernel's summary for `run.json`."""
-        is_short = bool(self.untried and not self.counts["fail"])
+        is_short = bool(self._owed)
         return {
             **{status: self.counts[status] for status in STATUSES},
             "note": self.note or (f"{self.untried[0]} was never tried" if is_short else None),
@@ -124,6 +130,7 @@ class Tally:
             "timed_out": self.timed_out,
             "retried": self.retried.total(),
             "left_out": self.left_out,
+            "untried": self.untried,
             "steered": self.steered,
             "avoided": self.avoided.total(),
             **self.combinations.summary(),
