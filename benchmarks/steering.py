@@ -31,14 +31,16 @@ def first_failure(kernel: Function, request: Request) -> tuple[int, int, float, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", default=str(Path(__file__).with_name("narrow_faults.py")))
-    parser.add_argument("--suite", default="stress")
-    parser.add_argument("--cases", type=int, default=3000)
+    parser.add_argument("--suite", default="smoke")
+    parser.add_argument("--properties", default="values")
+    parser.add_argument("--cases", type=int, default=2000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--only", choices=("steered", "unsteered"))
     given = parser.parse_args()
     torch.set_num_threads(1)
     module = runpy.run_path(given.faults, run_name="faults")
-    base = Request(suite=given.suite, cases=given.cases, device="cpu", workers=0, fail_fast=True)
+    base = Request(suite=given.suite, cases=given.cases, properties=given.properties)
+    base = dataclasses.replace(base, device="cpu", workers=0, fail_fast=True)
     ways = [given.only] if given.only else ["steered", "unsteered"]
     medians: dict[str, list[float]] = {way: [] for way in ways}
     for name in module["WITNESSES"]:

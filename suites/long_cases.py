@@ -9,6 +9,7 @@ from attncheck.suites.combinations import labels_of
 
 # What a case with that much cost gains is divided by the cost to this power.
 _THRIFT = 0.4
+_WEIGHTS = {2: 60, 3: 1}  # of a length with one other thing, and with two
 
 
 class LongCases:
@@ -22,7 +23,7 @@ class LongCases:
         """Return the case that adds most for its cost, and count it as drawn."""
 
         def worth(case: BaseCase) -> float:
-            gain = sum(4 if len(each) == 2 else 1 for each in self._meetings(case) - self._met)
+            gain = sum(_WEIGHTS[len(each)] for each in self._meetings(case) - self._met)
             return float(gain / self._checks.cost(case) ** _THRIFT)
 
         if best := max(cases, key=worth, default=None):

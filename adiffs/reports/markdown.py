@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from attncheck.adiffs.reports.statistics import Data
 from attncheck.reference.wording import count, printable
+from attncheck.suites.runs.paths import named
 
 # GitHub takes 65,536 characters in a comment.
 MOST_CHARACTERS = 60_000
@@ -32,7 +33,7 @@ def report(summary: Data) -> str:
     if summary["known"]:
         blocks += ["### Known problems", *_known(summary["known"], "####")]
     blocks += _accepted(summary["accepted"])
-    blocks += [block for each in summary["kernels"] for block in _errors(each)]
+    blocks += [block for each in summary["kernels"] for block in (*_errors(each), *_paths(each))]
     kept: list[str] = []
     room = MOST_CHARACTERS
     for block in blocks:
@@ -113,6 +114,13 @@ def _errors(kernel: Data) -> Iterator[str]:
         note = "Medians over the cases, but for the worst sigma. RMS and bias are in sigmas, "
         note += "which a screen may overstate."
         yield f"{title}\n\n{note}\n\n{_table((*heads, *['Against baseline'] * bool(ratios)), rows)}"
+
+
+def _paths(kernel: Data) -> Iterator[str]:
+    if (paths := kernel["coverage"]["paths"])["reached"]:
+        once = named(each["path"] for each in paths["once"])
+        reached = f"{kernel['kernel']} reached {count(paths['reached'], 'path')} of its dispatch"
+        yield _text(f"{reached}; only once {once}." if once else f"{reached}.")
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

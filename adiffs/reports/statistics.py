@@ -119,6 +119,7 @@ def coverage(results: ResultTable) -> Data:
             name for name, rows in results.features.items() if not (rows & results.tested).any()
         ],
         "combinations": _combinations(results),
+        "paths": _paths(results),
         "values_not_tested": [x for x in (*MODEL_VALUES, *EXTREME_VALUES) if x not in recipes],
         "not_tested": [
             {"status": status, "reason": reason, "cases": cases}
@@ -128,6 +129,16 @@ def coverage(results: ResultTable) -> Data:
             {"result": name, "reason": reason, "cases": cases}
             for (name, reason), cases in results.unchecked.most_common(8)
         ],
+    }
+
+
+def _paths(results: ResultTable) -> Data:
+    paths = results.paths
+    return {
+        "reached": len(paths.cases),
+        "signatures": len(paths.signatures),
+        "steered_cases": int(results.steered.sum()),
+        "once": [{"path": name, "case": paths.examples[name]} for name in paths.once],
     }
 
 

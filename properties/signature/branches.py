@@ -5,6 +5,8 @@ A path is named by its function and the text of its condition, so it keeps its n
 
 import contextlib
 import dis
+import gc
+import itertools
 import linecache
 import sys
 from collections import Counter
@@ -51,12 +53,16 @@ def watched(found: Signature) -> Iterator[None]:
         return
     frame = sys._getframe()
     frame.f_trace_opcodes = True  # or Python 3.12 reports no instruction of any frame
+    collects = gc.isenabled()
+    gc.disable()  # finalisers would seem to be the kernel's
     sys.settrace(_Trace(found).on_call)
     try:
         yield
     finally:
         sys.settrace(None)
         frame.f_trace_opcodes = False
+        if collects:
+            gc.enable()
 
 
 @contextlib.contextmanager
@@ -75,8 +81,17 @@ def unwatched() -> Iterator[None]:
 class _Trace:
     def __init__(self, found: Signature) -> None:
         self._found, self._steps = found, 0
+        self._is_importing = False  # that happens in one call only
+
+    def _on_import(self, frame: FrameType, event: str, argument: Any) -> Callable[..., Any]:
+        self._is_importing = event != "return"
+        return self._on_import
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Callable[..., Any] | None:
+        if self._is_importing:
+            return None
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            return self._on_import(frame, event, argument)
         key = frame.f_code, frame.f_code.co_filename
         if key not in _FUNCTIONS:
             _FUNCTIONS[key] = _read(frame) if _is_the_kernels(frame) else None
@@ -114,7 +129,11 @@ def _is_the_kernels(frame: FrameType) -> bool:
 def _read(frame: FrameType) -> _Function:
     code, branches, seen = frame.f_code, {}, Counter[str]()
     steps = [*dis.get_instructions(code)]
-    constants = [(step.positions, [*_numbers(step, frame)]) for step in steps]
+    constants = [
+        (step.positions, [*_numbers(step, frame)])
+        for step, following in itertools.pairwise(steps)
+        if following.opname != "BINARY_SUBSCR" and following.argrepr != "[]"  # as in shape[2]
+    ]
     where = code.co_qualname.replace(".<locals>", "")
     for place, step in enumerate(steps):
         if "JUMP" not in step.opname or "_IF_" not in step.opname:

@@ -14,8 +14,10 @@ _BATCHES = (1, 2, 2, 2, 3, 4)
 _DIMS = (32, 64, 64, 128, 128, 16)
 # Under these, a key that is lost or misread still moves the result.
 _TELLING_VALUES = ("normal", "normal", "peaked", "peaked", "outliers", "large_flat")
-_SUM_LENGTHS, _FEW = (4096, 6000, 8192, 16384), 16
-_ONE_SIGNED_VALUES = ("uniform", "offset")  # a sum that only grows soon stalls in 16 bits
+# In tiles of 128, a 16-bit accumulator shows from about 8,192 terms, or half as many in tiles of 64.
+_SUM_LENGTHS = {"seq_k": (16384, 20000), "seq_q": (8192,)}
+_FEW, _EQUAL_LENGTH = 16, 4096
+_LEVEL_VALUES = ("flat", "normal")  # under these, every term of a sum counts
 
 
 def elements(case: Case) -> int:
@@ -92,7 +94,7 @@ def long_traits(case: Case) -> tuple[list[str], list[str]]:
         case.dtype: True,
         case.values: case.values == "large_flat",
     }
-    lengths = [f"{length}, {kind}" for length in lengths for kind in kinds]
+    lengths += [f"{length}, {kind}" for length in lengths for kind in kinds]
     return lengths, [name for name, holds in traits.items() if holds]
 
 
@@ -101,13 +103,16 @@ def draw_long_sum(pick: Picker, number: int) -> Case:
     dtypes = pick.choices.among("dtype", ("fp16", "bf16")) or [sizes.draw_dtype(pick)]
     is_over_queries = number % 3 == 2  # as dK and dV are
     long, short = ("seq_q", "seq_k") if is_over_queries else ("seq_k", "seq_q")
-    lengths = {long: pick.field(long, _SUM_LENGTHS), short: pick.field(short, [_FEW])}
+    longest = max(pick.options(long, _SUM_LENGTHS[long]), default=1)
+    lengths = {long: pick.field(long, _SUM_LENGTHS[long], lambda n: 2 * n > longest)}
+    lengths[short] = min(pick.options(short, [_FEW]), key=lambda n: abs(n - _FEW), default=1)
     if not pick.may_be_on("unequal_lengths"):
-        lengths = dict.fromkeys(lengths, min(lengths[long], _SUM_LENGTHS[0] // 2))
+        most = _EQUAL_LENGTH if number < len(dtypes) else _EQUAL_LENGTH // 4  # these are costly
+        lengths = dict.fromkeys(lengths, min(lengths[long], most))
     heads_q, heads_kv = min(sizes.head_pairs(pick, gqa=False))
     head_dim, value_dim, shared = min(sizes.draw_dims(pick, (32, 64)) for _ in range(4))
     axes = {"heads_q": heads_q, "heads_kv": heads_kv, "batch": pick.field("batch", [1]), **lengths}
     case = Case(dtype=dtypes[number % len(dtypes)], head_dim=head_dim, value_dim=value_dim)
     case = drawing.with_features(pick, case.replace(shared_kv=shared, **axes), only_forced=True)
-    recipes = pick.choices.among("values", _ONE_SIGNED_VALUES)
+    recipes = pick.choices.among("values", _LEVEL_VALUES)
     return case.replace(values=pick.one_of(recipes)) if recipes else case

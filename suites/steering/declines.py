@@ -2,12 +2,13 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.base_case import BaseCase
+from attncheck.reference.choices import Choices
 from attncheck.reference.fields import write_value
 
 PROBED = 12  # one in so many of the cases under a rule is offered all the same
@@ -53,7 +54,9 @@ class Rule:
 class Declines:
     """Sets of cases are whole numbers here, with a bit for each case that is kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, claimed: Choices) -> None:
+        # A field with one value, such as the alignment, would only stand in for the true reason.
+        self._idle = {*_NEVER_A_REASON, *(x for x, y in claimed.allowed.items() if len(y) == 1)}
         self._rules: list[Rule] = []
         self._meeting: defaultdict[Condition, int] = defaultdict(int)
         self._declined: defaultdict[str, int] = defaultdict(int)  # by reason
@@ -80,7 +83,7 @@ class Declines:
 
     def _keep(self, case: BaseCase) -> int:
         bit, self._kept = 1 << self._kept, self._kept + 1
-        for condition in _conditions(case):
+        for condition in _conditions(case, self._idle):
             self._meeting[condition] |= bit
         return bit
 
@@ -89,7 +92,7 @@ class Declines:
         while self._unread:
             self._ran |= self._keep(self._unread.pop())
         chosen: list[Condition] = []
-        ran, options = self._ran, [*_conditions(case)]
+        ran, options = self._ran, [*_conditions(case, self._idle)]
 
         def worth(condition: Condition) -> tuple[float, int]:
             declined, others = ((x & self._meeting[condition]).bit_count() for x in (alike, ran))
@@ -109,10 +112,10 @@ def _fact(case: BaseCase, name: str) -> Any:
     return max(value) if isinstance(value, tuple) else value
 
 
-def _conditions(case: BaseCase) -> Iterator[Condition]:
+def _conditions(case: BaseCase, idle: Container[str]) -> Iterator[Condition]:
     """Yield what is true of the case, the plainest first."""
     schema, numbers = case.schema, []
-    for name in (x for x in schema.facts if x not in _NEVER_A_REASON):
+    for name in (x for x in schema.facts if x not in idle):
         value = _fact(case, name)
         if name in schema.off and value != schema.off[name] and value is not True:
             yield Condition(name, "is not", schema.off[name])

@@ -25,7 +25,7 @@ class Feedback:
 
     def __init__(self, tally: Tally, steering: Steering | None) -> None:
         self._tally, self._steering = tally, steering
-        self._declines = Declines()
+        self._declines = Declines(tally.kernel.choices)
         self._lock = threading.Lock()
 
     def without_declines(self, units: Iterator[Unit], drawn: int) -> Iterator[Unit]:

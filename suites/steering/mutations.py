@@ -12,7 +12,7 @@ from attncheck.reference.errors import InputError
 from attncheck.reference.picker import Picker
 from attncheck.suites.suite import Suite
 
-_GROWTH = 4  # times a usual case's cost, or its parent's, that a mutation may have
+_GROWTH = 4  # times a usual case's cost that a mutation may have, or twice its parent's
 _TELLING_VALUES = ("normal", "peaked")
 
 
@@ -64,6 +64,10 @@ class Mutations:
             return case
         return self._kernel.changed(case, {"values": self._random.choice(recipes)}) or case
 
+    def excess(self, case: BaseCase) -> int:
+        """Return by how much the case is costlier than a usual one."""
+        return max(self._checks.cost(case) - self._usual, 0)
+
     def _is_allowed(self, case: BaseCase, parent: BaseCase) -> bool:
         suite, cost = self._suite, self._checks.cost(case)
         if suite.draw.refusal(case) or self._kernel.configuration(parent).refusal(case):
@@ -72,5 +76,5 @@ class Mutations:
         if not (is_small or cost <= (suite.max_cost or 0)):
             return False
         # A far larger one is allowed as seldom as it is costly, and always for the same cases.
-        room = _GROWTH * max(self._usual, self._checks.cost(parent))
+        room = max(_GROWTH * self._usual, 2 * self._checks.cost(parent))
         return cost <= room or random.Random(str(case)).random() < 2 * room / cost

@@ -4,6 +4,7 @@ A mutation is first scouted: the kernel is called for its signature alone, which
 It becomes a case of the run only if that signature has something that is still little tested.
 """
 
+import itertools
 import random
 import time
 from collections import Counter
@@ -24,7 +25,8 @@ _PATIENCE = 300  # ... and a quarter as many after so many that found none
 _STEERED = 3  # the most for each drawn case
 _RARE = 0.05  # of the drawn cases
 _ENOUGH, _MOST = 3, 12  # cases on a rare path: whatever their features, and for new features
-_MOST_EXAMPLES, _MOST_REMEMBERED = 8, 50_000
+_CROSSINGS = 20  # tries to find the boundary of a branch that often goes either way
+_MOST_NUMBERS, _MOST_EXAMPLES, _MOST_REMEMBERED = 4, 8, 50_000
 _MOST_ERRORS = 20  # that are checked. More would be the same ones again
 _HEAD_START = 5.0  # seconds. After that, scouting takes no longer than checking does
 
@@ -41,7 +43,9 @@ class _Target:
     examples: list[tuple[BaseCase, Signature]] = field(default_factory=list)
     drawn: int = 0  # cases that took it by chance
     tested: int = 0
-    features: set[tuple[str, bool]] = field(default_factory=set)  # that were tested on and off
+    features: set[tuple[str, int]] = field(default_factory=set)  # that were tested on it
+    #: The sizes that its condition's numbers suggest for each axis, and that are still to be tried.
+    suggested: list[tuple[str, int]] | None = None
     tries: int = 0  # mutations of its examples
     #: For each field, the chance that it is drawn again. It falls where that loses the path.
     freedom: dict[str, float] = field(default_factory=dict)
@@ -100,7 +104,10 @@ class Steering:
                 target.path.other_side is not None and target.path.other_side not in self._targets
             )
             wants_tests = is_rare and target.tested < _MOST
-            if weight := 4 * is_open * (1 + is_rare) + 2 * wants_tests + 0.5 * is_rare:
+            is_promising = is_open and target.suggested != []
+            is_uncharted = target.path.other_side in self._targets and target.tries < _CROSSINGS
+            wishes = 20 * is_promising + 4 * is_open * (1 + is_rare) + 4 * wants_tests
+            if weight := wishes + is_uncharted + 0.5 * is_rare:
                 weights[name] = weight / (10 + target.tries)
         return self._random.choices([*weights], [*weights.values()])[0] if weights else None
 
@@ -110,21 +117,48 @@ class Steering:
     def _step(self, name: str, scout: Scout) -> Iterator[BaseCase]:
         target = self._targets[name]
         parent, before = self._random.choice(target.examples)
-        if target.fields or self._random.random() < 0.4:
+        axes = self._checks.axes(parent)
+        sizes = self._suggested(target, axes)
+        has_hint = bool(target.suggested)
+        if not has_hint and (
+            target.fields or self._random.random() < 0.4 * self._is_rare(target) + 0.1
+        ):
             if (child := self._redrawn(target, parent)) and (
                 found := (yield from self._scouted(child, scout))
             ):
                 self._note_freedom(target, parent, child, is_kept=name in self._names(child, found))
             return
-        axes = self._checks.axes(parent)
-        numbers = (target.path.numbers if self._random.random() < 0.7 else ()) or target.path.near
-        for _ in range(8):
-            axis = self._random.choice(axes)
-            size = self._mutations.some_size(axis, axes, numbers)
+        for axis, size in itertools.islice(sizes, 40):
             if child := self._mutations.resized(parent, axis, size):
                 if found := (yield from self._scouted(self._mutations.telling(child), scout)):
                     yield from self._bisect(parent, before, axis, size, found, scout)
                 return
+
+    def _suggested(self, target: _Target, axes: list[Axis]) -> Iterator[tuple[Axis, int]]:
+        """Return ever more sizes to try. If its branch is still open, its own numbers lead."""
+        path, choose = target.path, self._random.choice
+        other = self._targets.get(path.other_side or "")
+        if other or not path.other_side:
+            target.suggested = [] if other else None
+        elif target.suggested is None:
+            numbers = path.numbers[-_MOST_NUMBERS:]
+            target.suggested = [
+                (x.name, n + by) for by in (-1, 1, 0) for n in numbers for x in axes
+            ]
+
+        def sizes() -> Iterator[tuple[Axis, int]]:
+            while target.suggested:
+                name, size = target.suggested.pop()
+                yield from ((axis, size) for axis in axes if axis.name == name)
+            while axes:
+                axis = choose(axes)
+                across = other and self._size(choose(other.examples)[0], axis.name)
+                if across and target.tries < _CROSSINGS:
+                    yield axis, across
+                numbers = (path.numbers if self._random.random() < 0.7 else ()) or path.near
+                yield axis, self._mutations.some_size(axis, axes, numbers)
+
+        return sizes()
 
     def _redrawn(self, target: _Target, parent: BaseCase) -> BaseCase | None:
         schema, chance = parent.schema, self._random.random
@@ -168,7 +202,7 @@ class Steering:
             yield case
 
     def _is_wanted(self, case: BaseCase, signature: Signature) -> bool:
-        features = _features(case)
+        features = self._features(case)
         targets = (self._targets[name] for name in self._names(case, signature))
         for target in filter(self._is_rare, targets):
             least = 1 if target.fields else _ENOUGH
@@ -246,19 +280,20 @@ class Steering:
         for target in map(self._targets.__getitem__, self._names(case, signature)):
             target.examples.append((case, signature))
             if len(target.examples) > _MOST_EXAMPLES:
-                some = self._random.sample(target.examples, 2)
-                target.examples.remove(max(some, key=lambda each: self._checks.cost(each[0])))
+                some = self._random.sample(target.examples, 3)
+                target.examples.remove(max(some, key=lambda x: self._mutations.excess(x[0])))
 
     def _count_as_tested(self, case: BaseCase, signature: Signature) -> None:
         if len(self._offered) < _MOST_REMEMBERED:
             self._offered.add(hash(case))
             self._signatures[hash(frozenset(signature))] += 1
-        features = _features(case)
+        features = self._features(case)
         for name in self._names(case, signature):
             self._targets[name].tested += 1
             self._targets[name].features |= features
 
-
-def _features(case: BaseCase) -> set[tuple[str, bool]]:
-    on = features_of(case)
-    return {(name, name in on) for name in case.schema.off}
+    def _features(self, case: BaseCase) -> set[tuple[str, int]]:
+        """Return whether each feature is on, and whether each size is 1, small or larger."""
+        on, axes = features_of(case), self._checks.axes(case)
+        sizes = {(f"{x.name} size", (x.size > 1) + (x.size > 16)) for x in axes}
+        return sizes | {(name, name in on) for name in case.schema.off}

@@ -1,0 +1,169 @@
+"""Steering by the kernel's dispatch: what it finds, what it stores, and what the gate says."""
+
+import json
+import os
+from pathlib import Path
+
+import project
+import pytest
+import unruly
+from unruly import stored
+
+import attncheck
+from attncheck import CheckFailed
+from attncheck.suites.runs.paths import PathNumbers
+
+declared = attncheck.kernel(gqa=False, gradients=[], strides="contiguous")
+NARROW = "if q.shape[2] == 77 and q.shape[3] == 16: scores = scores * {}"
+
+
+@pytest.fixture
+def suite(tmp_path):
+    (tmp_path / "s.toml").write_text(project.SUITE.format(cases=100).replace("3000", "40000"))
+    return tmp_path / "s.toml"
+
+
+def check(kernel, suite, **options):
+    return attncheck.check(kernel, suite, device="cpu", properties="values", **options)
+
+
+def narrow(factor):
+    @declared
+    def attention(q, k, v):
+        if q.shape[2] == 11 and k.shape[2] % 37 == 0 and q.shape[3] == 64:
+            v = v * factor
+        return unruly.sound(q, k, v)
+
+    return attention
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
+def test_it_finds_a_narrow_path_that_chance_misses(suite, seed):
+    assert check(narrow(2), suite, seed=seed, steer=False).passed
+    with pytest.raises(CheckFailed) as caught:
+        check(narrow(2), suite, seed=seed, fail_fast=True)
+    assert caught.value.report.failures[0].max_q == 11
+    assert (
+        "reached 9 paths of its dispatch, in 4 signatures"
+        in check(narrow(1), suite, seed=seed).text
+    )
+
+
+@pytest.mark.slow
+def test_both_sides_of_a_boundary_are_tested_though_no_constant_names_it(suite, tmp_path):
+    limit = 10 * 10 - 7
+
+    @declared
+    def attention(q, k, v):
+        return unruly.sound(q, k, v) if k.shape[2] <= limit else unruly.sound(q, k, v).clone()
+
+    check(attention, suite, out=tmp_path / "r")
+    steered = [x["case"] for x in stored(tmp_path / "r") if x.get("steered")]
+    assert {93, 94} <= {each.max_k for each in steered}
+
+
+@pytest.mark.slow
+def test_features_are_spread_over_a_rare_path(suite):
+    @declared
+    def attention(q, k, v, *, softcap):
+        scores = q.float() @ k.float().mT * q.shape[3] ** -0.5
+        capped = scores if softcap is None else softcap * (scores / softcap).tanh()
+        scores = scores if q.shape[2] == 23 else capped
+        return (scores.softmax(-1) @ v.float()).to(q.dtype)
+
+    with pytest.raises(CheckFailed) as caught:
+        check(attention, suite, fail_fast=True)
+    assert caught.value.report.failures[0].softcap
+
+
+@pytest.mark.slow
+def test_steered_cases_come_on_top_and_a_kernel_without_dispatch_gets_none(suite, tmp_path):
+    def cases(kernel, name, **options):
+        check(kernel, suite, out=tmp_path / name, **options)
+        return [(x["case"], "steered" in x) for x in stored(tmp_path / name)]
+
+    listed, steered = cases(narrow(1), "a", steer=False), cases(narrow(1), "b")
+    assert [x for x in steered if not x[1]] == listed != steered
+    assert cases(declared(unruly.sound), "c") == listed
+
+
+@pytest.mark.slow
+def test_like_and_resume_keep_steered_cases_and_the_gate_names_a_lost_path(fresh):
+    project.write(body=NARROW.format(1), cases=60)
+    Path("suite.toml").write_text(Path("suite.toml").read_text().replace("3000", "20000"))
+    line = "run --kernel mine.py:attention --property values"
+    assert fresh(f"{line} suite.toml --out old")[0] == 0
+    old = stored("old")
+    assert any(x["case"].max_q == 77 and x.get("steered") for x in old)
+
+    code, out, _ = fresh("run --resume --cases 70 --out old")
+    cases = [x["case"] for x in stored("old")]
+    assert (code, stored("old")[: len(old)], len({*cases})) == (0, old, len(cases))
+    assert sum("unit" in x for x in stored("old")) == 70
+    assert f"steered {sum('steered' in x for x in stored('old'))} more cases" in out
+
+    project.write(body=NARROW.format(2), cases=60)
+    assert fresh(f"{line} --like old --out broken")[0] == 1
+    project.write(cases=60)
+    assert fresh(f"{line} --like old --out new")[0] == 0
+    code, out, _ = fresh("gate new --baseline old")
+    assert (code, "did not reach 4 paths" in out, "attention: " in out) == (0, True, True)
+    assert "did not reach" not in fresh("gate old --baseline new")[1]
+    report = json.loads(fresh("report old --format json")[1])
+    assert report["kernels"][0]["coverage"]["paths"]["reached"] == 6
+
+
+@pytest.mark.slow
+def test_a_run_that_steers_elsewhere_is_no_loss_of_coverage(fresh):
+    project.write(body=NARROW.format(1), cases=30)
+    Path("suite.toml").write_text(Path("suite.toml").read_text().replace("3000", "20000"))
+    line = "run suite.toml --kernel mine.py:attention --property values"
+    fresh(f"{line} --out old")
+    fresh(f"{line} --no-steer --out new")
+    assert len(stored("old")) > 1.15 * len(stored("new"))
+    assert fresh("gate new --baseline old")[0] == 0
+
+
+@pytest.mark.slow
+def test_a_crash_under_the_watch_is_not_blamed_on_the_kernel(suite):
+    @declared
+    def attention(q, k, v):
+        import sys
+
+        if sys.gettrace():
+            os.abort()
+        return (
+            (q.float() @ k.float().mT * q.shape[3] ** -0.5)
+            .softmax(-1)
+            .matmul(v.float())
+            .to(q.dtype)
+        )
+
+    with pytest.warns(UserWarning, match="watched for its paths"):
+        assert check(attention, suite, cases=30, workers=1).counts["pass"] == 30
+
+
+@pytest.mark.slow
+def test_a_crash_on_a_scouted_path_is_confirmed_as_a_case(suite):
+    @declared
+    def attention(q, k, v):
+        if q.shape[2] == 23 and k.shape[2] == 41:
+            os.abort()
+        return (
+            (q.float() @ k.float().mT * q.shape[3] ** -0.5)
+            .softmax(-1)
+            .matmul(v.float())
+            .to(q.dtype)
+        )
+
+    with pytest.raises(CheckFailed, match=r"(?s)crashed.*seq_q=23 seq_k=41"):
+        check(attention, suite, workers=1, fail_fast=True)
+
+
+def test_paths_are_read_as_they_were_stored():
+    signatures = [["a", "b"], [], ["b", "c", "a"], ["c"]]
+    writer, reader = PathNumbers(), PathNumbers()
+    records = [writer.stored(each) for each in signatures]
+    assert [sorted(reader.read(each)) for each in records] == [*map(sorted, signatures)]
+    assert [x["new_paths"] for x in records] == [["a", "b"], [], ["c"], []]
