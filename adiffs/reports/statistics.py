@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from attncheck.adiffs.gate.drift import Drift, Pairs
+from attncheck.adiffs.reports import needs
 from attncheck.adiffs.results import Numbers, ResultTable, Rows
 from attncheck.properties.verdict.result import STATUSES
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
@@ -28,9 +29,19 @@ def cell(results: ResultTable, rows: Rows) -> Data:
 
 
 def features(results: ResultTable) -> Data:
-    everything = {"all": np.ones(len(results.cases), bool)}
-    parts = everything | results.dtypes | results.features
-    return {name: cell(results, rows) for name, rows in parts.items()}
+    """Return each feature's cell, with the failures that need it, and those that may."""
+    everything = np.ones(len(results.cases), bool)
+    needing, unsure = needs.marks(results)
+
+    def failures(rows: Rows) -> Data:
+        return {key: n for key, n in cell(results, rows).items() if key in ("failed", "known")}
+
+    found = {"all": cell(results, everything)}
+    found["all"] |= {"needed_by": failures(everything), "unsure": failures(~everything)}
+    for name, rows in (results.dtypes | results.features).items():
+        marked = {"needed_by": failures(rows & needing[name]), "unsure": failures(rows & unsure)}
+        found[name] = cell(results, rows) | marked
+    return found
 
 
 def errors(results: ResultTable) -> list[Data]:

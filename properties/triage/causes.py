@@ -5,20 +5,19 @@ other needs. That is a guess from outside the kernel: two faults may look like o
 two. Every failure is stored either way.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.family import CHECKS
 from attncheck.properties.triage.shrink import shrink
+from attncheck.properties.triage.symptoms import Symptom
+from attncheck.properties.triage.symptoms import symptom as symptom
 from attncheck.properties.verdict.precision import common
 from attncheck.properties.verdict.result import MOST_GISTS, UNREPEATED, Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.base_case import BaseCase, features_of
 
-# What went wrong, where, and under which property.
-Symptom = tuple[str | None, str | None, str | None]
 # A diagonal that is one off is the other alignment's, too, where the lengths differ by one.
 _FINITE = {"wrong", "misaligned"}
 _MISCALCULATED = {*_FINITE, "nan", "empty row"}
@@ -33,22 +32,6 @@ class Cause:
     # Each way in which it has shown: a symptom, and the features that the symptom needed.
     forms: list[tuple[Symptom, frozenset[str]]] = field(default_factory=list)
     telling: list[BaseCase] = field(default_factory=list)  # the cases that changed `fits`
-
-
-def symptom(failure: Result) -> Symptom:
-    if failure.kind in ("error", "crash", "overwrite"):
-        return (failure.kind, failure.gist, failure.broken)
-    if failure.kind in ("imprecise", "hang", "leak", "nondeterministic"):
-        return (failure.kind, None, failure.broken)
-    if failure.misaligned:
-        return ("misaligned", None, failure.broken)
-    place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
-    first = failure.measurements.get(str(failure.tensor))
-    # What a trial finds in memory is NaN in one case, and merely wrong in the next.
-    is_wrong = failure.trial or (first and math.isfinite(first.got))
-    kind = "wrong" if is_wrong and failure.kind == "nan" else failure.kind
-    is_empty = failure.in_empty_row and not failure.trial
-    return ("empty row" if is_empty else kind, place, failure.broken)
 
 
 def likely_arithmetics(causes: Sequence[Cause]) -> list[Arithmetic]:

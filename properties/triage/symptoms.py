@@ -1,0 +1,24 @@
+"""How a failure shows. Reports ask too, so this needs no torch."""
+
+import math
+
+from attncheck.properties.verdict.result import Result
+
+# What went wrong, where, and under which property.
+Symptom = tuple[str | None, str | None, str | None]
+
+
+def symptom(failure: Result) -> Symptom:
+    if failure.kind in ("error", "crash", "overwrite"):
+        return (failure.kind, failure.gist, failure.broken)
+    if failure.kind in ("imprecise", "hang", "leak", "nondeterministic"):
+        return (failure.kind, None, failure.broken)
+    if failure.misaligned:
+        return ("misaligned", None, failure.broken)
+    place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
+    first = failure.measurements.get(str(failure.tensor))
+    # What a trial finds in memory is NaN in one case, and merely wrong in the next.
+    is_wrong = failure.trial or (first and math.isfinite(first.got))
+    kind = "wrong" if is_wrong and failure.kind == "nan" else failure.kind
+    is_empty = failure.in_empty_row and not failure.trial
+    return ("empty row" if is_empty else kind, place, failure.broken)
