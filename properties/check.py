@@ -10,6 +10,8 @@ import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties import diagnosis, trials
+from attncheck.properties.autotuning import blame
+from attncheck.properties.autotuning.tuners import Tuners
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import headline, result_of_raising
 from attncheck.properties.checked_case import CheckedCase, without_unused_backward
@@ -66,7 +68,9 @@ def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY
     try:
         with torch.inference_mode(False):  # the caller's would hide every gradient
             source = ExpectationSource(options, observer)
-            return _check(setup, source, source.built(case, device), selection)
+            check = partial(_check, setup, source, source.built(case, device))
+            tuners = Tuners(observer, device, TrialSelection(names=trials.exemptions(kernel)))
+            return blame.checked(check, tuners, selection, observer)
     except (MemoryError, RuntimeError) as error:
         if not memory.is_out_of_memory(error):
             raise
@@ -75,9 +79,13 @@ def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY
 
 
 def _check(
-    setup: Setup, source: ExpectationSource, problem: Problem, selection: TrialSelection
+    setup: Setup,
+    source: ExpectationSource,
+    problem: Problem,
+    tuners: Tuners,
+    selection: TrialSelection,
 ) -> Result:
-    (kernel, _, options, observer), case, call = setup, problem.case, None
+    (kernel, _, options, _), observer, case, call = setup, tuners.observer, problem.case, None
     if is_undefined := not kernel.empty_rows and Visibility(problem).has_empty_rows():
         observer.on_undefined()
     try:
@@ -111,6 +119,7 @@ def _check(
         kernel, observer, judge, problem, got, declared, within, rounding.labelled, is_brief
     )
     checked.unchecked, checked.has_differentiable_lse = unchecked, has_differentiable_lse
+    checked.tuners = tuners
     result = _judged(checked, asked, selection, changes)
     if options.cache and not cached and result.status == "pass" and not source.fallback:
         options.cache.store(asked, kernel.arithmetic, expectation)

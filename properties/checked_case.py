@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attncheck.kernels.contract import Kernel
+from attncheck.properties.autotuning.tuners import Tuners
 from attncheck.properties.calling.call import Call
 from attncheck.properties.observer import Observer
 from attncheck.properties.readback import dropout
@@ -64,6 +65,7 @@ class CheckedCase:
     has_differentiable_lse: bool = False
     deadline: float = math.inf  # of the trials, on the monotonic clock
     pending: list[Pending] | None = None  # None while each verdict is read at once
+    tuners: Tuners | None = None  # what its observer has seen of Triton's autotuners
 
     @property
     def case(self) -> Case:

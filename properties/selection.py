@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from attncheck.properties.autotuning import pins
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, unknown
@@ -32,6 +33,7 @@ PROPERTIES = {
     "graphs": "A CUDA graph of the call replays on new contents, if that is declared",
     "offsets": "Offsets past 2^31 and 2^32 elements do not wrap",
     "lse-gradient": "A gradient of a differentiable LSE flows back to the inputs",
+    "autotune": "Each configuration that a Triton autotuner could choose gives the right results",
 }
 GROUPS = {
     "invariance": (
@@ -55,8 +57,11 @@ def property_of(trial: str) -> str:
 def read_names(given: object) -> tuple[str, ...]:
     """Read properties, groups or trials, from a list or from text with commas."""
     listed = given if isinstance(given, list | tuple | set | frozenset) else [given]
-    names = [x for each in listed for x in word(each).replace(",", " ").replace("_", "-").split()]
+    words = [x for each in listed for x in str(each).replace(",", " ").split()]
+    names = [x if pins.is_pin(x) else word(x).replace("_", "-") for x in words]
     for name in names:
+        if pins.is_pin(name):
+            pins.require_form(name)
         if property_of(name) not in PROPERTIES and name not in GROUPS:
             raise unknown("property", name, [*PROPERTIES, *GROUPS])
     if not names:

@@ -1,5 +1,6 @@
 """The figures that a report gives for one kernel on one architecture, as plain data."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from attncheck.adiffs.gate.drift import Drift, Pairs
 from attncheck.adiffs.reports import needs
 from attncheck.adiffs.results import Numbers, ResultTable, Rows
+from attncheck.properties.autotuning import pins
 from attncheck.properties.verdict.result import STATUSES
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.suites.combinations import Combinations
@@ -125,6 +127,7 @@ def coverage(results: ResultTable) -> Data:
         "statuses": {status: int((results.status == status).sum()) for status in STATUSES},
         "tensors": {name: int(results.checked(name).sum()) for name in results.tensors},
         "properties": results.properties,
+        "configurations": _configurations(results),
         "sizes": {fact: [each[0], each[-1]] for fact, each in sizes.items() if each},
         "features_not_tested": [
             name for name, rows in results.features.items() if not (rows & results.tested).any()
@@ -139,6 +142,16 @@ def coverage(results: ResultTable) -> Data:
             {"result": name, "reason": reason, "cases": cases}
             for (name, reason), cases in results.unchecked.most_common(8)
         ],
+    }
+
+
+def _configurations(results: ResultTable) -> dict[str, dict[str, int]]:
+    """Return the number of cases on which each autotuned kernel's configurations were tried."""
+    rows = range(len(results.cases)) if pins.PROPERTY in results.properties else ()
+    cases = Counter(trial for row in rows for trial in results.trials_of(row))
+    return {
+        kernel: {" ".join(pins.settings_of(pin)): cases[pin] for pin in tried}
+        for kernel, tried in pins.by_kernel(sorted(cases)).items()
     }
 
 

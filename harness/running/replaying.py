@@ -13,6 +13,7 @@ from attncheck.adiffs.ruling import rule
 from attncheck.kernels import registry
 from attncheck.kernels.contract import Function
 from attncheck.properties import trials
+from attncheck.properties.autotuning import pins
 from attncheck.properties.expectations.source import AUTO, ReferenceOptions
 from attncheck.properties.selection import TrialSelection, members, unmet
 from attncheck.properties.verdict.result import FATAL, SOME_TRIALS
@@ -83,10 +84,14 @@ def replay(
     known = KnownHere(Adiffs(), chosen).entries(found) if result.failed else []
     entries = rule(result, known).entries if known else ()
     verdict = text.verdict(found, result, entries)
+    if not result.failed and (tried := pins.summary(result.trials)):
+        verdict += f"\nTried {tried}."
     if untried := unmet(asked, result.trials) if result.status == "pass" else []:
         why = text.untried(found, untried[0])
         if SOME_TRIALS in result.unchecked:
             why = f"{untried[0]} was not tried, since the time ran out"
+        elif untried[0] in result.unchecked:
+            why = f"{untried[0]} was not tried, since {result.unchecked[untried[0]]}"
         verdict += f"\nNOT TESTED: {why}."
     if script and result.failed:
         verdict += f"\n{reproducing.write(script, found, result, chosen, timeout)}"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from attncheck.kernels.contract import Kernel
+from attncheck.properties.autotuning import pins
 from attncheck.properties.family import CHECKS
 from attncheck.properties.triage.shrink import shrink
 from attncheck.properties.triage.symptoms import Symptom
@@ -104,6 +105,8 @@ class Causes:
     def _reproduce(self, case: BaseCase, failure: Result) -> Result | None:
         result = self._check(case, failure)
         same = result.failed and symptom(result) == symptom(failure)
+        if pins.is_pin(failure.trial) and result.trial != failure.trial:
+            return None  # that configuration is not offered for this case
         return result if same and set(result.fits) >= set(failure.fits) else None
 
     def _explains(self, cause: Cause, failure: Result) -> bool:
@@ -167,7 +170,7 @@ def _related(cause: Cause, example: Result, minimal: bool) -> bool:
     for shown, known in cause.forms:
         if shown[0] not in _MISCALCULATED or not (known <= needs or needs <= known):
             continue
-        if shown[2] != example.broken:
+        if shown[2] != symptom(example)[2]:
             continue
         if example.trial:
             return True

@@ -2,23 +2,27 @@
 
 import math
 
+from attncheck.properties.autotuning import pins
 from attncheck.properties.verdict.result import Result
 
-# What went wrong, where, and under which property.
+# What went wrong, where, and under which property or in which autotuned kernel.
 Symptom = tuple[str | None, str | None, str | None]
 
 
 def symptom(failure: Result) -> Symptom:
+    broken = failure.broken
+    if broken and pins.is_pin(failure.trial):  # one fault is often in many configurations
+        broken = f"{broken}:{pins.kernel_of(str(failure.trial))}"
     if failure.kind in ("error", "crash", "overwrite"):
-        return (failure.kind, failure.gist, failure.broken)
+        return (failure.kind, failure.gist, broken)
     if failure.kind in ("imprecise", "hang", "leak", "nondeterministic"):
-        return (failure.kind, None, failure.broken)
+        return (failure.kind, None, broken)
     if failure.misaligned:
-        return ("misaligned", None, failure.broken)
+        return ("misaligned", None, broken)
     place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
     first = failure.measurements.get(str(failure.tensor))
     # What a trial finds in memory is NaN in one case, and merely wrong in the next.
     is_wrong = failure.trial or (first and math.isfinite(first.got))
     kind = "wrong" if is_wrong and failure.kind == "nan" else failure.kind
     is_empty = failure.in_empty_row and not failure.trial
-    return ("empty row" if is_empty else kind, place, failure.broken)
+    return ("empty row" if is_empty else kind, place, broken)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from attncheck.kernels.contract import Kernel
+from attncheck.properties.autotuning import pins
 from attncheck.properties.calling.raised import is_from_a_call, result_of_raising
 from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial, require
 from attncheck.properties.expectations.memory import is_out_of_memory
@@ -24,6 +25,7 @@ from attncheck.properties.selection import (
     read_names,
 )
 from attncheck.properties.trials import (
+    autotune,
     independence,
     invariance,
     lse_gradient,
@@ -35,9 +37,10 @@ from attncheck.properties.trials import (
 )
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
-from attncheck.reference.errors import Unsupported, about, unknown
+from attncheck.reference.errors import InputError, Unsupported, about, unknown
 
 # `inputs` is not among them: it watches the call whose values are compared.
+# Nor is `autotune`, whose trials are as many as that call's configurations, and take no draw.
 _MODULES = (independence, readback, poison, invariance, views, state, offsets, lse_gradient)
 TRIALS: dict[str, Trial] = {name: x for module in _MODULES for name, x in module.TRIALS.items()}
 # The scores and elements that the trials of one case may go through, in some seconds.
@@ -51,13 +54,15 @@ _WORTH_ALL_DRAWN = 32  # a drawn case that costs over this share of that gets on
 def read_selection(given: object) -> tuple[str, ...]:
     names = read_names(given)
     for name in names:
-        if ":" in name and name not in TRIALS:
+        if ":" in name and name not in TRIALS and not pins.is_pin(name):
             raise unknown("trial", name, TRIALS)
     return names
 
 
 def exemptions(kernel: Kernel) -> frozenset[str]:
     with about(f"kernel {kernel.name}: exempt"):
+        if any(map(pins.is_pin, kernel.exempt)):
+            raise InputError("it takes autotune as a whole; prune a configuration to leave it out")
         return members(read_selection(kernel.exempt)) if kernel.exempt else frozenset()
 
 
@@ -79,7 +84,8 @@ def fitted(
         selection = dataclasses.replace(selection, within=within)
     if not (exempt := TrialSelection(names=exemptions(kernel))).names:
         return selection
-    names = frozenset(x for x in (*TRIALS, "inputs") if selection.has(x) and not exempt.has(x))
+    every = (*TRIALS, "inputs", pins.PROPERTY, *filter(pins.is_pin, selection.names))
+    names = frozenset(x for x in every if selection.has(x) and not exempt.has(x))
     return dataclasses.replace(selection, names=names)
 
 
@@ -140,8 +146,11 @@ def _in_order(checked: CheckedCase, selection: TrialSelection) -> Iterator[tuple
         ):
             weight = trial.weight(checked) if callable(trial.weight) else trial.weight
             ranks[name] = wait / weight
-    for name in ranks if selection.most is None else sorted(ranks, key=ranks.__getitem__):
-        yield name, TRIALS[name], not ranks[name]
+    order = ranks if selection.most is None else sorted(ranks, key=ranks.__getitem__)
+    drawn = [(name, TRIALS[name], not ranks[name]) for name in order]
+    pinned = [(name, trial, True) for name, trial in autotune.trials(checked, selection)]
+    # Where every trial is made, those that may each need a compilation come last.
+    yield from drawn + pinned if selection.most is None else pinned + drawn
 
 
 def _begun(checked: CheckedCase, name: str, trial: Trial) -> Result | None:

@@ -98,7 +98,7 @@ def _ends(call: Callable[[], object]) -> bool:
     return False
 
 
-def _with_fresh_memory_of(checked: CheckedCase, byte: int) -> Got:
+def with_fresh_memory_of(checked: CheckedCase, byte: int) -> Got:
     def run(byte: int, watched: bool) -> Got:
         call = checked.call()
         call.around = partial(allocations.filled, checked.device, byte, watched=watched)
@@ -111,7 +111,7 @@ _FREED = "with NaN in newly allocated memory, so some of it is used without bein
 
 
 def _freed(checked: CheckedCase) -> Result | None:
-    return checked.unchanged(_with_fresh_memory_of(checked, 0xFF), _FREED)
+    return checked.unchanged(with_fresh_memory_of(checked, 0xFF), _FREED)
 
 
 def _blame_freed(checked: CheckedCase) -> Result | None:
@@ -122,8 +122,8 @@ def _blame_freed(checked: CheckedCase) -> Result | None:
         return sum(int((got[name].isnan() & x.isfinite()).sum()) for name, x in sigmas.items())
 
     checked.expectation.confirm()
-    poisoned = _with_fresh_memory_of(checked, 0xFF)
-    require((found := nans(poisoned)) and found > nans(_with_fresh_memory_of(checked, 0)))
+    poisoned = with_fresh_memory_of(checked, 0xFF)
+    require((found := nans(poisoned)) and found > nans(with_fresh_memory_of(checked, 0)))
     return checked.unchanged(poisoned, _FREED)
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from attncheck.properties.autotuning import pins
 from attncheck.properties.selection import property_of
 from attncheck.properties.verdict.key_map import KeyMap
 from attncheck.properties.verdict.measurement import WORST_LIMIT, HeatMap, Measurement
@@ -132,6 +133,15 @@ class Result:
         return name if name.isidentifier() else ""
 
 
+def with_configuration(failure: Result) -> Result:
+    """Return the failure with a message that names its autotuner's configuration, if it has one."""
+    if not (failure.failed and failure.trial and pins.is_pin(failure.trial)):
+        return failure
+    if (described := pins.described(failure.trial)) in failure.message:
+        return failure
+    return replace(failure, message=f"{failure.message}\nThat was with {described}.")
+
+
 def worst_of(measurements: Mapping[str, Measurement]) -> str:
     """Return the name of a failing tensor that is not finite, or else of the one with most load."""
     failing = {name: each for name, each in measurements.items() if not each.passed}
@@ -149,7 +159,8 @@ def subjects(failures: Iterable[Result]) -> Callable[[Result], str]:
 def replay_command(failure: Result, address: str | None, device: str) -> str:
     """Return what runs the case again. `address` is the kernel's `--kernel` value."""
     if address is None:
-        return f"attncheck.check_case(kernel, {str(failure.case)!r}, device={device!r})"
+        pin = f", properties={failure.trial!r}" * pins.is_pin(failure.trial)
+        return f"attncheck.check_case(kernel, {str(failure.case)!r}, device={device!r}{pin})"
     if failure.kind == "leak":  # one call does not show it
         return shlex.join(["attncheck", "run", "--kernel", address, "--device", device])
     if failure.alone and failure.variant:

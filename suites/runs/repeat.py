@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attncheck.kernels import naming
 from attncheck.kernels.contract import Kernel
+from attncheck.properties.autotuning import pins
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError
@@ -123,4 +124,6 @@ class Earlier:
 def _trials(record: Record) -> Trials:
     """Return the trials to repeat, or None if the case stopped early and may now go further."""
     is_whole = record["status"] == "pass" or "trial" in record
-    return tuple(map(str, record.get("trials", ()))) if is_whole else None
+    trials = tuple(map(str, record.get("trials", ())))
+    # The candidate may have configurations that the earlier kernel lacked.
+    return trials + (pins.PROPERTY,) * any(map(pins.is_pin, trials)) if is_whole else None

@@ -20,7 +20,7 @@ def explained(
         return failure  # each further call could cost a process, or a timeout
     selection = selection_of(failure.trial, failure.fits)
     sentences: list[str] = []
-    if failure.measurements and not failure.trial:
+    if failure.measurements and failure.broken in (None, "autotune"):
         again = runner.check(failure.case, dataclasses.replace(selection, diagnose=True))
         failure = dataclasses.replace(failure, key_map=again.key_map)
         sentences += again.diagnosis

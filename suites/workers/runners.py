@@ -22,7 +22,7 @@ from attncheck.properties.calling import raised
 from attncheck.properties.check import CheckCase, Setup, declined_for_empty_rows
 from attncheck.properties.expectations.source import AUTO, LONG_WAIT, ReferenceOptions
 from attncheck.properties.selection import VALUES_ONLY, TrialSelection
-from attncheck.properties.verdict.result import FATAL, Result
+from attncheck.properties.verdict.result import FATAL, Result, with_configuration
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import Unavailable
 from attncheck.reference.family import stored_case
@@ -260,7 +260,7 @@ class Worker:
                 case, selection, self._timeouts.limit(first_call=True, hurried=False)
             )
             result = again if self._was_killed else replace(again, retried=KILLED)
-        return result
+        return with_configuration(result)
 
     def _attempt(
         self, case: BaseCase, selection: TrialSelection, limit: float, *, waits: bool = True

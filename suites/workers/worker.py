@@ -27,7 +27,7 @@ from attncheck.properties.expectations.source import ReferenceOptions
 from attncheck.properties.family import CHECKS
 from attncheck.properties.observer import Observer
 from attncheck.properties.selection import TrialSelection
-from attncheck.properties.verdict.result import Result
+from attncheck.properties.verdict.result import Result, with_configuration
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.workers import kernel_transfer
 
@@ -52,7 +52,7 @@ class Clock(ctypes.Structure):
         ("compiling", ctypes.c_bool),
         ("fused", ctypes.c_bool),  # the reference's fused path is at work
         ("undefined", ctypes.c_bool),  # the case has rows that the kernel leaves undefined
-        ("trial", ctypes.c_char * 64),  # the one in progress
+        ("trial", ctypes.c_char * 512),  # the one in progress
         ("variant", ctypes.c_char * 2048),  # the case that it runs, if that is another
     )
 
@@ -177,7 +177,8 @@ def check_with_faults(
         result = Result(kernel=kernel.name, case=kernel.adopt(case), status="fail")
     # Whichever call happened to come next raised some error of its own, which says less.
     text = f"{fault}\nIt left the GPU unusable in its process."
-    return replace(result, status="fail", kind="crash", tensor=None, measurements={}, message=text)
+    crash = replace(result, status="fail", kind="crash", tensor=None, measurements={}, message=text)
+    return with_configuration(crash)
 
 
 def _announce(clock: Clock, trial: str | None, variant: BaseCase | None) -> None:

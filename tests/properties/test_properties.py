@@ -146,7 +146,7 @@ def test_every_trial_can_be_made_and_accepts_tiled(device):
     assert [each.message for each in results] == [""] * len(cases)
     made = {trial for each in results for trial in each.trials}
     assert {*TRIALS} - made <= {"graphs", *(x for x in TRIALS if "32" in x and device != CPU)}
-    assert {*map(property_of, TRIALS), "inputs"} == {*PROPERTIES}
+    assert {*map(property_of, TRIALS), "inputs", "autotune"} == {*PROPERTIES}
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The `autotune` property: each configuration that a Triton autotuner could choose."""
