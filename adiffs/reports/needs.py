@@ -48,7 +48,8 @@ def marks(results: ResultTable) -> tuple[dict[str, Rows], Rows]:
             continue
         for name in names:
             label = getattr(case, name) if name == "dtype" else case.schema.labels[name]
-            needing[label][failure.row] = True
+            if label in needing:  # the table has only attention's dtypes
+                needing[label][failure.row] = True
     for example, rows in shown_by.items():
         if dtype := _needed_dtype(results, example, rows):
             needing[dtype][rows] = True
@@ -99,7 +100,8 @@ def _required(entry: Entry, case: BaseCase) -> Iterator[str]:
 
 def _needed_dtype(results: ResultTable, example: _Example, rows: list[int]) -> str | None:
     """Return the dtype that all these failures have, if the kernel had a choice and it matters."""
-    if example.dtype is None or not (has := results.dtypes[example.dtype])[rows].all():
+    has = results.dtypes.get(str(example.dtype))
+    if has is None or not has[rows].all():
         return None
     share = float(has[results.tested].mean())
     is_kept = share < 1 and not example.is_default_dtype
