@@ -31,7 +31,7 @@ def first_failure(kernel: Function, request: Request) -> tuple[int, int, float, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", default=str(Path(__file__).with_name("narrow_faults.py")))
-    parser.add_argument("--suite", default="smoke")
+    parser.add_argument("--suite", default="stress")
     parser.add_argument("--properties", default="values")
     parser.add_argument("--cases", type=int, default=2000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])

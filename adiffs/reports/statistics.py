@@ -1,12 +1,15 @@
 """The figures that a report gives for one kernel on one architecture, as plain data."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from attncheck.adiffs.gate.drift import Drift, Pairs
+from attncheck.adiffs.reports import needs
 from attncheck.adiffs.results import Numbers, ResultTable, Rows
+from attncheck.properties.autotuning import pins
 from attncheck.properties.verdict.result import STATUSES
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.suites.combinations import Combinations
@@ -28,9 +31,19 @@ def cell(results: ResultTable, rows: Rows) -> Data:
 
 
 def features(results: ResultTable) -> Data:
-    everything = {"all": np.ones(len(results.cases), bool)}
-    parts = everything | results.dtypes | results.features
-    return {name: cell(results, rows) for name, rows in parts.items()}
+    """Return each feature's cell, with the failures that need it, and those that may."""
+    everything = np.ones(len(results.cases), bool)
+    needing, unsure = needs.marks(results)
+
+    def failures(rows: Rows) -> Data:
+        return {key: n for key, n in cell(results, rows).items() if key in ("failed", "known")}
+
+    found = {"all": cell(results, everything)}
+    found["all"] |= {"needed_by": failures(everything), "unsure": failures(~everything)}
+    for name, rows in (results.dtypes | results.features).items():
+        marked = {"needed_by": failures(rows & needing[name]), "unsure": failures(rows & unsure)}
+        found[name] = cell(results, rows) | marked
+    return found
 
 
 def errors(results: ResultTable) -> list[Data]:
@@ -114,6 +127,7 @@ def coverage(results: ResultTable) -> Data:
         "statuses": {status: int((results.status == status).sum()) for status in STATUSES},
         "tensors": {name: int(results.checked(name).sum()) for name in results.tensors},
         "properties": results.properties,
+        "configurations": _configurations(results),
         "sizes": {fact: [each[0], each[-1]] for fact, each in sizes.items() if each},
         "features_not_tested": [
             name for name, rows in results.features.items() if not (rows & results.tested).any()
@@ -139,6 +153,16 @@ def _paths(results: ResultTable) -> Data:
         "signatures": len(paths.signatures),
         "steered_cases": int(results.steered.sum()),
         "once": [{"path": name, "case": paths.examples[name]} for name in paths.once],
+    }
+
+
+def _configurations(results: ResultTable) -> dict[str, dict[str, int]]:
+    """Return the number of cases on which each autotuned kernel's configurations were tried."""
+    rows = range(len(results.cases)) if pins.PROPERTY in results.properties else ()
+    cases = Counter(trial for row in rows for trial in results.trials_of(row))
+    return {
+        kernel: {" ".join(pins.settings_of(pin)): cases[pin] for pin in tried}
+        for kernel, tried in pins.by_kernel(sorted(cases)).items()
     }
 
 

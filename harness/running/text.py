@@ -9,6 +9,7 @@ import torch
 from attncheck.adiffs.entry import Entry
 from attncheck.kernels.contract import Kernel
 from attncheck.kernels.keywords import KEYWORDS
+from attncheck.properties.autotuning import pins
 from attncheck.properties.selection import PROPERTIES, members, property_of
 from attncheck.properties.triage.causes import Cause
 from attncheck.properties.trials import exemptions
@@ -157,6 +158,8 @@ def _coverage(tally: Tally) -> Iterator[str]:
     if tally.properties:
         tried = (f"{x} {tally.properties[x]:,}" for x in PROPERTIES if tally.properties[x])
         yield f"cases for each property: {', '.join(tried)}"
+    if configurations := pins.summary(tally.trials):
+        yield for_a_log(f"tried {configurations}")
     for way, cases in tally.references.items():
         yield f"the reference was {way} in {count(cases, 'case')}"
     for (name, reason), cases in tally.unchecked.most_common():

@@ -6,18 +6,31 @@ can never change a verdict.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
 
+from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.check import Setup
 from attncheck.properties.expectations import memory
-from attncheck.properties.expectations.source import ExpectationSource
 from attncheck.properties.signature import branches, launches
 from attncheck.properties.signature.path import Signature
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported
+from attncheck.reference.noise import Noise, Shape
+
+_PERIOD = 1021
+
+
+class _QuickNoise(Noise):
+    """It repeats a few normal numbers. Making the case's own takes longer than most kernels do."""
+
+    def normal(self, label: str, shape: Shape) -> torch.Tensor:
+        count = math.prod(shape)
+        some = super().normal(label, (min(count, _PERIOD),))
+        return some.repeat(-(-count // max(len(some), 1)))[:count].view(*shape)
 
 
 def signature_of(setup: Setup, case: Case) -> Signature | None:
@@ -29,7 +42,7 @@ def signature_of(setup: Setup, case: Case) -> Signature | None:
 
 
 def _watched_call(setup: Setup, case: Case) -> Signature:
-    kernel, device, options, observer = setup
+    kernel, device, _, observer = setup
     case, found = kernel.adopt(case), Signature()
 
     @contextlib.contextmanager
@@ -39,7 +52,7 @@ def _watched_call(setup: Setup, case: Case) -> Signature:
 
     # The trace of branches sees one thread, and autograd has another for each GPU.
     with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
-        call = Call(kernel, ExpectationSource(options, observer).built(case, device), observer)
+        call = Call(kernel, inputs.build(case, device, _QuickNoise), observer)
         call.around = watched
         with launches.on_the_gpu(found, device):
             call.forward()

@@ -14,7 +14,7 @@ _BATCHES = (1, 2, 2, 2, 3, 4)
 _DIMS = (32, 64, 64, 128, 128, 16)
 # Under these, a key that is lost or misread still moves the result.
 _TELLING_VALUES = ("normal", "normal", "peaked", "peaked", "outliers", "large_flat")
-# In tiles of 128, a 16-bit accumulator shows from about 8,192 terms, or half as many in tiles of 64.
+# In tiles of 128, a 16-bit accumulator shows from about 8,192 terms, and sooner in smaller ones.
 _SUM_LENGTHS = {"seq_k": (16384, 20000), "seq_q": (8192,)}
 _FEW, _EQUAL_LENGTH = 16, 4096
 _LEVEL_VALUES = ("flat", "normal")  # under these, every term of a sum counts

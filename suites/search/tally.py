@@ -1,7 +1,7 @@
 """What a run has found out about one kernel so far. It does not grow with the number of cases."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +86,10 @@ class Tally:
             timed_out=self.timed_out,
             retried=self.retried.total(),
         )
+
+    @property
+    def trials(self) -> Collection[str]:
+        return self._trials
 
     @property
     def untried(self) -> list[str]:

@@ -21,10 +21,12 @@ from attncheck.suites.suite import Suite
 
 WARM_UP = 20  # drawn cases, before which every path would look rare
 _SCOUTS = 24  # for each drawn case, while they find new paths ...
-_PATIENCE = 300  # ... and a quarter as many after so many that found none
-_STEERED = 3  # the most for each drawn case
+_PATIENCE = 200  # ... and a quarter as many after so many that found none
+_LEAST_SCOUTS = 0.1
+_AT_FIRST = 150  # steered cases that may come quickly. Then one may for every three drawn ones
 _RARE = 0.05  # of the drawn cases
-_ENOUGH, _MOST = 3, 12  # cases on a rare path: whatever their features, and for new features
+# A rare path gets a few cases, and more for features that are new to it. Both grow with the run.
+_FEW, _MORE, _DOUBLING = 2, 8, 150
 _CROSSINGS = 20  # tries to find the boundary of a branch that often goes either way
 _MOST_NUMBERS, _MOST_EXAMPLES, _MOST_REMEMBERED = 4, 8, 50_000
 _MOST_ERRORS = 20  # that are checked. More would be the same ones again
@@ -79,12 +81,15 @@ class Steering:
             self._drawn += 1
             for name in signature:
                 self._targets[name].drawn += 1
-            earned = _SCOUTS / (1 + self._idle / _PATIENCE) ** 2 / self._kernel.cases_per_shape
+            earned = _SCOUTS / (1 + self._idle / _PATIENCE) ** 2 + _LEAST_SCOUTS
+            earned /= self._kernel.cases_per_shape
             self._credit = min(self._credit + earned, 4 * _SCOUTS)
 
     @property
     def is_due(self) -> bool:
-        has_room = self._steered < min(_STEERED * self._drawn, self._suite.cases)
+        has_room = self._steered < min(
+            3 * self._drawn, _AT_FIRST + self._drawn / 3, self._suite.cases
+        )
         has_time = 2 * self._scouting < time.monotonic() - self._began + _HEAD_START
         return self._drawn >= WARM_UP and self._credit >= 1 and has_room and has_time
 
@@ -103,7 +108,7 @@ class Steering:
             is_open = (
                 target.path.other_side is not None and target.path.other_side not in self._targets
             )
-            wants_tests = is_rare and target.tested < _MOST
+            wants_tests = is_rare and target.tested < self._due(target, _MORE)
             is_promising = is_open and target.suggested != []
             is_uncharted = target.path.other_side in self._targets and target.tries < _CROSSINGS
             wishes = 20 * is_promising + 4 * is_open * (1 + is_rare) + 4 * wants_tests
@@ -114,6 +119,10 @@ class Steering:
     def _is_rare(self, target: _Target) -> bool:
         return target.drawn <= _RARE * self._drawn
 
+    def _due(self, target: _Target, at_first: int) -> float:
+        """Return how many cases a rare path is due by now. A boundary gets half as many."""
+        return at_first * (1 + self._drawn / _DOUBLING) / (1 + bool(target.fields))
+
     def _step(self, name: str, scout: Scout) -> Iterator[BaseCase]:
         target = self._targets[name]
         parent, before = self._random.choice(target.examples)
@@ -121,7 +130,7 @@ class Steering:
         sizes = self._suggested(target, axes)
         has_hint = bool(target.suggested)
         if not has_hint and (
-            target.fields or self._random.random() < 0.4 * self._is_rare(target) + 0.1
+            target.fields or self._random.random() < 0.5 * self._is_rare(target) + 0.1
         ):
             if (child := self._redrawn(target, parent)) and (
                 found := (yield from self._scouted(child, scout))
@@ -205,11 +214,8 @@ class Steering:
         features = self._features(case)
         targets = (self._targets[name] for name in self._names(case, signature))
         for target in filter(self._is_rare, targets):
-            least = 1 if target.fields else _ENOUGH
-            is_new = (
-                target.tested < _MOST // (1 + bool(target.fields)) and features - target.features
-            )
-            if target.tested < least or is_new:
+            due = self._due(target, _MORE if len(features - target.features) > 1 else _FEW)
+            if target.tested < due:
                 return True
         # Where nearly every case has a signature of its own, a new one says nothing.
         are_few = len(self._signatures) < self._signatures.total() / 4
