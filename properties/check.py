@@ -38,6 +38,7 @@ _EMPTY_ROW = (
 )
 _LEAST_SUBNORMAL_SHARE = 0.25  # the smallest normal weight, over the mean weight
 _LEAST_GAIN = 1.5
+_MOST_FOR_ADVICE = 2**20  # elements of a screened case, since it takes two whole budgets
 _AT_EASE = 0.5  # of the limit. Normalised weights may pass a tighter budget too, but narrowly
 _FORWARD_ONLY = "That was in backward. If it has none, declare @attncheck.kernel(gradients=[])."
 
@@ -186,6 +187,9 @@ def _fits_tighter(checked: CheckedCase) -> bool | None:
     case, declared = checked.case, checked.judge.arithmetic
     weights = Roundings(declared, case).weights
     if not declared.normalised_weights or case.max_k * weights.normal < _LEAST_SUBNORMAL_SHARE:
+        return None
+    elements = case.scores + case.batch * case.heads_kv * case.max_k * case.head_dim
+    if checked.expectation.is_screen and elements > _MOST_FOR_ADVICE:
         return None
     tighter = dataclasses.replace(declared, normalised_weights=False)
     judge, forward = checked.judge.unscreened, dataclasses.replace(checked.problem, dout=None)

@@ -24,11 +24,24 @@ AXIS_STEPS = [_word(f"axis {axis}") | 1 for axis in range(4)]
 # The output function of SplitMix64 (Steele, Lea and Flood), with its multipliers as int64.
 ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 NORMAL_SPREAD = math.sqrt(3) / 65536
+_PIECE = 2**15  # numbers that a CPU works on at once, so that they stay in its cache
 _PAIRS = 0x0000FFFF0000FFFF  # the first and third of four numbers of 16 bits
 
 
 def _shifted(state: Tensor, bits: int) -> Tensor:
     return (state >> bits).bitwise_and_(2 ** (64 - bits) - 1)
+
+
+def _mixed(state: Tensor) -> Tensor:
+    for bits, multiplier in ROUNDS:
+        state.bitwise_xor_(_shifted(state, bits)).mul_(multiplier)
+    return state.bitwise_xor_(_shifted(state, 31))
+
+
+def _as_normal(state: Tensor) -> Tensor:
+    pairs = (state >> 16).bitwise_and_(_PAIRS).add_(state.bitwise_and_(_PAIRS))
+    total = pairs.mul_(2**32 + 1).bitwise_right_shift_(32)  # the two halves, added
+    return total.sub_(2 * 0xFFFF).double().mul_(NORMAL_SPREAD)
 
 
 class Noise:
@@ -55,12 +68,13 @@ class Noise:
         return _word(f"{self.seed} {label}")
 
     def bits(self, label: str, shape: Shape) -> Tensor:
+        return _mixed(self._counters(label, shape))
+
+    def _counters(self, label: str, shape: Shape) -> Tensor:
         state = self._steps(0, shape[0]) + self.start(label)
         for axis, length in enumerate(shape[1:], 1):
             state = state[..., None] + self._steps(axis, length)
-        for bits, multiplier in ROUNDS:
-            state.bitwise_xor_(_shifted(state, bits)).mul_(multiplier)
-        return state.bitwise_xor_(_shifted(state, 31))
+        return state
 
     def integers(self, label: str, shape: Shape) -> Tensor:
         """Return int64 in [0, 2^53)."""
@@ -78,10 +92,12 @@ class Noise:
 
     def normal(self, label: str, shape: Shape) -> Tensor:
         """Return float64 of mean 0 and variance 1: a sum of four uniform numbers, within +-3.47."""
-        state = self.bits(label, shape)
-        pairs = (state >> 16).bitwise_and_(_PAIRS).add_(state.bitwise_and_(_PAIRS))
-        total = pairs.mul_(2**32 + 1).bitwise_right_shift_(32)  # the two halves, added
-        return total.sub_(2 * 0xFFFF).double().mul_(NORMAL_SPREAD)
+        state = self._counters(label, shape)
+        values = state.view(torch.float64)
+        piece = _PIECE if state.is_cpu else max(state.numel(), 1)
+        for some in state.view(-1).split(piece):
+            some.view(torch.float64).copy_(_as_normal(_mixed(some)))
+        return values
 
     def permutation(self, label: str, count: int) -> Tensor:
         return self.bits(label, (count,)).argsort(stable=True)

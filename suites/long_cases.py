@@ -8,7 +8,7 @@ from attncheck.reference.base_case import BaseCase
 from attncheck.suites.combinations import labels_of
 
 # What a case with that much cost gains is divided by the cost to this power.
-_THRIFT = 0.4
+_THRIFT = 0.6
 _WEIGHTS = {2: 60, 3: 1}  # of a length with one other thing, and with two
 
 

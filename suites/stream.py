@@ -32,8 +32,8 @@ _STEERED_IN_A_PAGE = 6
 # It is too slow to feed many workers, so later pages take the same steps with plain random numbers.
 _HYPOTHESIS_PAGES = 10
 _TRIES = 50 * PAGE  # draws to fill a page
-# Cases with long keys on each steered page but the first, and on each later one.
-_LONG_AT_FIRST, _LONG_LATER = 3, 1
+# Cases with long keys on each steered page but the first, and the later pages that share one.
+_LONG_AT_FIRST, _PAGES_FOR_A_LONG_ONE = 3, 4
 _CANDIDATES = 24  # from which a long case or a configuration is chosen
 _CHOSEN_CONFIGURATIONS = 20  # later ones are left to chance
 _HYPOTHESIS = threading.Lock()
@@ -132,7 +132,7 @@ class Stream:
                 yield from (each for each in cases if self._checks.cost(each) <= most)
 
         if page >= STEERED_PAGES:
-            yield from itertools.islice(candidates(), _LONG_LATER)
+            yield from itertools.islice(candidates(), page % _PAGES_FOR_A_LONG_ONE == 0)
             return
         for _ in range(_LONG_AT_FIRST):
             if best := self._long.best_of(itertools.islice(candidates(), _CANDIDATES)):

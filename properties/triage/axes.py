@@ -13,6 +13,7 @@ class Axis(NamedTuple):
     size: int
     resized: Callable[[int], Changes]
     fields: tuple[str, ...]  # those that hold it
+    several: int = 2  # a small size at which a wrong index shows
 
 
 def axes_of(case: Case) -> list[Axis]:
@@ -35,8 +36,8 @@ def axes_of(case: Case) -> list[Axis]:
     dims = ("head_dim",) if case.unequal_dims else ("head_dim", "value_dim")
     heads = ("heads_q", "heads_kv")
     found = [
-        Axis("seq_q", case.max_q, only("seq_q", value=lambda n: longest(queries, n)), ("seq_q",)),
-        Axis("seq_k", case.max_k, only("seq_k", value=lambda n: longest(keys, n)), ("seq_k",)),
+        Axis("seq_q", case.max_q, only("seq_q", value=lambda n: longest(queries, n)), ("seq_q",), 19),
+        Axis("seq_k", case.max_k, only("seq_k", value=lambda n: longest(keys, n)), ("seq_k",), 37),
         Axis("batch", case.batch, batch, ("batch",)),
         Axis(
             "heads_kv", case.heads_kv, lambda n: {"heads_kv": n, "heads_q": n * case.group}, heads
@@ -45,7 +46,7 @@ def axes_of(case: Case) -> list[Axis]:
         Axis("head_dim", case.head_dim, only(*dims), dims),
     ]
     if case.max_q == case.max_k:
-        found.append(Axis("both lengths", case.max_q, both, ("seq_q", "seq_k")))
+        found.append(Axis("both lengths", case.max_q, both, ("seq_q", "seq_k"), 19))
     numbers = [x.field for x in FEATURES if x.least is not None and x.is_on(case)]
     numbers += ["page_size"] * case.uses("page_size") + ["value_dim"] * case.unequal_dims
     return found + [Axis(x, getattr(case, x), only(x), (x,)) for x in numbers]

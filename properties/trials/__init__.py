@@ -48,7 +48,7 @@ _WORK = {"cpu": 2**24, "cuda": 2**30}
 # The properties whose trials judge only by the case's own expectation.
 _BESIDE_UNDEFINED_ROWS = ("padding", "freed", "guards", "views", "repeat", "offsets")
 _MOST_PENDING = 8  # verdicts, each of which holds its tensors
-_WORTH_ALL_DRAWN = 32  # a drawn case that costs over this share of that gets one trial
+_WORTH_ALL_DRAWN = 32  # a drawn case that costs over this share of that gets one trial, or none
 
 
 def read_selection(given: object) -> tuple[str, ...]:
@@ -75,7 +75,7 @@ def fitted(
         affordable = _WORK[device.type] // (case.scores + tokens * (case.head_dim + case.value_dim))
         most = max(affordable, DRAWN_TRIALS) if selection.most is None else selection.most
         if selection.most == DRAWN_TRIALS and affordable < _WORTH_ALL_DRAWN:
-            most = 1
+            most = int(affordable > 1)
         selection = dataclasses.replace(selection, most=most)
     if selection.most is not None and selection.most >= len(TRIALS):
         selection = dataclasses.replace(selection, most=None)

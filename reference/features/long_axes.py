@@ -88,6 +88,8 @@ def long_traits(case: Case) -> tuple[list[str], list[str]]:
         "one query": case.max_q == 1,
         "a few queries": 1 < case.max_q <= 8,
         "many queries": case.max_q > 8,
+        "batched decode in groups of 8": case.batch > 1 and case.max_q == 1 and case.group >= 8,
+        "a batch of several groups": min(case.batch, case.heads_kv, case.group) > 1,
         "ragged keys": isinstance(case.seq_k, tuple),
         "gradients": case.has_gradients,
         f"dim {case.head_dim}": case.head_dim in (64, 128),

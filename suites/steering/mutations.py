@@ -13,6 +13,7 @@ from attncheck.reference.picker import Picker
 from attncheck.suites.suite import Suite
 
 _GROWTH = 4  # times a usual case's cost that a mutation may have, or twice its parent's
+_HINTED_GROWTH = 64
 _TELLING_VALUES = ("normal", "peaked")
 
 
@@ -24,9 +25,13 @@ class Mutations:
         self._checks, self._choices = CHECKS[kernel.op], suite.draw & kernel.choices
         self._usual = suite.usual_elements or suite.max_elements
 
-    def resized(self, case: BaseCase, axis: Axis, size: int) -> BaseCase | None:
+    def resized(
+        self, case: BaseCase, axis: Axis, size: int, *, is_hinted: bool = False
+    ) -> BaseCase | None:
+        """Return the case with that size. One that the kernel has hinted at may be far larger."""
         found = self._kernel.changed(case, axis.resized(size)) if size >= 0 else None
-        return found if found and self._is_allowed(found, case) else None
+        growth = _HINTED_GROWTH if is_hinted else _GROWTH
+        return found if found and self._is_allowed(found, case, growth) else None
 
     def some_size(self, axis: Axis, others: Sequence[Axis], numbers: Sequence[int]) -> int:
         """Return a size at which a condition with these numbers may turn, or else any near one."""
@@ -64,11 +69,11 @@ class Mutations:
             return case
         return self._kernel.changed(case, {"values": self._random.choice(recipes)}) or case
 
-    def excess(self, case: BaseCase) -> int:
-        """Return by how much the case is costlier than a usual one."""
-        return max(self._checks.cost(case) - self._usual, 0)
+    def price(self, case: BaseCase) -> float:
+        """Return how many usual cases cost as much as this one, and at least 1."""
+        return max(self._checks.cost(case) / self._usual, 1)
 
-    def _is_allowed(self, case: BaseCase, parent: BaseCase) -> bool:
+    def _is_allowed(self, case: BaseCase, parent: BaseCase, growth: int = _GROWTH) -> bool:
         suite, cost = self._suite, self._checks.cost(case)
         if suite.draw.refusal(case) or self._kernel.configuration(parent).refusal(case):
             return False
@@ -76,5 +81,5 @@ class Mutations:
         if not (is_small or cost <= (suite.max_cost or 0)):
             return False
         # A far larger one is allowed as seldom as it is costly, and always for the same cases.
-        room = max(_GROWTH * self._usual, 2 * self._checks.cost(parent))
+        room = max(growth * self._usual, 2 * self._checks.cost(parent))
         return cost <= room or random.Random(str(case)).random() < 2 * room / cost

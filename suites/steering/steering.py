@@ -5,6 +5,7 @@ It becomes a case of the run only if that signature has something that is still 
 """
 
 import itertools
+import math
 import random
 import time
 from collections import Counter
@@ -23,6 +24,7 @@ WARM_UP = 20  # drawn cases, before which every path would look rare
 _SCOUTS = 24  # for each drawn case, while they find new paths ...
 _PATIENCE = 200  # ... and a quarter as many after so many that found none
 _LEAST_SCOUTS = 0.1
+_SCOUTS_IN_A_CHECK = 4  # a costly case is paid for with these
 _AT_FIRST = 150  # steered cases that may come quickly. Then one may for every three drawn ones
 _RARE = 0.05  # of the drawn cases
 # A rare path gets a few cases, and more for features that are new to it. Both grow with the run.
@@ -43,11 +45,13 @@ class _Target:
     path: Path
     fields: tuple[str, ...] = ()  # those that hold the size, for a boundary
     examples: list[tuple[BaseCase, Signature]] = field(default_factory=list)
+    price: float = math.inf  # of scouting its cheapest example, in usual cases
     drawn: int = 0  # cases that took it by chance
     tested: int = 0
     features: set[tuple[str, int]] = field(default_factory=set)  # that were tested on it
     #: The sizes that its condition's numbers suggest for each axis, and that are still to be tried.
     suggested: list[tuple[str, int]] | None = None
+    is_filled: bool = False  # it has had a case with no needless size of 1
     tries: int = 0  # mutations of its examples
     #: For each field, the chance that it is drawn again. It falls where that loses the path.
     freedom: dict[str, float] = field(default_factory=dict)
@@ -96,7 +100,6 @@ class Steering:
     def cases(self, scout: Scout) -> Iterator[BaseCase]:
         """Scout as many mutations as are due, and yield those that are worth a check."""
         while self.is_due and (name := self._chosen()):
-            self._credit -= 1
             self._targets[name].tries += 1
             yield from self._step(name, scout)
 
@@ -111,9 +114,10 @@ class Steering:
             wants_tests = is_rare and target.tested < self._due(target, _MORE)
             is_promising = is_open and target.suggested != []
             is_uncharted = target.path.other_side in self._targets and target.tries < _CROSSINGS
+            is_promising |= is_rare and not (target.is_filled or target.fields)
             wishes = 20 * is_promising + 4 * is_open * (1 + is_rare) + 4 * wants_tests
             if weight := wishes + is_uncharted + 0.5 * is_rare:
-                weights[name] = weight / (10 + target.tries)
+                weights[name] = weight / (10 + target.tries) / math.sqrt(target.price)
         return self._random.choices([*weights], [*weights.values()])[0] if weights else None
 
     def _is_rare(self, target: _Target) -> bool:
@@ -125,8 +129,13 @@ class Steering:
 
     def _step(self, name: str, scout: Scout) -> Iterator[BaseCase]:
         target = self._targets[name]
-        parent, before = self._random.choice(target.examples)
+        some = self._random.choices(target.examples, k=3)
+        parent, before = min(some, key=lambda each: self._mutations.price(each[0]))
+        self._credit -= self._mutations.price(parent)
         axes = self._checks.axes(parent)
+        if self._is_rare(target) and not target.is_filled:
+            target.is_filled = True
+            return (yield from self._fill(name, parent, scout))
         sizes = self._suggested(target, axes)
         has_hint = bool(target.suggested)
         if not has_hint and (
@@ -138,22 +147,35 @@ class Steering:
                 self._note_freedom(target, parent, child, is_kept=name in self._names(child, found))
             return
         for axis, size in itertools.islice(sizes, 40):
-            if child := self._mutations.resized(parent, axis, size):
+            if child := self._mutations.resized(parent, axis, size, is_hinted=has_hint):
                 if found := (yield from self._scouted(self._mutations.telling(child), scout)):
                     yield from self._bisect(parent, before, axis, size, found, scout)
                 return
+
+    def _fill(self, name: str, case: BaseCase, scout: Scout) -> Iterator[BaseCase]:
+        """Yield the case with each size of 1 made larger, as far as it stays on the path.
+
+        With one sequence, head or key, most wrong indices are right.
+        """
+        best = None
+        for each in [x.name for x in self._checks.axes(case) if x.size == 1]:
+            axis = next((x for x in self._checks.axes(case) if (x.name, x.size) == (each, 1)), None)
+            child = axis and self._mutations.resized(case, axis, axis.several, is_hinted=True)
+            if child and (found := self._signature(child, scout)) and name in self._names(child, found):
+                case, best = child, found
+        if best:
+            yield from self._offer(self._mutations.telling(case), best)
 
     def _suggested(self, target: _Target, axes: list[Axis]) -> Iterator[tuple[Axis, int]]:
         """Return ever more sizes to try. If its branch is still open, its own numbers lead."""
         path, choose = target.path, self._random.choice
         other = self._targets.get(path.other_side or "")
-        if other or not path.other_side:
-            target.suggested = [] if other else None
-        elif target.suggested is None:
+        if target.suggested is None:
             numbers = path.numbers[-_MOST_NUMBERS:]
-            target.suggested = [
-                (x.name, n + by) for by in (-1, 1, 0) for n in numbers for x in axes
-            ]
+            nudged = (number + by for by in (-1, 1, 0) for number in numbers)
+            target.suggested = [(axis.name, size) for size in nudged for axis in axes]
+        if other:
+            target.suggested.clear()
 
         def sizes() -> Iterator[tuple[Axis, int]]:
             while target.suggested:
@@ -161,6 +183,8 @@ class Steering:
                 yield from ((axis, size) for axis in axes if axis.name == name)
             while axes:
                 axis = choose(axes)
+                if target.price > 1 and self._random.random() < 0.3:  # it may take a smaller case
+                    yield axis, choose((1, axis.size // 2, axis.size // 4))
                 across = other and self._size(choose(other.examples)[0], axis.name)
                 if across and target.tries < _CROSSINGS:
                     yield axis, across
@@ -208,6 +232,7 @@ class Steering:
         if hash(case) not in self._offered and not is_one_too_many:
             self._count_as_tested(case, signature or {})
             self._steered += 1
+            self._credit -= _SCOUTS_IN_A_CHECK * (self._mutations.price(case) - 1)
             yield case
 
     def _is_wanted(self, case: BaseCase, signature: Signature) -> bool:
@@ -241,13 +266,13 @@ class Steering:
         self._bisected.add(key)
         ends = {name in before: (axis.size, before), name in after: (size, after)}
         while case := self._between(parent, axis, ends[True][0], ends[False][0]):
-            middle, self._credit = self._size(case, axis.name), self._credit - 1
+            middle, self._credit = self._size(case, axis.name), self._credit - self._mutations.price(case)
             if not (found := self._signature(case, scout)) or middle is None:
                 yield from self._offer(case, None) if found is None else ()
                 return
             ends[name in found] = middle, found
         for is_on_it, (edge, found) in ends.items():
-            case = self._mutations.resized(parent, axis, edge) or parent
+            case = self._mutations.resized(parent, axis, edge, is_hinted=True) or parent
             boundary = f"{axis.name}={edge} at {name}"
             self._boundaries[boundary] = axis.name, edge, name, is_on_it
             self._targets.setdefault(boundary, _Target(Path(), axis.fields))
@@ -261,7 +286,10 @@ class Steering:
             range(low + 1, high)[max(0, (high - low) // 2 - 64) :][:128],
             key=lambda n: abs(2 * n - low - high),
         )
-        return next(filter(None, (self._mutations.resized(parent, axis, n) for n in sizes)), None)
+        return next(
+            filter(None, (self._mutations.resized(parent, axis, n, is_hinted=True) for n in sizes)),
+            None,
+        )
 
     def _size(self, case: BaseCase, axis: str) -> int | None:
         return next((each.size for each in self._checks.axes(case) if each.name == axis), None)
@@ -283,11 +311,13 @@ class Steering:
                 self._targets[name], self._idle = _Target(path), 0
             elif path.other_side:  # a resumed run has only the names at first
                 self._targets[name].path = path
+        price = self._mutations.price(case)
         for target in map(self._targets.__getitem__, self._names(case, signature)):
+            target.price = min(target.price, price)
             target.examples.append((case, signature))
             if len(target.examples) > _MOST_EXAMPLES:
                 some = self._random.sample(target.examples, 3)
-                target.examples.remove(max(some, key=lambda x: self._mutations.excess(x[0])))
+                target.examples.remove(max(some, key=lambda x: self._mutations.price(x[0])))
 
     def _count_as_tested(self, case: BaseCase, signature: Signature) -> None:
         if len(self._offered) < _MOST_REMEMBERED:
