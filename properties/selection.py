@@ -30,8 +30,9 @@ PROPERTIES = {
     "repeat": "The same call passes again, with the same bits if that is declared",
     "stale": "A call with one thing changed is not confused with this one",
     "graphs": "A CUDA graph of the call replays on new contents, if that is declared",
-    "offsets": "Offsets past 2^31 and 2^32 elements do not wrap",
+    "offsets": "Offsets past 2^16, 2^31 and 2^32 elements do not wrap",
     "lse-gradient": "A gradient of a differentiable LSE flows back to the inputs",
+    "spare-room": "Spare tokens, sequences and pages, and a high max_seqlen, move no real row",
 }
 GROUPS = {
     "invariance": (

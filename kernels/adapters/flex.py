@@ -120,14 +120,16 @@ class _Rows:
         index = torch.arange(q.shape[0 if self.is_packed else 2], device=q.device)
         sequence = first = torch.zeros_like(index)
         if cu_seqlens_q is not None and cu_seqlens_k is not None:
-            sequence = torch.searchsorted(cu_seqlens_q[1:].long(), index, right=True)
+            # Spare queries lie past the end of the last sequence, so they see no key.
+            sequence = torch.searchsorted(cu_seqlens_q[1:-1].long(), index, right=True)
             index, first = index - cu_seqlens_q[sequence], cu_seqlens_k[sequence]
             queries, keys = cu_seqlens_q.diff()[sequence], cu_seqlens_k.diff()[sequence]
         elif seqlens_q is not None and seqlens_k is not None:
             queries, keys = seqlens_q[:, None], seqlens_k[:, None]
         else:
             queries, keys = first + q.shape[2], first + k.shape[2]
-        self.sequence, self.position, self.first = map(_per_row, (sequence, index, first))
+        position = index * (index < queries) if self.is_packed else index  # in a mask or a bias
+        self.sequence, self.position, self.first = map(_per_row, (sequence, position, first))
         self.end = _per_row(first + keys * (index < queries))
         self.diagonal = _per_row(first + index + (keys - queries) * (align == "bottom_right"))
 

@@ -25,10 +25,10 @@ def read(tensor: Tensor, at: Tensor) -> Tensor:
     return storage[index * inside].masked_fill(~inside, 0)
 
 
-def write(tensor: Tensor, at: Tensor, value: float) -> None:
-    """Store the value at these offsets. As with a compiled kernel, autograd does not notice."""
+def write(tensor: Tensor, at: Tensor, value: Tensor | float) -> None:
+    """Store values at these offsets. As with a compiled kernel, autograd does not notice."""
     storage, index, inside = _locate(tensor, at)
-    storage[index[inside]] = value
+    storage[index[inside]] = value[inside] if isinstance(value, Tensor) else value
 
 
 def misread(tensor: Tensor, at: Tensor) -> Tensor:

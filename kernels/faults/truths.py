@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 #: To blame one of these is to name a mechanism. The other properties only say what was compared.
-MECHANISMS = ("stale", "repeat", "graphs", "freed", "guards", "padding", "inputs", "offsets")
+MECHANISMS = (
+    *("stale", "repeat", "graphs", "freed", "guards", "padding", "inputs", "offsets"),
+    "spare-room",
+)
 _MASKS = "causal window_left window_right mask bias"
 _WINDOWS = "causal window_left window_right"
 
@@ -49,6 +52,14 @@ TRUTHS = {
     "page_offset_int32": Truth("paging", "offsets"),
     "page_offset_uint32": Truth("paging", "offsets"),
     "grid_too_large": Truth("gqa", kinds="error"),
+    "mask_row_offset_int32": Truth("mask", "offsets"),
+    "bias_head_offset_uint32": Truth("bias", "offsets"),
+    "table_row_offset_int16": Truth("paging", "offsets"),
+    "output_offset_int32": Truth(mechanisms="offsets"),
+    "spare_queries_reach_dk": Truth("varlen", "spare-room"),
+    "one_sequence_fills_the_buffer": Truth("varlen", "spare-room"),
+    "lengths_taken_from_max_seqlen": Truth("paging", "spare-room"),
+    "last_pages_run_to_the_end": Truth("paging", "spare-room"),
     "future_sink_tokens": Truth(f"sink_tokens {_WINDOWS}"),
     "right_window_from_left": Truth(_WINDOWS),
     "wide_window_dropped": Truth(_WINDOWS),

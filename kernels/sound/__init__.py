@@ -4,7 +4,12 @@ Each is `attncheck.kernels.sound:NAME`. None shares code with `tiled` or the ref
 whether the budget and the checks fit more than the kernels that they were derived from.
 """
 
-from attncheck.kernels.sound import plain, roundings, storage  # noqa: F401 - each lists its kernels
+from attncheck.kernels.sound import (  # noqa: F401 - each lists its kernels
+    addressing,
+    plain,
+    roundings,
+    storage,
+)
 from attncheck.kernels.sound.catalogue import SOUND
 
 __all__ = ["SOUND"]

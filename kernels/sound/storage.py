@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attncheck.kernels.sound import flash
 from attncheck.kernels.sound.catalogue import EVERY_DTYPE, sound
@@ -17,9 +18,9 @@ def _used(lengths: Tensor, width: int | None = None) -> Tensor:
 
 
 def _spread(tokens: Tensor, used: Tensor) -> Tensor:
-    """Spread `(T, H, D)` into `(B, H, S, D)`, with zeros in the unused slots."""
+    """Spread `(T, H, D)` into `(B, H, S, D)`, with zeros for unused slots and no spare token."""
     slots = tokens.new_zeros((*used.shape, *tokens.shape[1:]))
-    return slots.index_put((used,), tokens).transpose(1, 2)
+    return slots.index_put((used,), tokens[: int(used.sum())]).transpose(1, 2)
 
 
 def _tokens(slots: Tensor, used: Tensor) -> Tensor:
@@ -110,3 +111,29 @@ def fp8_cache(
     k = (k.float() * k_descale[..., None, None]).to(q.dtype)
     v = (v.float() * v_descale[..., None, None]).to(q.dtype)
     return flash.attention(q, k, v, scale, diagonals(q, k, causal, window), softcap=softcap)
+
+
+@sound(dtypes=EVERY_DTYPE)
+def bounded_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+) -> Results:
+    """Its work is sized by `max_seqlen`. Rows of the results that belong to no sequence are NaN."""
+    used_q = _used(cu_seqlens_q.diff(), max_seqlen_q)
+    used_k = _used(cu_seqlens_k.diff(), max_seqlen_k)
+    operands = _spread(q, used_q), _spread(k, used_k), _spread(v, used_k)
+    results = flash.attention(*operands, scale, ragged(used_q, used_k, causal, window))
+    out, lse = (_tokens(each, used_q) for each in results)
+    spare = len(q) - len(out)
+    return pad(out, (0, 0, 0, 0, 0, spare), value=torch.nan), pad(
+        lse.T, (0, spare), value=torch.nan
+    )

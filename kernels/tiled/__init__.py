@@ -64,6 +64,8 @@ def attention(
     num_splits: int = 1,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
     seq_starts_q: Tensor | None = None,
@@ -79,7 +81,10 @@ def attention(
     k_page_descale: Tensor | None = None,
     v_page_descale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(out, lse)`. The arguments are those of `docs/kernels.md`."""
+    """Return `(out, lse)`. The arguments are those of `docs/kernels.md`.
+
+    It finds the longest sequence itself, so it has no use for `max_seqlen_q` and `max_seqlen_k`.
+    """
     queries = storage.locate(q, cu_seqlens_q, seq_starts_q, seqlens_q)
     if block_table is None and kv_indptr is None:
         keys = storage.locate(k, cu_seqlens_k, seq_starts_k, seqlens_k)

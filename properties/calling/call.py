@@ -48,7 +48,10 @@ class Call:
         self.given: dict[str, Tensor] = {}  # the results as the kernel gave them
         #: Results that the case could have had and the kernel did not give, each with the reason.
         self.unchecked: dict[str, str] = {}
+        #: If it is larger than its case: the results to judge, and the case's part of each.
+        self.parts: dict[str, tuple[slice, ...]] | None = None
         self.in_backward = False
+        self.has_raised = False  # in its last pass
         self.reads_dropout = False
         self.leaves: dict[str, Tensor] = {}  # the arguments whose gradients are asked for
 
@@ -63,7 +66,10 @@ class Call:
 
     def results(self) -> dict[str, Tensor]:
         """Return out, and lse and gradients where the kernel has them, in the reference's form."""
-        return {x: self.translation.result(x, each.detach()) for x, each in self.given.items()}
+        given = {name: each.detach() for name, each in self.given.items()}
+        if self.parts is not None:
+            given = {x: each[self.parts[x]] for x, each in given.items() if x in self.parts}
+        return {name: self.translation.result(name, each) for name, each in given.items()}
 
     def forward(self) -> None:
         declared = self._kernel.gradients
@@ -93,7 +99,7 @@ class Call:
             self.unchecked["lse"] = "the kernel did not return it"
 
     def backward(self) -> None:
-        out, leaves, dout = self.given["out"], self.leaves, self.arguments["dout"]
+        out, leaves = self.given["out"], self.leaves
         if leaves and not out.requires_grad:
             if self._kernel.gradients:
                 message = "the kernel declares gradients, but its output is not differentiable"
@@ -101,6 +107,7 @@ class Call:
             self.unchecked["gradients"] = "the output is not differentiable"
         if not (leaves and out.requires_grad):
             return
+        dout = self._dout()
         outputs, given = [out], [dout]
         if (
             (lse := self.given.get("lse")) is not None
@@ -127,12 +134,17 @@ class Call:
                 absent = gradient is None
                 self.given[GRADIENT_NAMES[name]] = torch.zeros_like(leaf) if absent else gradient
 
+    def _dout(self) -> Tensor:
+        return self.tensors()["dout"]
+
     @contextmanager
     def _passing(self) -> Iterator[None]:
         self._observer.on_pass(self, "backward" if self.in_backward else "forward")
         with self._observer.around_pass():
+            self.has_raised = True
             with self.around(), contained():
                 yield
+            self.has_raised = False
             waits = self._device.type == "cuda" and self._observer.waits
             if waits and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(self._device)

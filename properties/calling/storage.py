@@ -58,7 +58,8 @@ class Storage:
         self.last_page_len = self.int32([(length - 1) % size + 1 for length in self.lengths])
         self._pages_in_use = in_use(tuple(counts), self._noise.device)[:, 0, :, 0]
         # Entries past a sequence's last page name a spare page.
-        self.block_table = order[-1].repeat(len(counts), max(counts))
+        self.spare_page = order[-1]
+        self.block_table = self.spare_page.repeat(len(counts), max(counts))
         self.block_table.masked_scatter_(self._pages_in_use, self.page_indices)
         positions = self._noise.positions(max(self.lengths))
         self._slots = self.block_table[:, positions // size].long() * size + positions % size

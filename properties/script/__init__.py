@@ -71,6 +71,10 @@ def _body(setup: Setup, case: Case, failure: Result, data: Data) -> Iterator[str
         return
     base, *further = (each for each in calls if not each.reads_dropout)
     last, company = (further or [base])[-1], further * (failure.broken in ("stale", "graphs"))
+    if failure.broken == "offsets" and not failure.measurements:
+        last = next(
+            (x for x in further[::-1] if x.has_raised), last
+        )  # a plain call follows that one
     company += [base] * (failure.broken == "stale")  # which may be what made the stale plan
     if failure.kind == "overwrite":
         yield from calls_text.checking_memory(steps(last))

@@ -84,7 +84,23 @@ def making(steps: Sequence[Pass], judged: Call, trial: str | None, device: str) 
                 yield _REFILL
         if trial == "freed":
             yield _DIRTY[device]
+        if step.direction == "backward" and (fitted := _fitted_dout(step.call)):
+            yield fitted
         yield running(step, *names[step.call])
+
+
+def _fitted_dout(call: Call) -> str | None:
+    """Return the line that gives dO the shape of out, if the kernel left out some spare rows."""
+    if call.parts is None:
+        return None
+    return 'results["dout"] = given["dout"][tuple(map(slice, results["out"].shape))]'
+
+
+def _part(call: Call, tensor: str) -> str:
+    """Return the index that takes the case's own part out of a larger result."""
+    if call.parts is None:
+        return ""
+    return f"[{', '.join(f'{x.start or 0}:{x.stop}' for x in call.parts[tensor])}]"
 
 
 def _in_a_graph(steps: Sequence[Pass], judged: Call) -> Iterator[str]:
@@ -110,9 +126,10 @@ def comparing(
     sigma = call.translation.regrouped(tensor, sigma) if kernel.interleaved else sigma
     sigma = sigma / (math.log(2) if tensor == "lse" and kernel.lse_base == "2" else 1)
     sigma = sigma * (abs(case.softmax_scale) if tensor == "dsink" and kernel.scaled_sinks else 1)
-    is_local, result = measured.worst > WORST_LIMIT, f'results["{tensor}"]'
+    is_local, result = measured.worst > WORST_LIMIT, f'results["{tensor}"]{_part(call, tensor)}'
     if not RESULTS[tensor].side:
         yield f"got, wanted = {result}.double(), sum(map(expected, range({case.batch})))"
+        yield from ["wanted = wanted[: len(got)]"] * (call.parts is not None)
     else:
         lengths = case.lengths_k if RESULTS[tensor].side == "k" else case.lengths_q
         chosen = [measured.index[0]] if is_local else [*range(case.batch)]

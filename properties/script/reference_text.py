@@ -121,7 +121,8 @@ def _steps(kernel: Kernel, call: Call, tensor: str, data: Data) -> Iterator[str]
 def _scores(call: Call, each_head: str) -> list[str]:
     """Return the lines that change the scores, then those of the band, then those of any mask."""
     case, features = call.problem.case, features_in(call.problem)
-    part = f".expand({case.batch}, -1, -1, -1)[b, :, : lengths_q[b], : lengths_k[b]]"
+    own = f"[:{case.batch}]" * (call.parts is not None)  # the call may have further sequences
+    part = f"{own}.expand({case.batch}, -1, -1, -1)[b, :, : lengths_q[b], : lengths_k[b]]"
     pieces = Script(call.tensors(), part, each_head)
     changing = [x for kind in (ScoreFunction, ScoreTerm) for x in features if isinstance(x, kind)]
     lines = [line for x in changing for line in x.script(case, pieces)]

@@ -27,9 +27,12 @@ from attncheck.properties.trials import (
     independence,
     invariance,
     lse_gradient,
+    mask_offsets,
     offsets,
     poison,
     readback,
+    result_offsets,
+    spare_room,
     state,
     views,
 )
@@ -38,12 +41,15 @@ from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported, about, unknown
 
 # `inputs` is not among them: it watches the call whose values are compared.
-_MODULES = (independence, readback, poison, invariance, views, state, offsets, lse_gradient)
+_MODULES = (
+    *(independence, readback, poison, invariance, views, state, offsets, lse_gradient),
+    *(mask_offsets, result_offsets, spare_room),
+)
 TRIALS: dict[str, Trial] = {name: x for module in _MODULES for name, x in module.TRIALS.items()}
 # The scores and elements that the trials of one case may go through, in some seconds.
 _WORK = {"cpu": 2**24, "cuda": 2**30}
 # The properties whose trials judge only by the case's own expectation.
-_BESIDE_UNDEFINED_ROWS = ("padding", "freed", "guards", "views", "repeat", "offsets")
+_BESIDE_UNDEFINED_ROWS = ("padding", "freed", "guards", "views", "repeat", "offsets", "spare-room")
 _MOST_PENDING = 8  # verdicts, each of which holds its tensors
 _WORTH_ALL_DRAWN = 32  # a drawn case that costs over this share of that gets one trial
 

@@ -60,9 +60,9 @@ def _inference(checked: CheckedCase) -> Result | None:
     return checked.unchanged(got, "when no input required a gradient")
 
 
-_BY_ROW = tuple(name for name, spec in INPUTS.items() if "row" in spec.axes and not spec.side)
+BY_ROW = tuple(name for name, spec in INPUTS.items() if "row" in spec.axes and not spec.side)
 TRIALS = {
-    "views:masks": Trial(partial(_sliced, _BY_ROW), 1),
+    "views:masks": Trial(partial(_sliced, BY_ROW), 1),
     "views:table": Trial(partial(_sliced, ("block_table",)), 0.4),
     "views:wide-table": Trial(_wider_table, 0.6),
     "one-gradient": Trial(_one_gradient, 0.4),

@@ -26,6 +26,7 @@ CLASSES = {
     "gradient of lse",
     "undeclared roundings",
     "faint wrong answers",
+    "spare room in buffers",
 }
 FAULTS_OF_LIBRARIES = {
     "Composable Kernel": 3,

@@ -1,0 +1,89 @@
+"""Memory of many GiB, which on a CPU is only addresses, and a limit that keeps it so."""
+
+import contextlib
+import mmap
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from attncheck.kernels.dispatch import Watcher
+from attncheck.properties.checked_case import NotApplicable, require
+from attncheck.properties.expectations import memory
+
+LEAD = 2**31  # elements before a tensor, so that an offset that wraps stays inside the memory
+SHARE_OF_FREE = 0.25  # of a GPU, which other workers may use too
+_MOST_COPIED = 3 * 2**29  # bytes that a kernel may allocate on a CPU: less than a copy would take
+_MAP_NORESERVE = 0x4000
+_STRIDED = ("empty_strided.default", "new_empty_strided.default")
+
+
+def reserve(size: int, device: torch.device, byte: int = 0xFF) -> Tensor:
+    """Return that many bytes. On a GPU each is `byte`. On a CPU each is 0, and not yet real."""
+    if device.type == "cuda":
+        require(size < SHARE_OF_FREE * memory.free_bytes(device))
+        return torch.full((size,), byte, dtype=torch.uint8, device=device)
+    return torch.frombuffer(_mapped(size), dtype=torch.uint8)
+
+
+def _mapped(size: int) -> mmap.mmap:
+    require(sys.platform == "linux")
+    try:
+        mapped = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    except OSError:
+        raise NotApplicable from None
+    with contextlib.suppress(OSError):
+        mapped.madvise(mmap.MADV_NOHUGEPAGE)
+    return mapped
+
+
+@contextlib.contextmanager
+def limited(device: torch.device) -> Iterator[None]:
+    """Make a copy of the whole pool fail at once. A sound kernel may try, and fill the machine."""
+    if device.type != "cpu":
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    limit = psutil.Process().memory_info().vms + _MOST_COPIED
+    if before[0] == resource.RLIM_INFINITY or limit < before[0]:
+        resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@contextlib.contextmanager
+def with_spread_results(device: torch.device) -> Iterator[None]:
+    """Limit a CPU's memory, but let the kernel allocate tensors with the strides of its inputs."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    require(not (dynamo and dynamo.counters.get("stats")))  # it gives up under a dispatch mode
+    with limited(device), _SpreadResults():
+        yield
+
+
+class _SpreadResults(Watcher):
+    """It gives addresses alone to a new tensor that is nearly all gaps."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in _STRIDED:
+            like = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if like.nbytes < _MOST_COPIED <= (size := like.untyped_storage().nbytes()):
+                lead = LEAD * like.element_size()
+                _raise_limit(lead + size)
+                flat = torch.frombuffer(_mapped(lead + size), dtype=like.dtype, offset=lead)
+                return flat.set_(flat.untyped_storage(), 0, like.shape, like.stride())
+        return func(*args, **(kwargs or {}))
+
+
+def _raise_limit(size: int) -> None:
+    import resource
+
+    limit, most = resource.getrlimit(resource.RLIMIT_AS)
+    require(most == resource.RLIM_INFINITY or limit + size <= most)
+    resource.setrlimit(resource.RLIMIT_AS, (limit + size, most))
