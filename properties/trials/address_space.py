@@ -1,6 +1,7 @@
 """Memory of many GiB, which on a CPU is only addresses, and a limit that keeps it so."""
 
 import contextlib
+import math
 import mmap
 import sys
 from collections.abc import Iterator
@@ -72,12 +73,16 @@ class _SpreadResults(Watcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in _STRIDED:
-            like = func(*args, **(kwargs or {}) | {"device": "meta"})
-            if like.nbytes < _MOST_COPIED <= (size := like.untyped_storage().nbytes()):
-                lead = LEAD * like.element_size()
-                _raise_limit(lead + size)
-                flat = torch.frombuffer(_mapped(lead + size), dtype=like.dtype, offset=lead)
-                return flat.set_(flat.untyped_storage(), 0, like.shape, like.stride())
+            *like, shape, strides = args
+            dtype = (kwargs or {}).get("dtype") or (
+                like[0].dtype if like else torch.get_default_dtype()
+            )
+            span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+            if 0 < math.prod(shape) * dtype.itemsize < _MOST_COPIED <= span * dtype.itemsize:
+                size, lead = (LEAD + span) * dtype.itemsize, LEAD * dtype.itemsize
+                _raise_limit(size)
+                flat = torch.frombuffer(_mapped(size), dtype=dtype, offset=lead)
+                return flat.set_(flat.untyped_storage(), 0, shape, strides)
         return func(*args, **(kwargs or {}))
 
 

@@ -75,6 +75,14 @@ def test_flex_keeps_sequences_apart_whatever_the_recompile_limit(flex, varlen):
         require_pass(judge(flex.static, case))
 
 
+@pytest.mark.slow
+def test_flex_takes_spare_tokens_and_sequences(flex):
+    case = "dtype=fp32 head_dim=16 seq_q=5,0,9 seq_k=7,3,4 varlen=packed mask=random bias=normal"
+    result = tried(flex.dynamic, case, "spare-room")
+    require_pass(result)
+    assert result.trials == ("spare-room:tokens", "spare-room:sequences")
+
+
 def test_flex_declines_rather_than_run_eagerly(flex):
     with torch.compiler.set_stance("force_eager"):
         assert judge(flex.static, "seq_q=3").status == "declined"

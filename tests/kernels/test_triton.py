@@ -264,6 +264,29 @@ def test_the_gradient_of_lse(case):
     assert (result.status, result.trials) == ("pass", ("lse-gradient",))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "trials"),
+    [
+        (f"{RAGGED} varlen=packed causal=true sink_logits=true", "tokens nan sequences max-seqlen"),
+        (f"{RAGGED} varlen=padded bias=normal bias_dims=bh", "tokens sequences"),
+        (f"{PAGED} seq_q=1 paging=block_table num_splits=3", "sequences pages max-seqlen"),
+        (f"{PAGED} seq_q=2,1,0 varlen=strided paging=csr", "tokens sequences pages max-seqlen"),
+    ],
+)
+def test_spare_room(case, trials):
+    result = tried("triton", case, "spare-room", device=DEVICE)
+    assert result.status == "pass", result.message
+    assert [each.partition(":")[2] for each in result.trials] == trials.split()
+
+
+@pytest.mark.slow
+def test_masks_may_be_spread():
+    case = f"{GQA} batch=2 seq_q=3 seq_k=9 mask=random bias=normal bias_dtype=fp32"
+    result = tried("triton", case, "offsets:masks-31", device=DEVICE)
+    assert (result.status, result.trials) == ("pass", ("offsets:masks-31",))
+
+
 @triton.jit
 def _copy_heads(source, target, stride: tl.int64, size: tl.constexpr):
     head, at = tl.program_id(0), tl.arange(0, size)

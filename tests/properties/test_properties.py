@@ -119,6 +119,37 @@ BROKEN = [
     ("offsets:tokens-31", faults.token_offset_int32_in_backward, TALL, "dq"),
     ("offsets:pages-31", faults.page_offset_int32, PAGED, "page numbers from"),
     ("offsets:pages-32", faults.page_offset_uint32, PAGED, "page numbers from"),
+    ("offsets:heads-31", faults.output_offset_int32, DENSE, "2^31"),
+    (
+        "offsets:masks-16",
+        doubled_when(lambda x: x["mask"].stride(0) > 2**15),
+        f"{DENSE} mask=block",
+        "2^16",
+    ),
+    ("offsets:masks-31", faults.mask_row_offset_int32, f"{DENSE} mask=random", "seq_q=258"),
+    ("offsets:masks-32", faults.bias_head_offset_uint32, f"{DENSE} bias=normal", "2^32"),
+    ("offsets:table-16", faults.table_row_offset_int16, PAGED, "2^16"),
+    (
+        "offsets:results-16",
+        doubled_when(lambda x: x["q"].numel() > 2**16),
+        "seq_k=9 seq_q=128",
+        "9 copies",
+    ),
+    (
+        "spare-room:tokens",
+        faults.one_sequence_fills_the_buffer,
+        "seq_q=5 varlen=packed",
+        "in k and v",
+    ),
+    ("spare-room:nan", faults.spare_queries_reach_dk, f"{RAGGED} varlen=packed", "NaN in"),
+    ("spare-room:sequences", doubled_when(lambda x: len(x["q"]) > 3), PAGED, "spare sequence"),
+    ("spare-room:pages", faults.last_pages_run_to_the_end, f"{DENSE} paging=csr", "kv_indices"),
+    (
+        "spare-room:max-seqlen",
+        faults.lengths_taken_from_max_seqlen,
+        f"{DENSE} paging=block_table",
+        "too high",
+    ),
 ]
 
 
@@ -141,11 +172,14 @@ def test_every_trial_can_be_made_and_accepts_tiled(device):
         f"{RAGGED} varlen=strided mask=topk topk=4",
         f"{RAGGED} varlen=padded causal=true align=top_left layout_k=fused",
         "heads_q=2 seq_q=12 head_dim=8 dropout_p=0.5",
+        "seq_q=2,1,0,2 seq_k=9,5,3,1 head_dim=8 varlen=packed paging=block_table",
+        "seq_q=128 seq_k=9",
     ]
     results = [tried("tiled", case, device=device) for case in cases]
     assert [each.message for each in results] == [""] * len(cases)
     made = {trial for each in results for trial in each.trials}
-    assert {*TRIALS} - made <= {"graphs", *(x for x in TRIALS if "32" in x and device != CPU)}
+    rare = {"graphs", "offsets:results-31", "offsets:results-32"}
+    assert {*TRIALS} - made <= {*rare, *(x for x in TRIALS if "32" in x and device != CPU)}
     assert {*map(property_of, TRIALS), "inputs"} == {*PROPERTIES}
 
 
