@@ -1,6 +1,7 @@
 """The calls in which a failure showed."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from attncheck.properties import check, inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import bytes_of
+from attncheck.properties.calling.padded import PaddedCall
 from attncheck.properties.checked_case import without_unused_backward
 from attncheck.properties.readback import dropout
 from attncheck.properties.script.data import SPREAD
@@ -37,7 +39,8 @@ class Recording:
         self.passes: list[Pass] = []
         if failure.kind in FATAL:  # it cannot be run, so this is what would be
             case = failure.variant if isinstance(failure.variant, Case) else case
-            call = Call(kernel, inputs.build(case, setup.device), setup.observer)
+            call = _padded_call(setup, case, failure) if failure.broken == "spare-room" else None
+            call = call or Call(kernel, inputs.build(case, setup.device), setup.observer)
             wanted = DIFFERENTIABLE if kernel.gradients is None else kernel.gradients
             has_backward = "dout" in call.tensors() and wanted
             leaves = tuple(x for x in wanted if x in call.tensors() and has_backward)
@@ -68,6 +71,25 @@ class Recording:
             if name := (result := judge.verdict(call.problem, got, expectation)).tensor:
                 return call, name, result.measurements[name], expectation.tensors[name].sigma
         raise InputError("no single call shows this failure, so there is nothing to write")
+
+
+class _Reached(BaseException):
+    """It ends a check before a call is made. No trial takes it for an error of the kernel's."""
+
+
+def _padded_call(setup: check.Setup, case: Case, failure: Result) -> Call | None:
+    """Return the call that a trial of spare room would make, without making it."""
+    found: list[Call] = []
+
+    def stop(call: Call, direction: str) -> None:
+        if isinstance(call, PaddedCall):
+            found.append(call)
+            raise _Reached
+
+    with suppress(_Reached):
+        stopping = setup._replace(observer=setup.observer._replace(on_pass=stop))
+        check.check_case(stopping, case, selection_of(failure.trial))
+    return next(iter(found), None)
 
 
 def _kept(value: Any) -> Any:

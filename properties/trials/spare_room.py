@@ -119,7 +119,7 @@ def _padded(pad: _Pad, what: str, checked: CheckedCase, *, poisoned: bool = Fals
             raise
         checked.unchecked[what] = f"the kernel raised {type(error).__name__}"
     if call.in_backward:  # the forward pass took the padding, so its results count
-        call.unchecked["gradients"] = checked.unchecked[what]
+        call.unchecked["gradients"] = checked.unchecked[what]  # so a script stops before them
         if failure := checked.unchanged(call.results(), when, advice):
             return failure
     raise NotApplicable
@@ -133,8 +133,12 @@ def _nan_tokens(checked: CheckedCase) -> Result | None:
     exempt = checked.kernel.exempt
     require(checked.case.varlen == "packed")
     require(not exempt or "padding" not in members(read_names(exempt)))
-    failure = _tokens(checked, poisoned=True)
-    return failure and (_tokens(checked) or failure)
+    pending, checked.pending = checked.pending, None  # the second call depends on the verdict
+    try:
+        failure = _tokens(checked, poisoned=True)
+        return failure and (_tokens(checked) or failure)
+    finally:
+        checked.pending = pending
 
 
 TRIALS = {

@@ -118,8 +118,9 @@ def test_a_script_repeats_the_call_that_raised():
     kernel = tiled_with(change)
     failure = tried(kernel, f"{DENSE} mask=random", "offsets:masks-31")
     assert failure.kind == "error"
-    with pytest.raises(OverflowError):
+    with pytest.raises(OverflowError) as raised:
         shows(kernel, failure)
+    assert "shows_the_failure" in [each.name for each in raised.traceback]
 
 
 @pytest.mark.gpu

@@ -143,3 +143,12 @@ def test_a_script_runs_backward_on_a_kernel_that_returns_only_real_rows():
 
     kernel = attncheck.kernel(attention, dtypes=torch.bfloat16)
     assert shows(kernel, tried(kernel, PACKED, TOKENS)) == [True, False]
+
+
+def test_the_script_of_a_crash_makes_the_padded_call():
+    kernel = tiled_with(lambda given: 1 / 0 if has_spare_tokens(given) else {})
+    passed = tried(kernel, PACKED, "values")
+    crash = dataclasses.replace(passed, status="fail", kind="crash", trial=TOKENS, measurements={})
+    with pytest.raises(ZeroDivisionError) as raised:
+        shows(kernel, crash)
+    assert "shows_the_failure" in [each.name for each in raised.traceback]
