@@ -36,7 +36,9 @@ def axes_of(case: Case) -> list[Axis]:
     dims = ("head_dim",) if case.unequal_dims else ("head_dim", "value_dim")
     heads = ("heads_q", "heads_kv")
     found = [
-        Axis("seq_q", case.max_q, only("seq_q", value=lambda n: longest(queries, n)), ("seq_q",), 19),
+        Axis(
+            "seq_q", case.max_q, only("seq_q", value=lambda n: longest(queries, n)), ("seq_q",), 19
+        ),
         Axis("seq_k", case.max_k, only("seq_k", value=lambda n: longest(keys, n)), ("seq_k",), 37),
         Axis("batch", case.batch, batch, ("batch",)),
         Axis(

@@ -161,7 +161,11 @@ class Steering:
         for each in [x.name for x in self._checks.axes(case) if x.size == 1]:
             axis = next((x for x in self._checks.axes(case) if (x.name, x.size) == (each, 1)), None)
             child = axis and self._mutations.resized(case, axis, axis.several, is_hinted=True)
-            if child and (found := self._signature(child, scout)) and name in self._names(child, found):
+            if (
+                child
+                and (found := self._signature(child, scout))
+                and name in self._names(child, found)
+            ):
                 case, best = child, found
         if best:
             yield from self._offer(self._mutations.telling(case), best)
@@ -266,7 +270,10 @@ class Steering:
         self._bisected.add(key)
         ends = {name in before: (axis.size, before), name in after: (size, after)}
         while case := self._between(parent, axis, ends[True][0], ends[False][0]):
-            middle, self._credit = self._size(case, axis.name), self._credit - self._mutations.price(case)
+            middle, self._credit = (
+                self._size(case, axis.name),
+                self._credit - self._mutations.price(case),
+            )
             if not (found := self._signature(case, scout)) or middle is None:
                 yield from self._offer(case, None) if found is None else ()
                 return
