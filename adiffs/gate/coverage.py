@@ -72,6 +72,7 @@ def reservations(results: ResultTable, comparisons: Sequence[Comparison]) -> Ite
         untried=sorted(set.intersection(*({*each.get("untried", ())} for each in summaries))),
         left_out=min(each.get("left_out", 0) for each in summaries),
         retried=sum(each.get("retried", 0) for each in summaries),
+        mishaps=sum(each.get("mishaps", 0) for each in summaries),
         timed_out=any(each.get("timed_out") for each in summaries),
     ).reservations()
     if skipped := sum(each.get("skipped", 0) for each in summaries):

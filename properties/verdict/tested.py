@@ -58,6 +58,7 @@ class Extent:
     left_out: int = 0  # fixed cases, by `--cases`
     timed_out: bool = False
     retried: int = 0  # cases that were run again after their worker was killed or ran out of memory
+    mishaps: int = 0  # calls that failed while they were watched for their paths, and only then
 
     def reservations(self) -> list[str]:
         """Return a phrase for each way in which a pass says less than it seems to."""
@@ -72,6 +73,7 @@ class Extent:
             **dict.fromkeys(not_run, True),
             f"{count(self.left_out, 'fixed case')} left out": self.left_out,
             f"{count(self.retried, 'case')} needed a fresh worker": self.retried,
+            f"{count(self.mishaps, 'call')} failed while watched for paths": self.mishaps,
             "time ran out with cases left": self.timed_out,
             "forward only, no gradient checked": not any(x[0] == "d" for x in self.tensors),
             f"no case with {listing(self.unreached, 'or')}": self.unreached,

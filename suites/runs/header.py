@@ -162,7 +162,9 @@ _KERNEL: dict[str, Reader] = {
     "least_tested": _count,
 }
 _SUMMARY: dict[str, Reader] = {
-    **dict.fromkeys((*STATUSES, "left_out", "skipped", "retried", "steered", "avoided"), _count),
+    **dict.fromkeys(
+        (*STATUSES, "left_out", "skipped", "retried", "steered", "avoided", "mishaps"), _count
+    ),
     **dict.fromkeys(("cut_short", "timed_out"), flag),
     **dict.fromkeys(("pairs", "triples"), _list(_count)),
     "note": _text,

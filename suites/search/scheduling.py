@@ -63,12 +63,13 @@ class Search:
             runner.note = partial(self.folder.note_launch, number, name, device)
         runner.start()
         while unit := self._next():
-            steered = self.feedback.steered(runner) if self.feedback and unit.is_drawn else ()
-            for each in itertools.chain([unit], steered):
+            more = self.feedback.following(runner, unit, self._may_go_on) if self.feedback else ()
+            for each in itertools.chain([unit], more):
                 self.checker.do(runner, each, partial(self._store, number, each))
                 self.checker.on_progress()
-                if self._is_over or self.is_halted() or self._elapsed() >= self.seconds:
-                    break
+
+    def _may_go_on(self) -> bool:
+        return not (self._is_over or self.is_halted()) and self._elapsed() < self.seconds
 
     def _next(self) -> Unit | None:
         with self._queue:

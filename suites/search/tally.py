@@ -85,6 +85,7 @@ class Tally:
             left_out=self.left_out,
             timed_out=self.timed_out,
             retried=self.retried.total(),
+            mishaps=len(self.mishaps),
         )
 
     @property
@@ -135,6 +136,7 @@ class Tally:
             "retried": self.retried.total(),
             "left_out": self.left_out,
             "untried": self.untried,
+            "mishaps": len(self.mishaps),
             "steered": self.steered,
             "avoided": self.avoided.total(),
             **self.combinations.summary(),

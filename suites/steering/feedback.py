@@ -1,9 +1,7 @@
 """What one kernel's search learns from its results, and the units that follow from that."""
 
-import contextlib
 import threading
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 
 from attncheck.properties.signature.path import Path, Signature
 from attncheck.properties.verdict.result import Result
@@ -26,6 +24,7 @@ class Feedback:
     def __init__(self, tally: Tally, steering: Steering | None) -> None:
         self._tally, self._steering = tally, steering
         self._declines = Declines(tally.kernel.choices)
+        self._doubtful: dict[Runner, BaseCase] = {}
         self._lock = threading.Lock()
 
     def without_declines(self, units: Iterator[Unit], drawn: int) -> Iterator[Unit]:
@@ -47,10 +46,12 @@ class Feedback:
         """Return the signature of a case that has been checked, or an empty one if none is due."""
         number = (unit.number or 0) * unit.is_drawn
         is_due = number < ALL_WATCHED or number // _LATER_WATCHED % _LATER_WATCHED == 0
-        if result.failed or not (result.measurements and is_due and self._may_watch):
+        has_run = result.measurements and not result.failed
+        if not (has_run and is_due and self._may_watch) or result.case in self._tally.mishaps:
             return {}
         if (found := runner.signature(result.case)) is None:
             self._tally.mishaps.append(result.case)
+            self._doubtful[runner] = result.case
         return found or {}
 
     def add(self, result: Result, signature: Signature, *, is_steered: bool) -> None:
@@ -64,13 +65,20 @@ class Feedback:
         for result, paths, is_steered in lessons:
             self.add(result, dict.fromkeys(paths, Path()), is_steered=is_steered)
 
-    def steered(self, runner: Runner) -> Iterator[Unit]:
-        """Yield the steered units that are due. Other threads go on while the runner works."""
-        cases = self._steering.cases(partial(self._scout, runner)) if self._steering else iter(())
+    def following(
+        self, runner: Runner, unit: Unit, may_go_on: Callable[[], bool]
+    ) -> Iterator[Unit]:
+        """Yield the units that are due after that one. Other threads go on while this one waits."""
+        # A case whose watched call failed is checked again, since the kernel may be at fault.
+        if (case := self._doubtful.pop(runner, None)) is not None:
+            yield Unit(None, case, is_drawn=unit.is_drawn, is_steered=True)
+        if not (self._steering and unit.is_drawn):
+            return
+        cases = self._steering.cases(lambda case: self._scout(runner, case) if may_go_on() else {})
         while self._may_watch:
             with self._lock:
                 case = next(cases, None)
-            if case is None:
+            if case is None or not may_go_on():
                 return
             yield Unit(None, case, is_drawn=True, is_steered=True)
 
@@ -79,8 +87,9 @@ class Feedback:
         return len(self._tally.mishaps) < _MOST_MISHAPS
 
     def _scout(self, runner: Runner, case: BaseCase) -> Signature | None:
-        with contextlib.ExitStack() as stack:
-            self._lock.release()
-            stack.callback(self._lock.acquire)
-            self._tally.scouted += 1
+        self._tally.scouted += 1
+        self._lock.release()
+        try:
             return runner.signature(case)
+        finally:
+            self._lock.acquire()

@@ -33,6 +33,15 @@ class Mutations:
         growth = _HINTED_GROWTH if is_hinted else _GROWTH
         return found if found and self._is_allowed(found, case, growth) else None
 
+    def between(self, case: BaseCase, axis: Axis, *ends: int) -> tuple[int, BaseCase] | None:
+        """Return the allowed size that is nearest the middle, with its case, if there is one."""
+        low, high = sorted(ends)
+        near = range(low + 1, high)[max(0, (high - low) // 2 - 64) :][:128]
+        for size in sorted(near, key=lambda size: abs(2 * size - low - high)):
+            if found := self.resized(case, axis, size, is_hinted=True):
+                return size, found
+        return None
+
     def some_size(self, axis: Axis, others: Sequence[Axis], numbers: Sequence[int]) -> int:
         """Return a size at which a condition with these numbers may turn, or else any near one."""
         choose, size = self._random.choice, axis.size

@@ -105,18 +105,24 @@ def test_running_out_of_memory_is_neither_a_pass_nor_a_failure():
     assert "the kernel ran out of memory" in report.text
 
 
-def test_a_poisoned_device_is_blamed_on_one_case(monkeypatch):
+@pytest.mark.parametrize(("steer", "first_bad_call"), [(False, 3), (True, 4)])
+def test_a_poisoned_device_is_blamed_on_one_case(monkeypatch, steer, first_bad_call):
+    """With steering, the fourth call is the second case's watched one, and that is run again."""
     calls = []
 
     def attention(q, k, v):
         calls.append(q)
-        if len(calls) >= 3:
+        if len(calls) >= first_bad_call:
             raise RuntimeError("an illegal memory access was encountered")
         return tiled.attention(q, k, v)
 
-    monkeypatch.setattr(raised, "device_fault", lambda device: "illegal access" * (len(calls) >= 3))
-    report = failing(attention, properties="values")
-    assert (len(calls), report.counts["pass"], report.counts["fail"]) == (3, 2, 1)
+    def fault(device):
+        return "illegal access" * (len(calls) >= first_bad_call)
+
+    monkeypatch.setattr(raised, "device_fault", fault)
+    report = failing(attention, properties="values", steer=steer)
+    assert (report.counts["pass"], report.counts["fail"]) == (2, 1)
+    assert (len(calls), calls[-1].shape) == (first_bad_call + steer, calls[2].shape)
     assert "unusable" in report.text
 
 

@@ -141,7 +141,9 @@ def test_a_crash_under_the_watch_is_not_blamed_on_the_kernel(suite):
         )
 
     with pytest.warns(UserWarning, match="watched for its paths"):
-        assert check(attention, suite, cases=30, workers=1).counts["pass"] == 30
+        report = check(attention, suite, cases=30, workers=1)
+    assert report.counts["pass"] == 32  # the two that it watched were checked again
+    assert "2 calls failed while watched" in report.text.splitlines()[-1]
 
 
 @pytest.mark.slow
