@@ -7,8 +7,8 @@ from attncheck.properties.family import Checks
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.combinations import labels_of
 
-# What a case with that much cost gains is divided by the cost to this power.
-_THRIFT = 0.6
+# What a case adds is divided by its cost to these powers in turn, or the longest would seldom win.
+_THRIFTS = (0.7, 0.7, 0.1)
 _WEIGHTS = {2: 60, 3: 1}  # of a length with one other thing, and with two
 
 
@@ -18,13 +18,15 @@ class LongCases:
     def __init__(self, checks: Checks) -> None:
         self._checks = checks
         self._met: set[tuple[str, ...]] = set()
+        self._thrifts = itertools.cycle(_THRIFTS)
 
     def best_of(self, cases: Iterable[BaseCase]) -> BaseCase | None:
         """Return the case that adds most for its cost, and count it as drawn."""
+        thrift = next(self._thrifts)
 
         def worth(case: BaseCase) -> float:
             gain = sum(_WEIGHTS[len(each)] for each in self._meetings(case) - self._met)
-            return float(gain / self._checks.cost(case) ** _THRIFT)
+            return float(gain / self._checks.cost(case) ** thrift)
 
         if best := max(cases, key=worth, default=None):
             self._met |= self._meetings(best)

@@ -39,12 +39,15 @@ def cost(case: Case) -> int:
 
 def draw_long_keys(pick: Picker) -> Case:
     """Draw a case with keys near one of the rungs or between two, and any other features."""
-    rung, partition = pick.one_of(RUNGS), pick.one_of(_PARTITIONS)
+    rung, partition = pick.one_of((*RUNGS, *RUNGS[-2:], RUNGS[-1])), pick.one_of(_PARTITIONS)
     edge = rung + partition * pick.chance(35) * (1 + pick.below(rung // partition // 2))
     keys = edge + pick.one_of((-1, 0, 0, 1, 1, 1 + pick.below(partition)))
-    queries = pick.field("seq_q", _QUERIES) if pick.may_be_on("unequal_lengths") else keys
-    heads_q, heads_kv = pick.one_of(sizes.head_pairs(pick, gqa=pick.wants("gqa", 70)))
-    head_dim, value_dim, shared = sizes.draw_dims(pick, _DIMS)
+    draws = range(max(1, RUNGS.index(rung) - 1))  # the longest keys take the least of several
+    is_square = not pick.may_be_on("unequal_lengths")
+    queries = keys if is_square else min(pick.field("seq_q", _QUERIES) for _ in draws)
+    pairs = sizes.head_pairs(pick, gqa=pick.wants("gqa", 70))
+    heads_q, heads_kv = min((pick.one_of(pairs) for _ in draws), key=lambda x: x[0] + 4 * x[1])
+    head_dim, value_dim, shared = min(sizes.draw_dims(pick, _DIMS) for _ in draws)
     case = Case(
         dtype=sizes.draw_dtype(pick),
         batch=pick.field("batch", _BATCHES),

@@ -142,7 +142,9 @@ class Steering:
         """Draw some fields again, with features that the path lacks, and learn which may vary."""
         target, schema, chance = self._targets[name], parent.schema, self._random.random
         free = {x for x in schema.readers if chance() < target.freedom.get(x, _FREEDOM)}
-        wanted = [x for x in schema.off if (x, True) not in target.features and chance() < 0.4]
+        wanted = [
+            x for x in schema.off if chance() < (0.15 if (x, True) in target.features else 0.4)
+        ]
         free = {*free, *wanted, "seed", "values"} - {*target.fields}
         free |= {field for field, mark in schema.qualifiers.items() if mark.parent in free}
         kept = [field for field in schema.readers if field not in free]

@@ -45,7 +45,7 @@ class Target:
     price: float = math.inf  # of the cheapest example that it has had
     drawn: int = 0  # cases that took it by chance
     tested: int = 0
-    features: set[tuple[str, int]] = field(default_factory=set)  # that were tested on it
+    features: set[tuple[str, object]] = field(default_factory=set)  # that were tested on it
     #: The sizes that its condition's numbers suggest for each axis, and that are still to be tried.
     suggested: list[tuple[str, int]] | None = None
     is_filled: bool = False  # it has had a case with no needless size of 1
@@ -118,7 +118,7 @@ class Targets(dict[str, Target]):
         """Return whether a check of the case would test something that is little tested."""
         features = self._features(case)
         for target in filter(self.is_rare, self._of(case, signature)):
-            if self._is_due(target, _MORE if len(features - target.features) > 1 else _FEW):
+            if self._is_due(target, _MORE if features - target.features else _FEW):
                 return True
         # Where nearly every case has a signature of its own, a new one says nothing.
         are_few = len(self._signatures) < self._signatures.total() / 4
@@ -147,8 +147,9 @@ class Targets(dict[str, Target]):
         """Return whether it has had too few cases by now. A boundary is due half as many."""
         return target.tested < at_first * (1 + self.drawn / _DOUBLING) / (1 + bool(target.fields))
 
-    def _features(self, case: BaseCase) -> set[tuple[str, int]]:
-        """Return whether each feature is on, and whether each size is 1, small or larger."""
+    def _features(self, case: BaseCase) -> set[tuple[str, object]]:
+        """Return which features are on, and how, and whether each size is 1, small or larger."""
         on, axes = features_of(case), self._checks.axes(case)
         sizes = {(f"{x.name} size", (x.size > 1) + (x.size > 16)) for x in axes}
-        return sizes | {(name, name in on) for name in case.schema.off}
+        kinds = {(x, y) for x in on if isinstance(y := getattr(case, x), str | float)}
+        return {*sizes, *kinds, *((name, name in on) for name in case.schema.off)}

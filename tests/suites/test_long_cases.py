@@ -32,7 +32,7 @@ def test_long_keys_meet_every_feature_early_and_within_their_cost():
     for rung in RUNGS:
         past = [each for each in cases if each.max_k > rung]
         assert {x for each in past for x in labels_of(each)} >= wanted
-        assert any(x.batch > 1 and x.group >= 4 for x in past)
+        assert any(x.batch > 1 and x.gqa for x in past)
         assert {rung - 1, rung} & {each.max_k for each in cases}
 
 

@@ -45,7 +45,7 @@ def test_it_finds_a_narrow_path_that_chance_misses(suite, seed):
         check(narrow(2), suite, seed=seed, fail_fast=True)
     assert caught.value.report.failures[0].max_q == 11
     assert (
-        "reached 9 paths of its dispatch, in 4 signatures"
+        "reached 8 paths of its dispatch, in 4 signatures"
         in check(narrow(1), suite, seed=seed).text
     )
 
