@@ -25,6 +25,7 @@ from attncheck.properties.selection import PROPERTIES, TrialSelection, members, 
 from attncheck.properties.verdict.measurement import WORST_LIMIT
 from attncheck.properties.verdict.result import TESTED, Result, replay_command
 from attncheck.properties.verdict.tested import is_accurate
+from attncheck.reference.choices import PREDICATE_IS_FALSE
 from attncheck.reference.family import SCHEMAS, TENSORS, stored_case
 from attncheck.reference.formats import DTYPES
 from attncheck.suites.runs.paths import PathNumbers, Paths
@@ -78,6 +79,8 @@ class ResultTable:
         self.run_numbers: list[int] = []
         self._screened: list[bool] = []
         self._steered: list[bool] = []
+        self._replaces: list[bool] = []
+        self.refused: set[str] = set()  # cases, by a predicate
         self.paths = Paths()
         self._numbering = PathNumbers()  # of the run being read
         self._entries: list[Entry] = []  # those that apply to the run being read
@@ -120,6 +123,9 @@ class ResultTable:
         self.cases.append(case)
         self._statuses.append(status)
         self._screened.append(record.get("reference") in ("screened", "shared"))
+        self._replaces.append("replaces" in record)
+        if status == "declined" and str(record.get("message")).endswith(PREDICATE_IS_FALSE):
+            self.refused.add(case)
         self._steered.append("steered" in record)
         if "paths" in record and (paths := self._numbering.read(record)) and status in TESTED:
             self.paths.add(paths, case)
@@ -147,6 +153,12 @@ class ResultTable:
     @cached_property
     def steered(self) -> Rows:
         return np.array(self._steered, bool)
+
+    @cached_property
+    def listed(self) -> Rows:
+        """The results that a run with the same suite and seed has too, however it goes."""
+        rows: Rows = ~(self.steered | np.array(self._replaces, bool))
+        return rows
 
     @cached_property
     def tested(self) -> Rows:

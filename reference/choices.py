@@ -10,6 +10,7 @@ from attncheck.reference.fields import integer, word, write_value
 
 Allowed = Sequence[Any]  # a tuple of values, or a range
 Predicate = Callable[[Any], object]  # of a case
+PREDICATE_IS_FALSE = "its predicate in accepts is false"
 
 
 class Choices:
@@ -85,7 +86,7 @@ class Choices:
                 if not self.allows(field, each) and case.depends_on(field):
                     return f"{field}={write_value(each)} is not among {describe(allowed)}"
         if only is None and not all(_holds(each, case) for each in self.predicates):
-            return "its predicate in accepts is false"
+            return PREDICATE_IS_FALSE
         return None
 
 

@@ -9,6 +9,7 @@ from functools import partial
 import hypothesis
 from hypothesis.strategies import SearchStrategy
 
+from attncheck.kernels import configuration
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.family import CHECKS
 from attncheck.properties.strategies import drawn
@@ -35,6 +36,7 @@ _TRIES = 50 * PAGE  # draws to fill a page
 # Cases with long keys on each steered page but the first, and the later pages that share one.
 _LONG_AT_FIRST, _PAGES_FOR_A_LONG_ONE = 3, 4
 _CANDIDATES = 24  # from which a long case or a configuration is chosen
+_MOST_MISSES = 50  # draws in a row that a predicate refuses, before they keep near its cases
 _CHOSEN_CONFIGURATIONS = 20  # later ones are left to chance
 _HYPOTHESIS = threading.Lock()
 
@@ -50,6 +52,7 @@ class Stream:
         self._combinations = Combinations(possible_labels(self.choices))
         self._long = LongCases(self._checks)
         self._configurations = Configurations(kernel, self.choices)
+        self._accepted: list[BaseCase] = []  # by the predicates, in the steered pages
         self._tries = _TRIES * (10 if self.choices.predicates else 1)
 
     def page(self, number: int) -> list[BaseCase]:
@@ -103,8 +106,29 @@ class Stream:
             except InputError as error:
                 raise Unavailable(mismatch(self._suite, self._kernel) or str(error)) from None
             yield from (each for each in _varied(batch) if not choices.refusal(each))
+        if choices.predicates:
+            yield from self._accepted_cases(generator, choices, number)
+        else:
+            yield from itertools.chain.from_iterable(plain() for _ in range(self._tries))
+
+    def _accepted_cases(
+        self, generator: random.Random, choices: Choices, page: int
+    ) -> Iterator[BaseCase]:
+        """Yield cases that the predicates accept. If few are, also draw near those that were."""
+        found, misses = self._accepted if page < STEERED_PAGES else [*self._accepted], 0
         for _ in range(self._tries):
-            yield from plain()
+            near, misses = choices, misses + 1
+            if found and misses > _MOST_MISSES:
+                share = generator.uniform(0.5, 0.95)
+                kept = (x for x in choices.schema.readers if generator.random() < share)
+                fields = [x for x in kept if x not in ("seed", "values")]
+                near = choices & configuration.like(generator.choice(found), fields, ())
+            for case in self._plain(generator, near):
+                is_a_copy = near is not choices and any(x.shape == case.shape for x in found)
+                if not is_a_copy or misses > 3 * _MOST_MISSES:
+                    found.append(case)
+                    misses = 0
+                    yield case
 
     def _long_sums(
         self, generator: random.Random, choices: Choices, page: int

@@ -140,7 +140,7 @@ def _losses(comparison: Comparison) -> Iterator[str]:
     for name in (each for each in old.properties if each not in excused):
         if ((old.tried([name]) & owed)[before] & ran).any():
             yield f"the {name} property is no longer tried"
-    listed = owed & ~old.steered  # a run with the same seed may steer elsewhere
+    listed = owed & old.listed
     total = len({*itertools.compress(old.cases, listed)})
     repeated = len({old.cases[row] for row in before[listed[before]].tolist()})
     if repeated < LEAST_SHARE_REPEATED * total:
@@ -170,9 +170,6 @@ def _untested_claims(comparison: Comparison) -> tuple[list[str], list[str]]:
         if not left:
             break
     untested = [*map(str, left)]
-    admitted = {*before.get("refused", ())} - {*now.get("refused", ())}
-    if admitted and before["claims"] == now.get("claims") and admitted.isdisjoint(new.cases):
-        untested.append("what its predicate refused")
     if "declared" in before and (new.status == "pass").any():
         promised = claims.new_properties(before | {"exempt": []}, now)
         can = {"repeat", "lse-gradient"} | (

@@ -11,6 +11,8 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.choices import describe
 from attncheck.reference.family import stored_case
 from attncheck.reference.tensors import GRADIENT_NAMES
+from attncheck.reference.wording import count
+from attncheck.suites import files
 from attncheck.suites.claims import About, claims_of, determinism
 
 
@@ -34,6 +36,12 @@ def weakenings(old: ResultTable, new: ResultTable) -> list[Weakening]:
         against = [{x.declares: x for x in _weaker(y, now, old)} for y in _distinct(old.abouts)]
         found |= {key: x for key, x in against[0].items() if all(key in each for each in against)}
         found |= {each.declares: each for each in _narrower(old, new, now)}
+    if refused := new.refused & {*itertools.compress(old.cases, old.tested)}:
+        # An acceptance must not cover a predicate that is narrowed again.
+        declares = f"accepts=predicate {files.digest(str(sorted(refused)))[:8]}"
+        found[declares] = Weakening(
+            declares, f"true of {count(len(refused), 'more case')}", refused
+        )
     return list(found.values())
 
 

@@ -174,7 +174,7 @@ class Plan:
         first = len(self._fixed(kernel))
         left = self.suite.cases - sum(number >= first for number in done)
         with self._drawn(kernel, done, dataclasses.replace(self.suite, cases=UNLIMITED)) as found:
-            yield feedback.without_declines(found, left)
+            yield feedback.without_declines(found, left, first + self.suite.cases)
 
     def _drawn(
         self, kernel: Kernel, done: Collection[int], suite: Suite

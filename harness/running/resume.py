@@ -122,6 +122,8 @@ def restore(
             raise run.damaged(line, error) from None
         if not record.get("shrunk"):
             tally.add(result, paths, is_steered="steered" in record)
+        if "mishap" in record and result.case not in tally.mishaps:
+            tally.mishaps.append(result.case)
         if result.failed and record.get("shrunk"):
             _add_cause(tally, result, minimal=True)
         elif result.failed:

@@ -12,9 +12,11 @@ from collections.abc import Iterator
 import torch
 
 from attncheck.properties import inputs
+from attncheck.properties.autotuning.tuners import Tuners
 from attncheck.properties.calling.call import Call
 from attncheck.properties.check import Setup
 from attncheck.properties.expectations import memory
+from attncheck.properties.selection import TrialSelection
 from attncheck.properties.signature import branches, launches
 from attncheck.properties.signature.path import Signature
 from attncheck.reference.case import Case
@@ -43,6 +45,8 @@ def signature_of(setup: Setup, case: Case) -> Signature | None:
 
 def _watched_call(setup: Setup, case: Case) -> Signature:
     kernel, device, _, observer = setup
+    # An autotuner must run as it does in a check, also in Triton's interpreter.
+    observer = Tuners(observer, device, TrialSelection()).observer
     case, found = kernel.adopt(case), Signature()
 
     @contextlib.contextmanager

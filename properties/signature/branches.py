@@ -67,28 +67,29 @@ def watched(found: Signature) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    trace = sys.gettrace()
-    is_ours = isinstance(getattr(trace, "__self__", None), _Trace)
-    if is_ours:
-        sys.settrace(None)
+    """Pause the watch. Taking it off would lose the rest of the caller, in Python 3.13."""
+    trace = getattr(sys.gettrace(), "__self__", None)
+    if not isinstance(trace, _Trace) or trace.is_paused:
+        yield
+        return
+    trace.is_paused = True
     try:
         yield
     finally:
-        if is_ours:
-            sys.settrace(trace)
+        trace.is_paused = False
 
 
 class _Trace:
     def __init__(self, found: Signature) -> None:
         self._found, self._steps = found, 0
-        self._is_importing = False  # that happens in one call only
+        self.is_paused = False  # also in an import, which happens in one call only
 
     def _on_import(self, frame: FrameType, event: str, argument: Any) -> Callable[..., Any]:
-        self._is_importing = event != "return"
+        self.is_paused = event != "return"
         return self._on_import
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Callable[..., Any] | None:
-        if self._is_importing:
+        if self.is_paused:
             return None
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
             return self._on_import(frame, event, argument)

@@ -24,21 +24,38 @@ _HOUSEKEEPING = ("Memcpy", "Memset", "elementwise_kernel", "CatArrayBatchedCopy"
 
 @contextlib.contextmanager
 def on_the_gpu(found: Signature, device: torch.device) -> Iterator[None]:
-    """Add the name of each kernel that runs, unless another profiler is at work."""
-    if device.type != "cuda" or torch._C._autograd._profiler_enabled():
+    """Add the name of each kernel that runs, unless the profiler is taken or does not work."""
+    if device.type != "cuda" or not _can_profile():
         yield
         return
     torch.cuda.synchronize(device)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="torch.profiler")
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            yield
-            torch.cuda.synchronize(device)
-        events = profile.events() or ()
+    events = []
+    with _quietly():
+        profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        profile.start()
+    try:
+        yield
+        torch.cuda.synchronize(device)
+    finally:
+        with _quietly():
+            profile.stop()
+            events = [*(profile.events() or ())]
     for event in events:
         is_kernel = event.device_type == torch.profiler.DeviceType.CUDA
         if is_kernel and not any(each in event.name for each in _HOUSEKEEPING):
             found[f"launches {event.name.removeprefix('void ')}"] = Path()
+
+
+def _can_profile() -> bool:
+    is_supported = torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities()
+    return is_supported and not torch._C._autograd._profiler_enabled()
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Drop the profiler's errors and warnings, which are not the kernel's."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ _DIMS = (32, 64, 64, 128, 128, 16)
 _TELLING_VALUES = ("normal", "normal", "peaked", "peaked", "outliers", "large_flat")
 # In tiles of 128, a 16-bit accumulator shows from about 8,192 terms, and sooner in smaller ones.
 _SUM_LENGTHS = {"seq_k": (16384, 20000), "seq_q": (8192,)}
-_FEW, _EQUAL_LENGTH = 16, 4096
+_FEW, _EQUAL_LENGTH, _SHORTEST_SUM = 16, 4096, 1024
+_MOST_FOR_A_SUM = {True: 6_000_000, False: 20_000_000}  # by whether its lengths are unequal
 _LEVEL_VALUES = ("flat", "normal")  # under these, every term of a sum counts
 
 
@@ -112,12 +113,19 @@ def draw_long_sum(pick: Picker, number: int) -> Case:
     lengths = {long: pick.field(long, _SUM_LENGTHS[long], lambda n: 2 * n > longest)}
     lengths[short] = min(pick.options(short, [_FEW]), key=lambda n: abs(n - _FEW), default=1)
     if not pick.may_be_on("unequal_lengths"):
-        most = _EQUAL_LENGTH if number < len(dtypes) else _EQUAL_LENGTH // 4  # these are costly
-        lengths = dict.fromkeys(lengths, min(lengths[long], most))
+        length = _EQUAL_LENGTH if number < len(dtypes) else _SHORTEST_SUM  # these are costly
+        lengths = dict.fromkeys(lengths, min(lengths[long], length))
     heads_q, heads_kv = min(sizes.head_pairs(pick, gqa=False))
     head_dim, value_dim, shared = min(sizes.draw_dims(pick, (32, 64)) for _ in range(4))
     axes = {"heads_q": heads_q, "heads_kv": heads_kv, "batch": pick.field("batch", [1]), **lengths}
     case = Case(dtype=dtypes[number % len(dtypes)], head_dim=head_dim, value_dim=value_dim)
     case = drawing.with_features(pick, case.replace(shared_kv=shared, **axes), only_forced=True)
+    most = max(_MOST_FOR_A_SUM[case.unequal_lengths], 8 * pick.max_elements)
+    while cost(case) > most and lengths[long] > _SHORTEST_SUM:
+        halved = (x for x in lengths if lengths[x] == lengths[long])
+        lengths |= dict.fromkeys(halved, lengths[long] // 2)
+        case = case.replace(**lengths)
+    if cost(case) > most:
+        raise pick.impossible(long)
     recipes = pick.choices.among("values", _LEVEL_VALUES)
     return case.replace(values=pick.one_of(recipes)) if recipes else case

@@ -106,7 +106,11 @@ class Search:
         }
         with self._results:
             if self.folder:
-                place |= {"steered": unit.is_steered, **tally.path_numbers.stored(signature)}
+                place |= {"steered": unit.is_steered, "replaces": unit.replaces}
+                place |= {
+                    "mishap": is_final and result.case in tally.mishaps,
+                    **tally.path_numbers.stored(signature),
+                }
                 record = record_of(result, unit=unit.number, shrunk=shrunk, **place)
                 if not unconfirmed:
                     self.folder.append(record)

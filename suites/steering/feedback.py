@@ -1,5 +1,6 @@
 """What one kernel's search learns from its results, and the units that follow from that."""
 
+import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
@@ -27,8 +28,11 @@ class Feedback:
         self._doubtful: dict[Runner, BaseCase] = {}
         self._lock = threading.Lock()
 
-    def without_declines(self, units: Iterator[Unit], drawn: int) -> Iterator[Unit]:
-        """Yield the fixed units, and that many drawn ones, few of which will be declined."""
+    def without_declines(self, units: Iterator[Unit], drawn: int, end: int) -> Iterator[Unit]:
+        """Yield the fixed units, and that many drawn ones, few of which will be declined.
+
+        The units from the number `end` on are there only to replace others.
+        """
         for unit in units:
             if unit.is_drawn and drawn <= 0:
                 return
@@ -37,7 +41,7 @@ class Feedback:
             if rule:
                 self._tally.avoided[str(rule)] += 1
                 continue
-            yield unit
+            yield dataclasses.replace(unit, replaces=True) if (unit.number or 0) >= end else unit
             drawn -= unit.is_drawn
             if unit.is_drawn and drawn <= 0:
                 return

@@ -7,6 +7,7 @@ It becomes a case of the run only if that signature has something that is still 
 import itertools
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 
 from attncheck.kernels.contract import Kernel
@@ -27,6 +28,7 @@ _AT_FIRST = 150  # steered cases that may come quickly. Then one may for every t
 _HEAD_START = 5.0  # seconds. After that, scouting takes no longer than checking does
 _MOST_NUMBERS = 4  # of one condition, that are tried on every axis
 _MOST_ERRORS = 20  # that are checked. More would be the same ones again
+_UNSCOUTED = 2  # cases for each rare path
 _FREEDOM = 0.3  # the chance that a field is drawn again, until more is known
 
 # It gives a case's signature, which is empty if it is declined, or None if the kernel failed.
@@ -80,6 +82,8 @@ class Steering:
         if is_rare and not target.is_filled:
             target.is_filled = True
             return self._filled(name, parent.case, scout)
+        if is_rare and not target.fields and target.unscouted < min(target.tested / 3, _UNSCOUTED):
+            return self._unscouted(target, parent.case)
         if self._has_hints(target, axes):
             return self._resized(target, parent, scout, is_hinted=True)
         if target.fields or self._random.random() < (0.6 if is_rare else 0.1):
@@ -101,6 +105,20 @@ class Steering:
                 case, best = child, found
         if best:
             yield from self._offer(self._mutations.telling(case), best)
+
+    def _unscouted(self, target: Target, case: BaseCase) -> Iterator[BaseCase]:
+        """Yield a shape that the kernel has not met, since some faults strike only the first call.
+
+        It is longer along an axis on which the path's examples differ, so it is likely on the path.
+        """
+        target.unscouted += 1
+        seen = {(x.name, x.size) for each in target.examples for x in self._checks.axes(each.case)}
+        sizes = Counter(name for name, _ in seen)
+        axes = sorted(self._checks.axes(case), key=lambda x: -sizes[x.name] - self._random.random())
+        for axis in axes:
+            size = next(n for n in itertools.count(axis.size + 1) if (axis.name, n) not in seen)
+            if child := self._mutations.resized(case, axis, size):
+                return (yield from self._offer(self._mutations.telling(child), {}))
 
     def _has_hints(self, target: Target, axes: list[Axis]) -> bool:
         """Return whether its branch is still open, and some of its own numbers are untried."""

@@ -49,6 +49,7 @@ class Target:
     #: The sizes that its condition's numbers suggest for each axis, and that are still to be tried.
     suggested: list[tuple[str, int]] | None = None
     is_filled: bool = False  # it has had a case with no needless size of 1
+    unscouted: int = 0  # cases that were checked for it without a call before
     tries: int = 0  # mutations of its examples
     #: For each field, the chance that it is drawn again. It falls where that loses the path.
     freedom: dict[str, float] = field(default_factory=dict)
@@ -136,6 +137,7 @@ class Targets(dict[str, Target]):
         is_unfilled = is_rare and not (target.is_filled or target.fields)
         reasons = (
             20 * (has_hints or is_unfilled),
+            4 * (is_rare and not (target.unscouted or target.fields)),
             4 * is_open * (1 + is_rare),
             4 * (is_rare and self._is_due(target, _MORE)),
             other_side in self and target.tries < CROSSINGS,

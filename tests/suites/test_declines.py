@@ -104,6 +104,8 @@ def test_a_run_replaces_likely_declines_and_a_shard_keeps_its_list(command):
     )
     command(f"{line} --shard 1/2 --out b")
     assert [x["unit"] for x in listed("b")] == [*range(0, 300, 2)]
+    command(f"{line} --shard 2/2 --out c")
+    assert command("gate b c --baseline a")[0] == 0
 
 
 @pytest.mark.slow
@@ -154,6 +156,25 @@ def test_what_a_wider_predicate_lets_in_is_tested_against_a_baseline(fresh):
     write("lambda x: True")
     code, out, _ = fresh("run --like old --property values --out new")
     assert (code, "what its predicate refused" in out) == (1, True)
+
+    write("lambda x: not x.causal and x.head_dim == 16")
+    assert fresh("run --like old --out narrower")[0] == 0
+    code, out, _ = fresh("gate narrower --baseline old")
+    assert (code, "weakened declaration" in out, "accepts=predicate" in out) == (1, True, True)
+    assert fresh("adiffs record narrower --baseline old --reason 'Dim 32 is gone'")[0] == 0
+    assert fresh("gate narrower --baseline old")[0] == 0
+
+
+@pytest.mark.slow
+def test_a_predicate_that_few_cases_meet_still_gets_all_that_were_asked_for(monkeypatch):
+    monkeypatch.setattr(stream, "_HYPOTHESIS_PAGES", 0)
+
+    def is_rare(case):
+        return case.max_q % 64 == case.max_k % 64 == 0 and case.group == 4 and case.head_dim == 64
+
+    found = drawn(attncheck.kernel(causal, accepts=is_rare), 60)
+    assert (len({*found}), all(map(is_rare, found))) == (60, True)
+    assert len({each.shape for each in found}) > 5
 
 
 @pytest.mark.slow

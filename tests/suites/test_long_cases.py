@@ -70,3 +70,10 @@ def test_long_sums_keep_to_what_the_kernel_claims():
     kernel = attncheck.kernel(lambda q, k, v: q, accepts={"seq_q": 1, "seq_k": range(1, 1001)})
     cases = drawn("smoke", kernel, 120)
     assert 320 < max(each.max_k for each in cases) <= 1000
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_long_sums_stay_cheap_for_a_kernel_with_many_heads(batch):
+    accepts = {"heads_q": 32, "heads_kv": 8, "batch": batch}
+    kernel = attncheck.kernel(lambda q, k, v: q, head_dims=[128], accepts=accepts)
+    assert max(map(cost, drawn("smoke", kernel, 120))) <= 6_000_000

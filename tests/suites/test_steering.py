@@ -169,3 +169,17 @@ def test_paths_are_read_as_they_were_stored():
     records = [writer.stored(each) for each in signatures]
     assert [sorted(reader.read(each)) for each in records] == [*map(sorted, signatures)]
     assert [x["new_paths"] for x in records] == [["a", "b"], [], ["c"], []]
+
+
+@pytest.mark.slow
+def test_a_fault_in_the_first_call_of_each_shape_is_not_scouted_away(suite):
+    seen = set()
+
+    @declared
+    def attention(q, k, v):
+        is_new = (q.shape, k.shape) not in seen
+        seen.add((q.shape, k.shape))
+        return unruly.sound(q, k, v) * (1 + is_new if k.shape[2] == 53 else 1)
+
+    with pytest.raises(CheckFailed, match="seq_k=53"):
+        check(attention, suite, cases=60, fail_fast=True)
