@@ -38,7 +38,7 @@ _EMPTY_ROW = (
 )
 _LEAST_SUBNORMAL_SHARE = 0.25  # the smallest normal weight, over the mean weight
 _LEAST_GAIN = 1.5
-_MOST_FOR_ADVICE = 2**20  # elements of a screened case, since it takes two whole budgets
+_MOST_FOR_ADVICE = 2**20  # elements of a drawn case, since it takes two whole budgets
 _AT_EASE = 0.5  # of the limit. Normalised weights may pass a tighter budget too, but narrowly
 _FORWARD_ONLY = "That was in backward. If it has none, declare @attncheck.kernel(gradients=[])."
 
@@ -119,6 +119,7 @@ def _check(
     checked = CheckedCase(
         kernel, observer, judge, problem, got, declared, within, rounding.labelled, is_brief
     )
+    checked.is_drawn = selection.within is not None
     checked.unchecked, checked.has_differentiable_lse = unchecked, has_differentiable_lse
     checked.tuners = tuners
     result = _judged(checked, asked, selection, changes)
@@ -189,7 +190,7 @@ def _fits_tighter(checked: CheckedCase) -> bool | None:
     if not declared.normalised_weights or case.max_k * weights.normal < _LEAST_SUBNORMAL_SHARE:
         return None
     elements = case.scores + case.batch * case.heads_kv * case.max_k * case.head_dim
-    if checked.expectation.is_screen and elements > _MOST_FOR_ADVICE:
+    if checked.is_drawn and elements > _MOST_FOR_ADVICE:
         return None
     tighter = dataclasses.replace(declared, normalised_weights=False)
     judge, forward = checked.judge.unscreened, dataclasses.replace(checked.problem, dout=None)

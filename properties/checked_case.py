@@ -58,6 +58,7 @@ class CheckedCase:
     #: It returns a failure of these results, as imprecise if a looser arithmetic accounts for it.
     label: Callable[["CheckedCase", Result, Problem, Got], Result]
     is_brief: bool = False  # it gets only some trials, and those may take short cuts
+    is_drawn: bool = False  # the search drew it, and no user asked for it
     #: The trial in progress, and the case that it last gave the kernel if that is another.
     trial: str | None = None
     variant: Case | None = None

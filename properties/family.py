@@ -27,7 +27,7 @@ class Checks(NamedTuple):
     #: Changes that may bring a case nearer to its limit.
     probe_steps: Callable[[Any, Random], list[Changes]]
     #: It calls the kernel for its signature alone.
-    signature: Callable[[Setup, Any], Signature | None] = lambda setup, case: None
+    signature: Callable[[Setup, Any], Signature | None] = lambda setup, case: {}
     axes: Callable[[Any], list[Axis]] = lambda case: []
     elements: Callable[[Any], int] = lambda case: case.size  # as `max_elements` counts them
     #: About how much work and memory a case takes. A suite's `max_cost` bounds it.

@@ -34,7 +34,7 @@ from attncheck.suites.runs.repeat import Earlier, Repetition, Trials
 from attncheck.suites.search.checker import Checker
 from attncheck.suites.search.tally import Tally
 from attncheck.suites.steering.feedback import Feedback
-from attncheck.suites.steering.steering import Steering
+from attncheck.suites.steering.steering import FEWEST_CASES, Steering
 from attncheck.suites.suite import UNLIMITED, Suite, load, read_seconds, shipped
 from attncheck.suites.units import Unit
 from attncheck.suites.workers import devices, drawer, processes
@@ -158,13 +158,12 @@ class Plan:
         seed = f"{self.seed} {self.shard} {tally.counts.total()}"
         workers = max(1, self.workers * len(self.devices))
         share = dataclasses.replace(self.suite, cases=self.suite.cases // self.shard.count)
-        return Feedback(
-            tally, Steering(tally.kernel, share, seed, workers) if share.cases else None
-        )
+        is_long = share.cases >= FEWEST_CASES
+        return Feedback(tally, Steering(tally.kernel, share, seed, workers) if is_long else None)
 
     @contextmanager
     def supply(
-        self, kernel: Kernel, done: Collection[int], feedback: Feedback | None
+        self, kernel: Kernel, done: Collection[int], feedback: Feedback | None = None
     ) -> Iterator[Iterator[Unit]]:
         """Yield the units of a search. Unless it is a shard, later ones replace likely declines."""
         if not (feedback and self.suite.cases and self.shard.count == 1):

@@ -54,7 +54,8 @@ def _joined(figures: Tensor, counts: list[int]) -> list[ErrorSums]:
     for each in (x.numpy() for x in figures.split(counts)):
         worst, largest_error, largest_value, clearance = each[:, :4].max(0).tolist()
         z_squares, z_sum, outward, squares, live, live_rows = each[:, 4:].sum(0).tolist()
-        spread = math.sqrt(z_squares), z_sum, outward, math.sqrt(squares)
+        z_norm, error_norm = numpy.sqrt([z_squares, squares]).tolist()
+        spread = z_norm, z_sum, outward, error_norm
         largest = largest_error, largest_value, clearance
         found.append(ErrorSums._make([worst, *spread, *largest, live, live_rows, *NOWHERE]))
     return found

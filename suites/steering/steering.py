@@ -19,6 +19,7 @@ from attncheck.suites.steering.mutations import Mutations
 from attncheck.suites.steering.targets import CROSSINGS, Example, Target, Targets
 from attncheck.suites.suite import Suite
 
+FEWEST_CASES = 50  # a shorter run could not tell a rare path from a common one
 _WARM_UP = 20  # drawn cases, before which every path would look rare
 # Each drawn case earns the first number of scouting calls while those find new paths, and never
 # less than the second. After the third number of calls have found none, it earns a quarter.

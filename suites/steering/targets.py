@@ -41,6 +41,7 @@ class Target:
 
     path: Path
     fields: tuple[str, ...] = ()  # those that hold a boundary's size
+    is_minor: bool = False  # it is a boundary between two common paths
     examples: list[Example] = field(default_factory=list)
     price: float = math.inf  # of the cheapest example that it has had
     drawn: int = 0  # cases that took it by chance
@@ -82,7 +83,9 @@ class Targets(dict[str, Target]):
     def add_boundary(self, axis: Axis, size: int, path: str, *, is_on_it: bool) -> None:
         name = f"{axis.name}={size} at {path}"
         self._boundaries[name] = Boundary(axis.name, size, path, is_on_it)
-        self.setdefault(name, Target(Path(), axis.fields))
+        sides = (self.get(each) for each in (path, self[path].path.other_side or path))
+        is_minor = all(each and not self.is_rare(each) for each in sides)
+        self.setdefault(name, Target(Path(), axis.fields, is_minor))
 
     def learn(self, case: BaseCase, signature: Signature) -> bool:
         """Keep the case as an example of its targets, and return whether a path is new."""
@@ -147,6 +150,7 @@ class Targets(dict[str, Target]):
 
     def _is_due(self, target: Target, at_first: int) -> bool:
         """Return whether it has had too few cases by now. A boundary is due half as many."""
+        at_first = _FEW if target.is_minor else at_first
         return target.tested < at_first * (1 + self.drawn / _DOUBLING) / (1 + bool(target.fields))
 
     def _features(self, case: BaseCase) -> set[tuple[str, object]]:

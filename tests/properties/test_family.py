@@ -105,6 +105,7 @@ def test_its_cases_say_which_family_they_are_of(check):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*watched for its paths")
 def test_a_fault_is_shrunk_explained_gated_and_recorded(check, command):
     assert "tested with backwards, doubled" in check(sound, "old").text
     assert command("gate old")[0] == 0

@@ -26,7 +26,9 @@ def run(command, tmp_path):
     ("kernel", "evidence"), [("leaks_until_full", "runs out after"), ("leaks_slowly", "keeps")]
 )
 def test_a_leak_fails_as_a_leak_and_the_other_cases_are_tested(kernel, evidence, run, command):
-    code, out, records = run(kernel, "--property values", cases=100)
+    # The second raises only once, which must not be in a call that is made for a signature.
+    options = "--property values" + " --no-steer" * (kernel == "leaks_slowly")
+    code, out, records = run(kernel, options, cases=100)
     assert (code, "the kernel leaks memory" in out, evidence in out) == (1, True, True)
     assert [x.get("kind") for x in records if x["status"] != "pass"] == ["leak"]
     assert "leaks memory" in command("gate r")[1]

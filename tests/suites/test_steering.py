@@ -116,7 +116,7 @@ def test_like_and_resume_keep_steered_cases_and_the_gate_names_a_lost_path(fresh
 
 @pytest.mark.slow
 def test_a_run_that_steers_elsewhere_is_no_loss_of_coverage(fresh):
-    project.write(body=NARROW.format(1), cases=30)
+    project.write(body=NARROW.format(1), cases=50)
     Path("suite.toml").write_text(Path("suite.toml").read_text().replace("3000", "20000"))
     line = "run suite.toml --kernel mine.py:attention --property values"
     fresh(f"{line} --out old")
@@ -183,3 +183,8 @@ def test_a_fault_in_the_first_call_of_each_shape_is_not_scouted_away(suite):
 
     with pytest.raises(CheckFailed, match="seq_k=53"):
         check(attention, suite, cases=60, fail_fast=True)
+
+
+def test_a_short_run_has_just_the_cases_that_were_asked_for(suite):
+    report = check(narrow(1), suite, cases=25)
+    assert (sum(report.counts.values()), "paths of its dispatch" in report.text) == (25, True)

@@ -92,7 +92,7 @@ def test_a_compiler_at_work_needs_no_grace(kernel, run, monkeypatch):
 
 @pytest.mark.slow
 def test_a_random_failure_is_called_flaky(run):
-    code, out, records = run("fails_at_random", "--cases 96")
+    code, out, records = run("fails_at_random", "--cases 96 --no-steer")
     failed = [each for each in records if each["status"] == "fail"]
     assert (code, len(records), "It is flaky" in out, "Before it: " in out) == (1, 100, True, True)
     assert all(is_bad(each["case"]) for each in failed)
