@@ -28,6 +28,7 @@ _CALLS_IN_A_CHECK = 4  # a costly case is paid for with these
 _AT_FIRST = 150  # steered cases that may come quickly. Then one may for every three drawn ones
 _HEAD_START = 5.0  # seconds. After that, scouting takes no longer than checking does
 _MOST_NUMBERS = 4  # of one condition, that are tried on every axis
+_HINTS_AGAIN = 40  # tries
 _MOST_ERRORS = 20  # that are checked. More would be the same ones again
 _UNSCOUTED = 2  # cases for each rare path
 _FREEDOM = 0.3  # the chance that a field is drawn again, until more is known
@@ -44,7 +45,9 @@ class Steering:
         self._random = random.Random(f"{seed} steering")
         self._mutations = Mutations(kernel, suite, self._random)
         self._targets = Targets(self._checks, self._mutations.price, self._random)
-        self._bisected: set[tuple[str, str]] = set()  # axes, each with a branch
+        self._bisected: set[tuple[str, str, bool]] = (
+            set()
+        )  # axes, each with a branch and a direction
         self._errors = 0  # scouted cases on which the kernel failed
         self._steered = self._idle = 0
         self._credit, self._workers = 0.0, workers
@@ -77,7 +80,10 @@ class Steering:
 
     def _step(self, name: str, scout: Scout) -> Iterator[BaseCase]:
         target = self._targets[name]
-        parent = min(self._random.choices(target.examples, k=3), key=lambda each: each.price)
+        some = self._random.choices(target.examples, k=3)
+        parent = min(
+            some, key=lambda x: self._checks.cost(x.case) if target.suggested != [] else x.price
+        )
         self._credit -= parent.price
         axes, is_rare = self._checks.axes(parent.case), self._targets.is_rare(target)
         if is_rare and not target.is_filled:
@@ -86,10 +92,10 @@ class Steering:
         if is_rare and not target.fields and target.unscouted < min(target.tested / 3, _UNSCOUTED):
             return self._unscouted(target, parent.case)
         if self._has_hints(target, axes):
-            return self._resized(target, parent, scout, is_hinted=True)
+            return self._resized(name, parent, scout, is_hinted=True)
         if target.fields or self._random.random() < (0.6 if is_rare else 0.1):
             return self._redrawn(name, parent.case, scout)
-        return self._resized(target, parent, scout, is_hinted=False)
+        return self._resized(name, parent, scout, is_hinted=False)
 
     def _filled(self, name: str, case: BaseCase, scout: Scout) -> Iterator[BaseCase]:
         """Yield the case with each size of 1 made larger, as far as it stays on the path.
@@ -102,6 +108,8 @@ class Steering:
                 continue
             child = self._mutations.resized(case, axis, axis.several, is_hinted=True)
             found = self._signature(child, scout) if child else None
+            if child and found is None:
+                yield from self._offer(child, None)
             if child and found and name in self._targets.names(child, found):
                 case, best = child, found
         if best:
@@ -123,7 +131,8 @@ class Steering:
 
     def _has_hints(self, target: Target, axes: list[Axis]) -> bool:
         """Return whether its branch is still open, and some of its own numbers are untried."""
-        if target.suggested is None:
+        # A number may have met a case with no room for it, so all get further turns now and then.
+        if target.suggested is None or (not target.suggested and target.tries % _HINTS_AGAIN == 0):
             numbers = target.path.numbers[-_MOST_NUMBERS:]
             nudged = (number + by for by in (-1, 1, 0) for number in numbers)
             target.suggested = [(axis.name, size) for size in nudged for axis in axes]
@@ -132,12 +141,17 @@ class Steering:
         return bool(target.suggested)
 
     def _resized(
-        self, target: Target, parent: Example, scout: Scout, *, is_hinted: bool
+        self, name: str, parent: Example, scout: Scout, *, is_hinted: bool
     ) -> Iterator[BaseCase]:
+        target = self._targets[name]
         for axis, size in itertools.islice(self._sizes(target, self._checks.axes(parent.case)), 40):
             if child := self._mutations.resized(parent.case, axis, size, is_hinted=is_hinted):
                 if found := (yield from self._scouted(self._mutations.telling(child), scout)):
-                    yield from self._bisected_at(parent, axis, size, found, scout)
+                    # A rare path has bounds of its own, though they be those of a common one too.
+                    is_left = self._targets.is_rare(target) and name not in found
+                    turned = name if is_left else _first_difference(parent.signature, found)
+                    if turned:
+                        yield from self._bisected_at(turned, parent, axis, (size, found), scout)
                 return
 
     def _sizes(self, target: Target, axes: list[Axis]) -> Iterator[tuple[Axis, int]]:
@@ -155,6 +169,8 @@ class Steering:
             if across and across.size and target.tries < CROSSINGS:
                 yield axis, across.size
             numbers = (path.numbers if self._random.random() < 0.7 else ()) or path.near
+            if self._targets.is_rare(target) and self._random.random() < 0.4:  # to find its bounds
+                yield axis, choose((2 * axis.size, 3 * axis.size, axis.size // 2))
             yield axis, self._mutations.some_size(axis, axes, numbers)
 
     def _redrawn(self, name: str, parent: BaseCase, scout: Scout) -> Iterator[BaseCase]:
@@ -176,15 +192,12 @@ class Steering:
                 target.freedom[field] = min(max(freedom, 0.03), 0.8)
 
     def _bisected_at(
-        self, parent: Example, axis: Axis, size: int, after: Signature, scout: Scout
+        self, name: str, parent: Example, axis: Axis, other: tuple[int, Signature], scout: Scout
     ) -> Iterator[BaseCase]:
-        """Find the two sizes between which the signature turns, and yield a case at each."""
-        before = parent.signature
-        turned = [x for x in after if x not in before] or [x for x in before if x not in after]
-        if not turned:
-            return
-        name = turned[0]  # the later ones may only follow from it
-        key = axis.name, min(name, self._targets[name].path.other_side or name)
+        """Find the two sizes between which that path turns, and yield a case at each."""
+        before, (size, after) = parent.signature, other
+        key = axis.name, min(name, self._targets[name].path.other_side or name), size > axis.size
+        key = key if self._targets.is_rare(self._targets[name]) else (*key[:2], True)
         if key in self._bisected:
             return
         self._bisected.add(key)
@@ -234,3 +247,9 @@ class Steering:
 
     def _axis(self, case: BaseCase, name: str) -> Axis | None:
         return next((each for each in self._checks.axes(case) if each.name == name), None)
+
+
+def _first_difference(before: Signature, after: Signature) -> str | None:
+    """Return the first path that only one of them has. The later ones may only follow from it."""
+    turned = [x for x in after if x not in before] or [x for x in before if x not in after]
+    return turned[0] if turned else None

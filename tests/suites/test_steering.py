@@ -6,6 +6,7 @@ from pathlib import Path
 
 import project
 import pytest
+import torch
 import unruly
 from unruly import stored
 
@@ -188,3 +189,15 @@ def test_a_fault_in_the_first_call_of_each_shape_is_not_scouted_away(suite):
 def test_a_short_run_has_just_the_cases_that_were_asked_for(suite):
     report = check(narrow(1), suite, cases=25)
     assert (sum(report.counts.values()), "paths of its dispatch" in report.text) == (25, True)
+
+
+@pytest.mark.slow
+def test_a_rare_path_is_tested_at_a_bound_that_it_shares_with_common_ones(suite):
+    @declared
+    def attention(q, k, v):
+        if k.shape[2] <= 150 and q.shape[2] == 11 and q.shape[3] == 32:
+            v = v * (torch.tensor(k.shape[2]) < 150)
+        return unruly.sound(q, k, v)
+
+    with pytest.raises(CheckFailed, match="seq_q=11 seq_k=150"):
+        check(attention, suite, cases=200, fail_fast=True)
