@@ -26,7 +26,7 @@ from attncheck.adiffs.recording.condense import condense
 from attncheck.kernels import registry
 from attncheck.properties.triage.shrink import shrink
 from attncheck.properties.verdict.result import Result
-from attncheck.suites.stream import Stream
+from attncheck.suites.drawing.stream import Stream
 from attncheck.suites.suite import load
 
 SOURCES = (("tiled", "smoke"), ("tiled", "stress"), ("sdpa-math", "smoke"))

@@ -11,6 +11,8 @@ from torch import Tensor
 from attncheck.reference.case import Case
 from attncheck.reference.tensors import BY_HEAD, BY_KEY, BY_QUERY, BY_SCORE, RESULTS, TensorSpec
 
+_BY_INDEX = ("batch", "KV head", "row", "index")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -27,9 +29,9 @@ class Problem:
     dlse: Annotated[Tensor | None, TensorSpec(BY_QUERY[:3])] = None  # with a last axis of 1
     # For each FP8 operand: float32 (batch, heads_kv, pages), with pages 1 unless scaled per page.
     descales: dict[str, Tensor]
-    mask: Annotated[Tensor | None, TensorSpec(BY_SCORE)] = None  # bool, True for visible
+    mask: Annotated[Tensor | None, TensorSpec(BY_SCORE, spare=True)] = None  # True for visible
     # int32, with -1 for no key.
-    topk_indices: Annotated[Tensor | None, TensorSpec(("batch", "KV head", "row", "index"))] = None
+    topk_indices: Annotated[Tensor | None, TensorSpec(_BY_INDEX, spare=-1)] = None
     bias: Annotated[Tensor | None, TensorSpec(BY_SCORE)] = None
     alibi_slopes: Annotated[Tensor | None, TensorSpec(BY_HEAD)] = None
     sink_logits: Annotated[Tensor | None, TensorSpec(BY_HEAD)] = None

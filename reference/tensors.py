@@ -6,6 +6,7 @@ from typing import NamedTuple
 class TensorSpec(NamedTuple):
     axes: tuple[str, ...]  # as messages name them
     gradient_of: str | None = None  # an input
+    spare: float = 0  # what it holds for a sequence that only pads the batch
 
     @property
     def side(self) -> str | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError, brief
-from attncheck.suites.stream import PAGE, STEERED_PAGES, Stream
+from attncheck.suites.drawing.stream import PAGE, STEERED_PAGES, Stream
 from attncheck.suites.suite import Suite
 
 

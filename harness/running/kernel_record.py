@@ -7,7 +7,7 @@ from attncheck.kernels import sources
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.fields import write_value
 from attncheck.suites import files
-from attncheck.suites.claim_cases import refused_by_predicates
+from attncheck.suites.drawing.claim_cases import refused_by_predicates
 
 _DECLARED = (
     *("deterministic", "cuda_graphs", "empty_rows", "empty_lse", "gradients", "lse_gradient"),

@@ -27,8 +27,9 @@ from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import Reader, choice, flag, integer
 from attncheck.running.kernel_record import record_of_kernel
 from attncheck.running.known import KnownHere
-from attncheck.suites import stream, units
+from attncheck.suites import units
 from attncheck.suites.combinations import Combinations, possible_labels
+from attncheck.suites.drawing import stream
 from attncheck.suites.fitting import fitted
 from attncheck.suites.runs.repeat import Earlier, Repetition, Trials
 from attncheck.suites.search.checker import Checker

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.storage import Storage
-from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.features import FEATURES
 from attncheck.reference.problem import INPUTS, SPECS, Problem, in_use
@@ -127,12 +126,6 @@ class Translation:
             found[f"{name}_descale"] = None if descale is None else descale[..., 0]
             found[f"{name}_page_descale"] = by_page
         return found
-
-
-def with_batch_axis(case: Case) -> list[str]:
-    """Return which of the mask, the top-k list and the bias would have a part for each sequence."""
-    mask = ["mask"] * (case.mask == "topk" or "b" in case.mask_dims)
-    return ["topk_indices", *mask, *["bias"] * ("b" in case.bias_dims)]
 
 
 def _copy(value: Any) -> Any:

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.calling.arguments import with_batch_axis
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import junk_like, lay_out, nan_byte
 from attncheck.properties.calling.storage import Storage
 from attncheck.properties.observer import Observer
-from attncheck.reference.problem import Problem
+from attncheck.reference.features import spanning
+from attncheck.reference.problem import INPUTS, Problem
 from attncheck.reference.tensors import GRADIENT_NAMES
 
 _OPERANDS = {"q": ("q", "dout"), "k": ("k", "v")}
-_SPARE_VALUES = {"mask": True, "bias": 0, "topk_indices": -1}
 
 
 class PaddedCall(Call):
@@ -60,8 +59,8 @@ class PaddedCall(Call):
             self._count_on("kv_indptr", count, keys)
         for name in self.tensors().keys() & {"q_descale", "k_descale", "v_descale"}:
             self._append(name, count, self.arguments[name][-1])  # one for all may stay so
-        for name in with_batch_axis(case):
-            self._append(name, count, _SPARE_VALUES[name])
+        for name in spanning(case, "b"):
+            self._append(name, count, INPUTS[name].spare)
 
     def add_pages(self, count: int) -> None:
         """Widen the block table or lengthen the list of pages, with a page that none uses."""

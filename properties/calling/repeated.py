@@ -3,9 +3,9 @@
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.calling.arguments import with_batch_axis
 from attncheck.properties.calling.call import Call
 from attncheck.properties.observer import Observer
+from attncheck.reference.features import spanning
 from attncheck.reference.problem import Problem
 
 
@@ -14,7 +14,7 @@ class RepeatedCall(Call):
 
     def __init__(self, kernel: Kernel, problem: Problem, observer: Observer, copies: int) -> None:
         super().__init__(kernel, problem, observer)
-        self._copies, repeated = copies, with_batch_axis(problem.case)
+        self._copies, repeated = copies, spanning(problem.case, "b")
         for name in self.tensors().keys() & {"q", "k", "v", "dout", *repeated}:
             self.arguments[name] = self.arguments[name].expand(copies, -1, -1, -1)
         # Any other gradient is a sum over all the copies.

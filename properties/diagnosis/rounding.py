@@ -213,7 +213,7 @@ class _FurtherCalls:
             return False
         problem = inputs.build(single, self._checked.device)
         problem = dataclasses.replace(problem, q=torch.zeros_like(problem.q), dout=None)
-        if single.dropout_p or not (got := self._run(problem)):
+        if single.has_dropout or not (got := self._run(problem)):
             return False
         exact = self._checked.judge.expect(problem).tensors["out"].value
         fits_format = exact == FORMATS[single.dtype].rounded(exact)

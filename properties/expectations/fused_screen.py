@@ -18,6 +18,9 @@ from attncheck.reference.case import Case
 from attncheck.reference.errors import Disagreement
 from attncheck.reference.expected import Expectation, Expected, expect
 from attncheck.reference.features import features_in
+from attncheck.reference.features.masks.mask import Mask
+from attncheck.reference.features.scores.alibi import Alibi
+from attncheck.reference.features.scores.dropout import Dropout
 from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem
 
@@ -67,7 +70,7 @@ def small(problem: Problem, arithmetic: Arithmetic) -> Expectation:
 def _miniatures(dtype: str) -> tuple[Case, Case]:
     """Return a case for each of the two sets of general kernels, with every branch in it."""
     lean = _LEAN.replace(dtype=dtype)
-    extras = {"alibi": True, "mask": "block", "dropout_p": 0.2}
+    extras = {x.field: x.miniature for x in (Alibi(), Mask(), Dropout())}
     return lean, lean.replace(head_dim=136, value_dim=136, **extras)
 
 

@@ -12,6 +12,7 @@ from attncheck.properties.selection import members, read_names
 from attncheck.properties.trials import lengths
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
+from attncheck.reference.features import spanning
 from attncheck.reference.noise import Noise
 from attncheck.reference.wording import count
 
@@ -44,8 +45,7 @@ def _masked_sides(case: Case) -> str:
 
     A kernel may take that size from a bound or a buffer, so these must stay as they are.
     """
-    mask = {"none": "", "topk": "qk"}.get(case.mask, case.mask_dims)
-    return mask + case.bias_dims * (case.bias != "none")
+    return "".join(side for side in "qk" if spanning(case, side))
 
 
 def _more_tokens(checked: CheckedCase, call: PaddedCall) -> str:

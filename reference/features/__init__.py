@@ -61,3 +61,9 @@ def features_in(problem: Problem) -> list[Feature]:
         for x in FEATURES
         if (x.is_on(case) if x.tensor is None else vars(problem)[x.tensor] is not None)
     ]
+
+
+def spanning(case: Case, axis: str) -> list[str]:
+    """Return the keywords of the tensors, such as a mask, that have this axis of "bhqk" in full."""
+    axes = (each.score_axes(case) for each in FEATURES if each.is_on(case))
+    return [name for each in axes for name, spanned in each.items() if axis in spanned]

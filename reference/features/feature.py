@@ -99,6 +99,10 @@ class Feature:
         """Return its `tensor`. A stored case keeps its inputs, so these bits may never change."""
         raise NotImplementedError
 
+    def score_axes(self, case: Case) -> dict[str, str]:
+        """Return, for each keyword that may carry its tensor, the axes of "bhqk" that it spans."""
+        return {}
+
     def elements(self, case: Case) -> int:
         """Return about how many float64 numbers it adds to the memory of a check."""
         return 0

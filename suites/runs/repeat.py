@@ -13,8 +13,8 @@ from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError
 from attncheck.reference.family import parse_case
 from attncheck.suites import claims, files
-from attncheck.suites.claim_cases import cases_for
 from attncheck.suites.combinations import possible_labels
+from attncheck.suites.drawing.claim_cases import cases_for
 from attncheck.suites.runs import checkouts
 from attncheck.suites.runs.discovery import open_runs
 from attncheck.suites.runs.stored_run import Record, StoredRun

@@ -7,8 +7,8 @@ from judging import CPU
 
 from attncheck.kernels import registry
 from attncheck.reference.choices import Choices
-from attncheck.suites.claim_cases import cases_for
 from attncheck.suites.claims import claims_of, new_claims
+from attncheck.suites.drawing.claim_cases import cases_for
 from attncheck.suites.suite import load
 
 TILED = registry.resolve("tiled", CPU)

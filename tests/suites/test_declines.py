@@ -15,7 +15,8 @@ from attncheck import Case, CheckFailed, strategies
 from attncheck.kernels import tiled
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.errors import InputError
-from attncheck.suites import stream, suite
+from attncheck.suites import suite
+from attncheck.suites.drawing import stream
 from attncheck.suites.fitting import fitted
 from attncheck.suites.steering.declines import Declines
 from attncheck.suites.units import Shard, units

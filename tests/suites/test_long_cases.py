@@ -9,8 +9,9 @@ from judging import judge
 import attncheck
 from attncheck.kernels import tiled
 from attncheck.reference.features.long_axes import RUNGS, cost, elements
-from attncheck.suites import stream, suite
+from attncheck.suites import suite
 from attncheck.suites.combinations import labels_of, possible_labels
+from attncheck.suites.drawing import stream
 from attncheck.suites.units import Shard, units
 
 

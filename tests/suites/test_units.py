@@ -14,8 +14,9 @@ import attncheck
 from attncheck import Case
 from attncheck.kernels import registry, tiled
 from attncheck.running.plan import Request, plans
-from attncheck.suites import stream, suite
+from attncheck.suites import suite
 from attncheck.suites.combinations import Combinations, labels_of, possible_labels
+from attncheck.suites.drawing import stream
 from attncheck.suites.units import Shard, units
 
 UNRULY = unruly.__file__

@@ -53,6 +53,9 @@ class Mask(Feature):
             documents[:, :, i * length // rows, None] == documents[:, :, None, j * length // keys]
         )
 
+    def score_axes(self, case: Case) -> dict[str, str]:
+        return {"mask": case.mask_dims}
+
     def elements(self, case: Case) -> int:
         return math.prod(case.shape_of(case.mask_dims)) * 3
 
@@ -89,6 +92,9 @@ class TopK(Feature):
         width = (stretch + 1) * lengths // case.topk - start
         chosen = start + noise.integers("topk", shape) % width.clamp_min(1)
         return torch.where(width > 0, chosen, -1).int()
+
+    def score_axes(self, case: Case) -> dict[str, str]:
+        return {"topk_indices": "bhqk", "mask": "bhqk"}
 
     def elements(self, case: Case) -> int:
         return case.batch * case.heads_kv * case.max_q * case.topk * 6 + case.scores // 4

@@ -40,6 +40,9 @@ class Bias(ScoreTerm):
             bias = bias.masked_fill(noise.chance("fill", shape, 0.3), fills[case.bias])
         return bias
 
+    def score_axes(self, case: Case) -> dict[str, str]:
+        return {"bias": case.bias_dims}
+
     def elements(self, case: Case) -> int:
         return math.prod(case.shape_of(case.bias_dims)) * (14 if case.has_gradients else 4)
 

@@ -19,8 +19,8 @@ from attncheck.reference.errors import InputError, Unavailable, about
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.reference.picker import Picker
 from attncheck.suites.combinations import Combinations, labels_of, possible_labels
-from attncheck.suites.configurations import Configurations
-from attncheck.suites.long_cases import LongCases
+from attncheck.suites.drawing.configurations import Configurations
+from attncheck.suites.drawing.long_cases import LongCases
 from attncheck.suites.suite import Suite
 
 _BATCH = 60  # small, so that the first case starts at once

@@ -9,7 +9,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.choices import Choices
 from attncheck.suites.claims import Claim
-from attncheck.suites.stream import Stream
+from attncheck.suites.drawing.stream import Stream
 from attncheck.suites.suite import Suite, load
 
 _FOR_A_FIELD, _FOR_A_VALUE = 24, 4

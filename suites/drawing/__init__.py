@@ -1,0 +1,1 @@
+"""Drawing the cases that a suite gives a kernel."""
