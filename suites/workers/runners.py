@@ -1,19 +1,13 @@
 """Where cases run: in a supervised worker process, or in this one."""
 
-import contextlib
 import math
-import multiprocessing
 import os
 import signal
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from multiprocessing.sharedctypes import RawValue
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 import torch
 
@@ -28,18 +22,11 @@ from attncheck.properties.verdict.result import FATAL, Result, with_configuratio
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import Unavailable
 from attncheck.reference.family import stored_case
-from attncheck.suites.workers import (
-    devices,
-    exit_reports,
-    kernel_transfer,
-    processes,
-    slowness,
-    worker,
-)
-from attncheck.suites.workers.timeouts import TICK, Deadline, TimeoutPolicy
+from attncheck.suites.workers import devices, exit_reports, kernel_transfer, slowness, worker
+from attncheck.suites.workers.supervised import Supervised
+from attncheck.suites.workers.timeouts import TimeoutPolicy
 
 _MOST_REMEMBERED = 1000
-_MOST_LOG_BYTES, _TAIL_BYTES = 2**24, 2**14
 # No fault raises these signals: a scheduler or a person sends them.
 _FROM_OUTSIDE = {signal.SIGTERM, *(getattr(signal, x, None) for x in ("SIGKILL", "SIGHUP"))}
 _MOST_EXCUSED_KILLS = 3  # more are no accident: the system may be ending a leak
@@ -49,10 +36,6 @@ KILLED = "its worker was killed from outside"
 
 # It hears the result of values that passed, and then the name of each trial that is begun.
 Listener = Callable[[Result | str], None]
-
-
-class Stopped(Exception):
-    """The run was interrupted while this thread waited."""
 
 
 class InProcess:
@@ -86,11 +69,6 @@ class InProcess:
         pass
 
 
-class _Live(NamedTuple):
-    process: BaseProcess
-    connection: Connection
-
-
 class Worker:
     """One process at a time. If it dies or hangs, that is the case's result; another starts."""
 
@@ -103,8 +81,6 @@ class Worker:
         check_case: CheckCase | None = None,
         options: ReferenceOptions = AUTO,
     ) -> None:
-        import fcntl
-
         gpus = [x for x in dict.fromkeys((device, options.device)) if x and x.type == "cuda"]
         if options.device in gpus:
             options = replace(options, device=torch.device("cuda", len(gpus) - 1))
@@ -125,37 +101,16 @@ class Worker:
             options=options,
             check_case=check_case,
         )
-        self._live: _Live | None = None
-        self._clock: Any = RawValue(worker.Clock)
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no hole
-        self._stopped = self._was_killed = self._must_wait = False
+        self._process = Supervised(timeouts)
+        self._clock = self._process.clock
+        self._was_killed = self._must_wait = False
         self._excused_kills = 0
         self._kills, self._kills_read = 0, -math.inf  # the system's, for want of memory, and when
-        self._requests = 0  # sent to this process. An answer carries its request's number
 
-    def start(self) -> _Live:
-        if self._live:
-            return self._live
-        self.history.clear()
-        self._requests = 0
-        self._log.truncate(0)
-        ours, theirs = multiprocessing.Pipe()
-        # As a connection, the log's descriptor is one that multiprocessing can hand over.
-        with theirs, Connection(os.dup(self._log.fileno())) as log:
-            self._clock.entered, self._clock.compiling = 0, False
-            process = processes.start(worker.serve, self._job, theirs, log, self._clock)
-        self._live = live = _Live(process, ours)
-        try:
-            problem = self._receive(live, None)
-        except (EOFError, TimeoutError):
-            how = exit_reports.described(self.retire(seconds=2))
-            message = self._with_output(f"its worker {how} while it loaded the kernel")
-            raise Unavailable(message) from None
-        if problem:
-            self.retire()
-            raise Unavailable(f"its worker could not load it: {problem}")
-        return live
+    def start(self) -> None:
+        if not self._process.is_started:
+            self.history.clear()
+            self._process.start(self._job)
 
     def check(self, case: BaseCase, selection: TrialSelection = VALUES_ONLY) -> Result:
         timeouts = self._timeouts
@@ -177,7 +132,7 @@ class Worker:
             return declined_for_empty_rows(result)
         if result.kind == "hang" and not timeouts.hangs:  # after one that is real, the run is red
             result, took = slowness.as_slow(self.kernel, result, self._seconds, timeouts.timeout), 0
-        self.may_be_spoiled = result.failed and self._live is not None
+        self.may_be_spoiled = result.failed and self._process.is_started
         if result.kind == "hang":
             timeouts.hangs += 1
         elif waits:
@@ -225,12 +180,12 @@ class Worker:
 
     def signature(self, case: BaseCase) -> Signature | None:
         """Return the case's signature, or None if the kernel fails, in whatever way."""
-        live = self.start()
+        self.start()
         limit = self._timeouts.limit(first_call=not self.history, hurried=False)
         self.note(case)
         self.history.append(str(case))
         try:
-            found = self._ask(live, worker.SignatureRequest(case), limit)
+            found = self._process.ask(worker.SignatureRequest(case), limit)
         except (EOFError, TimeoutError):
             found = None
         except BaseException:
@@ -243,36 +198,28 @@ class Worker:
 
     def held_bytes(self) -> int:
         """Return how much memory the process holds between cases, or 0 if it does not say."""
+        self.start()
         try:
-            return cast(int, self._ask(self.start(), None, self._timeouts.timeout))
+            return cast(int, self._process.ask(None, self._timeouts.timeout))
         except (EOFError, TimeoutError):
             self.retire()
             return 0
 
     def retire(self, seconds: float = 0) -> int | None:
         """End the process, and return its exit status if it ended by itself within that time."""
-        if (live := self._live) is None:
-            return None
-        self._live, self.may_be_spoiled = None, False
-        status = processes.exit_status(live.process, seconds)
-        _kill_with_its_children(live.process)
-        processes.exit_status(live.process, 30)  # until then it may hold the GPU's memory
-        live.connection.close()
-        return status
+        self.may_be_spoiled = False
+        return self._process.end(seconds)
 
     def stop(self) -> None:
         """Make this worker's wait raise `Stopped`. Another thread calls it."""
-        self._stopped = True
+        self._process.stop()
 
     def close(self) -> None:
-        self.retire()
-        self._log.close()
+        self._process.close()
 
     def output(self) -> str:
         """Return the end of what the process has printed during the last case."""
-        size = os.fstat(self._log.fileno()).st_size
-        data = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
-        return data.decode(errors="replace")
+        return self._process.output()
 
     def _undisturbed(
         self, case: BaseCase, selection: TrialSelection, limit: float, *, waits: bool = True
@@ -290,26 +237,25 @@ class Worker:
     def _attempt(
         self, case: BaseCase, selection: TrialSelection, limit: float, *, waits: bool = True
     ) -> Result:
-        live, self._was_killed = self.start(), False
+        self.start()
+        self._was_killed = False
         if time.monotonic() > self._kills_read + 1:  # reading it takes as long as all else here
             self._kills, self._kills_read = exit_reports.kills_for_memory(), time.monotonic()
         self.note(case)
         self.history.append(str(case))
-        self._log.truncate(0)
+        self._process.forget_output()
         self._clock.longest, self._clock.trial, self._clock.variant = 0, b"", b""
         self._clock.fused = self._clock.undefined = False
+        request = worker.Request(case, selection, bool(self.listener), waits)
         try:
-            result = self._ask(
-                live, worker.Request(case, selection, bool(self.listener), waits), limit
-            )
+            result = self._process.ask(request, limit, self.listener)
         except TimeoutError:
-            assert live.process.pid is not None
             inside, failure = bool(self._clock.entered), self._unanswered(case)
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(live.process.pid, signal.SIGABRT)  # it prints its stack
+            self._process.abort()
             self.retire(seconds=1)
             late = f"A call did not return in {self._timeouts.timeout:g} s."
-            message = self._with_output(late if inside else "The worker stalled outside the call.")
+            stalled = "The worker stalled outside the call."
+            message = self._process.with_output(late if inside else stalled)
             return replace(failure, kind="hang", message=message.replace(exit_reports.ABORTED, ""))
         except EOFError:
             status, inside = self.retire(seconds=5), bool(self._clock.entered)
@@ -321,8 +267,8 @@ class Worker:
                 return replace(failure, status="oom", ran_out=who, message=message)
             self._was_killed = status is not None and -status in _FROM_OUTSIDE
             side = "after" if self._clock.longest else "before"
-            when = "" if inside else f" {side} the call"
-            message = self._with_output(f"The worker {exit_reports.described(status)}{when}.")
+            how = exit_reports.described(status) + ("" if inside else f" {side} the call")
+            message = self._process.with_output(f"The worker {how}.")
             return replace(failure, kind="crash", message=message)
         except BaseException:  # or its late answer would be taken for the next case's
             self.retire()
@@ -333,7 +279,7 @@ class Worker:
             raise RuntimeError(f"in a worker, on {case}:\n{result}")
         if result.kind == "crash":
             self.retire()
-            return replace(result, message=self._with_output(result.message))
+            return replace(result, message=self._process.with_output(result.message))
         return result
 
     def _unanswered(self, case: BaseCase) -> Result:
@@ -347,43 +293,5 @@ class Worker:
             variant=stored_case(variant) if variant else None,
         )
 
-    def _ask(self, live: _Live, request: object, limit: float) -> object:
-        self._requests += 1
-        with contextlib.suppress(ConnectionError):  # the wait will find it dead
-            live.connection.send((self._requests, request))
-        return self._receive(live, limit)
-
-    def _receive(self, live: _Live, limit: float | None) -> object:
-        deadline = Deadline(live.process.pid or 0, self._clock, limit, self._timeouts.timeout)
-        while not (ready := wait([live.connection, live.process.sentinel], TICK)):
-            if self._stopped:
-                raise Stopped
-            if os.fstat(self._log.fileno()).st_size > _MOST_LOG_BYTES:
-                self._log.truncate(0)
-            if deadline.has_passed():
-                raise TimeoutError
-        if self._stopped:
-            raise Stopped
-        if live.connection not in ready:
-            raise EOFError
-        try:
-            number, answer = live.connection.recv()
-        except OSError:
-            raise EOFError from None
-        if number == worker.NEWS and self.listener:
-            self.listener(answer)
-        return answer if number == self._requests else self._receive(live, limit)
-
-    def _with_output(self, message: str) -> str:
-        return "\n".join([message, *exit_reports.last_words(self.output())])
-
 
 Runner = InProcess | Worker
-
-
-def _kill_with_its_children(process: BaseProcess) -> None:
-    assert process.pid is not None
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    if processes.exit_status(process, 0) is None:  # it may not have a group of its own yet
-        process.kill()
