@@ -29,6 +29,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _forget_compiling():
+    """Once torch.compile has run in a process, the trials there stop watching allocations."""
+    yield
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.counters.clear()
+
+
 @pytest.fixture(
     params=[
         pytest.param(x, marks=[pytest.mark.gpu] * (x.type == "cuda")) for x in devices.available()

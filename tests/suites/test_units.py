@@ -37,7 +37,7 @@ def planned(name, kernel, cases=None):
 
 @pytest.mark.parametrize("copies", [1, 3])
 def test_shards_and_resumed_runs_have_the_units_of_the_whole(copies, monkeypatch):
-    for module in ("stream", "units"):
+    for module in ("drawing.stream", "units"):
         monkeypatch.setattr(f"attncheck.suites.{module}.STEERED_PAGES", 2)
     monkeypatch.setattr(stream, "_HYPOTHESIS_PAGES", 1)
     settings = dataclasses.replace(suite.load("smoke"), cases=130 * copies)
