@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from attncheck.kernels.contract import Kernel
+from attncheck.kernels.fault_truths import MECHANISMS, TRUTHS, Truth
 from attncheck.properties.triage.causes import Cause
 from attncheck.properties.verdict.result import UNREPEATED, Result
 from attncheck.suites.combinations import Combinations, labels_of
 from attncheck.suites.search.checker import Checker
 from attncheck.suites.search.tally import Tally
-from attncheck.suites.selftest.truths import MECHANISMS, TRUTHS, Truth
 from attncheck.suites.suite import Suite
 from attncheck.suites.units import Unit
 from attncheck.suites.workers.runners import Runner

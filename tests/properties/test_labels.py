@@ -10,10 +10,10 @@ from judging import CPU, judge, scaled_gradient, tiled_with, tried
 import attncheck
 from attncheck import Arithmetic, Case
 from attncheck.kernels import faults, sound, tiled
+from attncheck.kernels.fault_truths import TRUTHS
 from attncheck.properties.triage.causes import Cause, Causes
 from attncheck.properties.verdict.result import Result
 from attncheck.suites.selftest import OURS, Selftest
-from attncheck.suites.selftest.truths import TRUTHS
 
 LOWEST = "dtype=fp16 batch=3 heads_q=2 seq_q=46 head_dim=128 causal=true window_left=1 grad=false"
 LONG = "seq_q=2 head_dim=16 grad=false"
