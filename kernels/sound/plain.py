@@ -154,10 +154,11 @@ def bias_in_base_2(
 def narrow_accumulator(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
     """The running mean of the values is rounded to the input dtype after each tile of keys."""
     scores = _scores(q.float(), k.float(), scale, False, (None, None), None, None)
-    size, lse = max(32, k.shape[2] // 256), torch.full_like(scores[..., 0], -torch.inf)
-    out = q.new_zeros((*q.shape[:3], v.shape[3]))
+    size, top = max(32, k.shape[2] // 256), torch.full_like(scores[..., :1], -torch.inf)
+    out, total = q.new_zeros((*q.shape[:3], v.shape[3])), torch.zeros_like(top)
     for tile, values in zip(scores.split(size, 3), _values(q, v).split(size, 2), strict=True):
-        outs = torch.stack([out.float(), tile.softmax(-1) @ values.float()])
-        out, lse = _merged(outs, torch.stack([lse, tile.logsumexp(-1)]))
-        out = out.to(q.dtype)
+        new_top = torch.maximum(top, tile.amax(-1, keepdim=True))
+        weights, earlier = (tile - new_top).exp(), total * (top - new_top).exp()
+        top, total = new_top, earlier + weights.sum(-1, keepdim=True)
+        out = ((out.float() * earlier + weights @ values.float()) / total).to(q.dtype)
     return out

@@ -36,6 +36,36 @@ def test_splits_that_are_merged_by_lse_pass_unless_they_are_ruled_out():
     assert judge(strict, ABYSS).fits == (Arithmetic(),)
 
 
+LONG_ABYSS = "dtype=fp16 seq_q=16 seq_k=8192 head_dim=32 values=abyss grad=false"
+
+
+def merged_in_a_chain(parts):
+    """Each part is merged into a running result by a float32 LSE, as in ring attention."""
+
+    def attention(q, k, v):
+        chunks = zip(k.float().chunk(parts, 2), v.float().chunk(parts, 2), strict=True)
+        out, lse = 0, torch.tensor(-torch.inf)
+        for keys, values in chunks:
+            scores = q.float() @ keys.mT / q.shape[3] ** 0.5
+            own = scores.logsumexp(-1, keepdim=True)
+            both = torch.logaddexp(lse, own)
+            out = out * (lse - both).exp() + scores.softmax(-1) @ values * (own - both).exp()
+            lse = both
+        return out.to(q.dtype)
+
+    return attncheck.kernel(attention, gradients=[])
+
+
+@pytest.mark.parametrize(("parts", "status"), [(8, "pass"), (64, "pass"), (1024, "fail")])
+def test_a_chain_of_merges_passes_until_its_lse_stalls(parts, status):
+    assert judge(merged_in_a_chain(parts), LONG_ABYSS).status == status
+
+
+def test_a_narrow_accumulator_passes_on_long_rows_of_huge_logits():
+    case = "dtype=fp16 batch=5 seq_q=74 seq_k=8193 head_dim=16 scale=1.0 values=abyss seed=212"
+    assert judge(sound.narrow_accumulator, case).status == "pass"
+
+
 def test_sinks_come_in_the_dtype_that_is_declared():
     seen = []
 

@@ -5,6 +5,7 @@ import torch
 from attncheck.reference.attention.grouped import over_keys
 from attncheck.reference.budget.products import running_sum as relative_error
 from attncheck.reference.budget.products import terms_of
+from attncheck.reference.budget.totals import merged_splits
 
 from .cases import count, declared
 from .machine import (
@@ -169,4 +170,13 @@ def unpromoted_fp8_sum():
     return _relative(lambda x: matrix_unit(x, 32, 13, 0), terms, factor)
 
 
-BEYOND_THE_BUDGET = equal_terms_one_by_one, stalled_accumulator, unpromoted_fp8_sum
+def stalled_lse():
+    parts = cast(normal(200, 1024, 32).logsumexp(-1) - uniform(8e4, 1e5, 200, 1), FP32)
+    lse, total = parts[:, 0], 1
+    for part in parts[:, 1:].T:
+        both = cast(torch.logaddexp(lse, part), FP32)
+        lse, total = both, total * (lse - both).exp() + (part - both).exp()
+    return total - 1, merged_splits(lse)
+
+
+BEYOND_THE_BUDGET = equal_terms_one_by_one, stalled_accumulator, unpromoted_fp8_sum, stalled_lse
