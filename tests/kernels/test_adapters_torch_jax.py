@@ -47,7 +47,6 @@ def flex():
         module._compiled = functools.cache(lambda is_dynamic: compile_(dynamic=is_dynamic))
         yield module
     torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
 
 
 @pytest.mark.slow
