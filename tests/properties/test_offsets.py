@@ -7,9 +7,10 @@ from test_properties import DENSE, TALL, doubled_when
 from test_script import shows
 
 import attncheck
-from attncheck.kernels import faults, tiled
+from attncheck.kernels import faults
 from attncheck.kernels.faults import integers, memory
 from attncheck.kernels.sound import SOUND
+from attncheck.properties.trials import result_offsets
 
 NARROW = {16: integers._int16, 31: integers._int32, 32: integers._uint32}
 WITH = {"mask": "mask=random", "bias": "bias=normal", "topk_indices": "mask=topk topk=4"}
@@ -125,11 +126,13 @@ def test_a_script_repeats_the_call_that_raised():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("bits", [31, 32])
-def test_huge_results_are_tried_on_a_quick_kernel_alone(bits):
+def test_huge_results_are_tried_on_a_quick_kernel_alone(bits, monkeypatch):
     case, trial = "heads_q=2 seq_q=1024 seq_k=128 head_dim=128", f"offsets:results-{bits}"
     device = torch.device("cuda:0")
     if torch.cuda.mem_get_info(device)[0] < 2**36:
         pytest.skip("it needs 64 GiB of free memory")
+    monkeypatch.setattr(result_offsets, "_MOST_SECONDS", torch.inf)
     quick = tried("sdpa-flash", f"{case} grad=false", trial, device=device)
     assert (quick.status, quick.trials) == ("pass", (trial,))
-    assert tried(tiled.attention, case, trial, device=device).trials == ()
+    monkeypatch.setattr(result_offsets, "_MOST_SECONDS", 0)
+    assert tried("sdpa-flash", case, trial, device=device).trials == ()

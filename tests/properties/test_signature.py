@@ -112,7 +112,7 @@ def test_triton_gives_its_constexprs_and_the_integers_that_it_specialises_on(dev
     globals()["tl"] = triton.language
 
     @triton.jit(do_not_specialize=["rows"])
-    def fill(x, rows, keys, WIDE: triton.language.constexpr):
+    def fill(x, rows, keys, WIDE: tl.constexpr):  # noqa: F821
         tl.store(x, 0.0)  # noqa: F821
 
     def attention(q, k, v):
