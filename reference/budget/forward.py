@@ -46,7 +46,7 @@ def forward_errors(roundings: Roundings, block: Rows, duplicates: DuplicateRows)
     row_scale = totals.row_scale(roundings, keys_seen, block.sink_weight, block.top)
     p_lost, lost_rows = weight_underflow(roundings, p), row_error > 1
     if not arithmetic.normalised_weights:
-        p_lost = unnormalised_underflow(roundings, p)
+        p_lost = unnormalised_underflow(roundings, p, block.sink_weight)
     if arithmetic.rounded_sum:
         row_scale += rounded_denominator(roundings, block, copies)
         row_scale += p_lost.sum(-1, keepdim=True)
@@ -87,9 +87,12 @@ def weight_underflow(roundings: Roundings, p: Tensor) -> Tensor:
     return roundings.weights.underflow(p)
 
 
-def unnormalised_underflow(roundings: Roundings, p: Tensor) -> Tensor:
-    """Return what each weight loses if it is rounded while the row's largest is 1 or more."""
-    largest = p.amax(-1, keepdim=True).clamp_min(1e-300)
+def unnormalised_underflow(roundings: Roundings, p: Tensor, sink_weight: Tensor) -> Tensor:
+    """Return what each weight loses if it is rounded while the row's largest is 1 or more.
+
+    That may be the sink's: kernels start their running maximum at it, or rescale to it at the end.
+    """
+    largest = p.amax(-1, keepdim=True).maximum(sink_weight).clamp_min(1e-300)
     return largest * roundings.weights.underflow(p / largest)
 
 

@@ -36,6 +36,31 @@ def test_splits_that_are_merged_by_lse_pass_unless_they_are_ruled_out():
     assert judge(strict, ABYSS).fits == (Arithmetic(),)
 
 
+def with_a_sink(*, starts_at_it, factor=1.0):
+    """The sink is in the maximum from the start, or joins at the end by an exp that flushes."""
+
+    def attention(q, k, v, *, scale, sink_logits):
+        scores, sink = q.float() @ k.float().mT * scale, sink_logits.float()[:, None, None]
+        highest = scores.amax(-1, keepdim=True)
+        top = highest.maximum(sink)
+        early = top if starts_at_it else highest
+        weights, decay = (scores - early).exp(), (early - top).exp()
+        decay = decay * (decay >= 2.0**-126)
+        total = weights.sum(-1, keepdim=True) * decay + (sink - top).exp() * factor
+        return (weights.to(q.dtype).float() @ v.float() * decay / total).to(q.dtype)
+
+    return attncheck.kernel(attention, gradients=[], arithmetic={"normalised_weights": False})
+
+
+@pytest.mark.parametrize(
+    ("starts_at_it", "inputs"), [(True, "dtype=fp16 scale=1"), (False, "dtype=bf16 scale=8")]
+)
+def test_weights_may_underflow_beside_a_sink(starts_at_it, inputs):
+    case = f"{inputs} seq_q=500 seq_k=1 sink_logits=true values=large grad=false"
+    assert judge(with_a_sink(starts_at_it=starts_at_it), case).status == "pass"
+    assert judge(with_a_sink(starts_at_it=starts_at_it, factor=1.05), case).failed
+
+
 LONG_ABYSS = "dtype=fp16 seq_q=16 seq_k=8192 head_dim=32 values=abyss grad=false"
 
 

@@ -80,13 +80,15 @@ def weight_underflow(term):
 
 
 def unnormalised_underflow(term):
-    scores = 3 * normal(16, 4096)
-    p, lse = scores.softmax(-1), scores.logsumexp(-1, keepdim=True)
-    sigma = term(declared("dtype=fp16", normalised_weights=False), p)
-    for top in (scores.amax(-1, keepdim=True), scores.cummax(-1).values):
-        weights = (scores - top).exp()
-        small = is_subnormal(weights, FP16)
-        yield (error(weights, FP16) * (top - lse).exp())[small], sigma[small]
+    scores, roundings = 3 * normal(16, 4096), declared("dtype=fp16", normalised_weights=False)
+    for sink in (-100, 16):
+        lse = scores.logsumexp(-1, keepdim=True).logaddexp(scores.new_tensor(sink))
+        sigma = term(roundings, (scores - lse).exp(), (sink - lse).exp())
+        for highest in (scores.amax(-1, keepdim=True), scores.cummax(-1).values):
+            top = highest.clamp_min(sink)
+            weights = (scores - top).exp()
+            small = is_subnormal(weights, FP16)
+            yield (error(weights, FP16) * (top - lse).exp())[small], sigma[small]
 
 
 def softmax_step(term):
