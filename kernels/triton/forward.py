@@ -18,15 +18,7 @@ from attncheck.kernels.triton.addressing import (
     stream,
 )
 from attncheck.kernels.triton.arguments import Call, Matrix, Operand, Sizes
-from attncheck.kernels.triton.masking import (
-    core,
-    edge_tile,
-    key_tiles,
-    look_ahead,
-    pair,
-    visit,
-    visit_count,
-)
+from attncheck.kernels.triton.masking import key_tiles, look_ahead, pair, visit, visit_count
 from attncheck.kernels.triton.numbers import dot, narrow
 from attncheck.kernels.triton.scores import exp_below, kept, row_maxima, score
 from attncheck.kernels.triton.softmax import Softmax, empty, finish, merge, raise_top
@@ -74,16 +66,9 @@ def attend(
 
     tiles = key_tiles(work, first, last, split, variant)
     softmax = empty(variant)
-    if variant.copy_engine:  # a loop that holds no mask leaves the registers to a taller tile
-        start, stop = core(tiles)
-        for key_tile in range(start, stop):
-            softmax = _visit(work, rows, softmax, key_tile, False, variant)
-        for number in range(visit_count(tiles) - (stop - start)):
-            softmax = _visit(work, rows, softmax, edge_tile(tiles, number), True, variant)
-    else:
-        for number in range(visit_count(tiles)):
-            key_tile, on_edge = visit(tiles, number)
-            softmax = _visit(work, rows, softmax, key_tile, on_edge, variant)
+    for number in range(visit_count(tiles)):
+        key_tile, on_edge = visit(tiles, number)
+        softmax = _visit(work, rows, softmax, key_tile, on_edge, variant)
 
     if sizes.splits == 1:
         finish(work, queries, softmax, out, lse)

@@ -132,18 +132,3 @@ def visit(tiles: Tiles, number: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return the tile that comes `number`th, and whether it is on an edge and so needs a mask."""
     tile = tl.where(number < tiles.sinks, number, tiles.start + number - tiles.sinks)
     return tile, (tile < tiles.core_start) | (tile >= tiles.core_stop)
-
-
-@triton.jit
-def core(tiles: Tiles) -> tuple[tl.tensor, tl.tensor]:
-    """Return the start and the stop of the tiles to visit that need no mask."""
-    start = _clamp(tiles.core_start, tiles.start, tiles.stop)
-    return start, _clamp(tiles.core_stop, start, tiles.stop)
-
-
-@triton.jit
-def edge_tile(tiles: Tiles, number: tl.tensor) -> tl.tensor:
-    """Return the tile that comes `number`th among those outside the core."""
-    start, stop = core(tiles)
-    tile, _ = visit(tiles, number)
-    return tl.where(tile < start, tile, tile + stop - start)

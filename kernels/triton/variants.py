@@ -46,7 +46,7 @@ PORTABLE: dict[str, dict[int, Shape]] = {
 }
 # For widths 64 and 128, the fastest of those that `benchmarks/triton_tune.py` tries on an H200.
 HOPPER: dict[str, dict[int, Shape]] = {
-    "prefill": {64: (64, 64, 4, 3), 128: (128, 64, 4, 2), 256: (128, 64, 8, 2)},
+    "prefill": {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
     "decode": {64: (16, 64, 2, 5), 128: (16, 64, 2, 3)},
     "dq": {64: (64, 128, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
     "dkdv": {64: (64, 64, 4, 3), 128: (64, 64, 4, 2)},

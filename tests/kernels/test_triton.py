@@ -42,10 +42,6 @@ TRAINING = [
     f"{RAGGED} varlen=padded bias=normal",
     f"{RAGGED} varlen=strided window_left=20",
 ]
-AROUND_A_CORE = [  # tiles that need no mask, with masked ones on both sides
-    "seq_q=130 seq_k=600 head_dim=128 causal=true window_left=400 sink_tokens=3 grad=false" + more
-    for more in ("", " num_splits=3")
-]
 INFERENCE = [
     f"{PAGED} seq_q=1 paging=block_table num_splits=2 sink_logits=true",
     f"{PAGED} seq_q=20,3,0 varlen=packed paging=csr page_layout=hnd causal=true",
@@ -83,7 +79,7 @@ def test_forward_only(case):
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU runs its own tiles")
-@pytest.mark.parametrize("case", [TRAINING[0], TRAINING[3], TRAINING[-1], *AROUND_A_CORE])
+@pytest.mark.parametrize("case", [TRAINING[0], TRAINING[3], TRAINING[-1]])
 def test_hoppers_tiles_and_tensor_descriptors(case, monkeypatch):
     monkeypatch.setattr(hardware, "of", lambda device: hardware.Hardware("sm90", 132))
     assert judge("triton", case, DEVICE).status == "pass"
