@@ -110,8 +110,9 @@ class _Trace:
             if last and branch is not last and event == "opcode":
                 jumped = frame.f_lasti == last.target
                 if last.names[jumped] not in self._found:
-                    other = last.names[not jumped]
-                    self._found[last.names[jumped]] = Path(other, last.numbers, function.numbers)
+                    place = f"{frame.f_code.co_qualname} at {frame.f_lasti}"
+                    path = Path(last.names[not jumped], last.numbers, function.numbers, place)
+                    self._found[last.names[jumped]] = path
             last = branch if event == "opcode" else None
             self._steps += 1
             if self._steps > _MOST_STEPS:

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from attncheck.properties.signature import branches
-from attncheck.properties.signature.path import Path, Signature
+from attncheck.properties.signature.path import LAUNCHES, Path, Signature
 
 _LAUNCHERS = (
     ("triton.runtime.jit", "JITFunction"),
@@ -43,7 +43,7 @@ def on_the_gpu(found: Signature, device: torch.device) -> Iterator[None]:
     for event in events:
         is_kernel = event.device_type == torch.profiler.DeviceType.CUDA
         if is_kernel and not any(each in event.name for each in _HOUSEKEEPING):
-            found[f"launches {event.name.removeprefix('void ')}"] = Path()
+            found[LAUNCHES + event.name.removeprefix("void ")] = Path()
 
 
 def _can_profile() -> bool:

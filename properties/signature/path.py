@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+LAUNCHES = "launches "  # begins the name of a path that is a GPU kernel
+
 
 class Path(NamedTuple):
     other_side: str | None = None  # the name of the path that its branch did not take
     numbers: tuple[int, ...] = ()  # constants in its condition, at which it may turn
     near: tuple[int, ...] = ()  # those in the rest of its function
+    place: str | None = None  # the code that it leads to, which other paths may lead to as well
 
 
 Signature = dict[str, Path]  # by name, in the order in which they were first taken

@@ -1,7 +1,7 @@
 """Cases near one that took a path: with one size changed, or with some fields drawn again."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from attncheck.kernels import configuration
 from attncheck.kernels.contract import Kernel
@@ -14,6 +14,8 @@ from attncheck.suites.suite import Suite
 
 _GROWTH = 4  # times a usual case's cost that a mutation may have, or twice its parent's
 _HINTED_GROWTH = 64
+_DRAWS_OF_A_WORD = 16  # enough to meet most values of a field such as a layout
+_UNSEEN = ("seed", "values", "sample_rows")
 _TELLING_VALUES = ("normal", "peaked")
 
 
@@ -33,13 +35,19 @@ class Mutations:
         growth = _HINTED_GROWTH if is_hinted else _GROWTH
         return found if found and self._is_allowed(found, case, growth) else None
 
-    def between(self, case: BaseCase, axis: Axis, *ends: int) -> tuple[int, BaseCase] | None:
-        """Return the allowed size that is nearest the middle, with its case, if there is one."""
+    def axes(self, case: BaseCase) -> list[Axis]:
+        return self._checks.axes(case)
+
+    def axis(self, case: BaseCase, name: str) -> Axis | None:
+        return next((each for each in self.axes(case) if each.name == name), None)
+
+    def between(self, case: BaseCase, axis: Axis, *ends: int) -> BaseCase | None:
+        """Return the case at the allowed size that is nearest the middle, if there is one."""
         low, high = sorted(ends)
         near = range(low + 1, high)[max(0, (high - low) // 2 - 64) :][:128]
         for size in sorted(near, key=lambda size: abs(2 * size - low - high)):
             if found := self.resized(case, axis, size, is_hinted=True):
-                return size, found
+                return found
         return None
 
     def some_size(self, axis: Axis, others: Sequence[Axis], numbers: Sequence[int]) -> int:
@@ -71,10 +79,31 @@ class Mutations:
         is_new = found != case and not self._kernel.choices.refusal(found)
         return self.telling(found) if is_new and self._is_allowed(found, case) else None
 
-    def telling(self, case: BaseCase) -> BaseCase:
+    def switched(self, case: BaseCase, field: str) -> Iterator[BaseCase]:
+        """Yield the case with other values of one field that is no size, "off" first."""
+        schema, seen = case.schema, {getattr(case, field)}
+        if len(self._choices.allowed.get(field, range(2))) < 2 or not case.uses(field):
+            return
+        own = {field, *(x for x, mark in schema.qualifiers.items() if mark.parent == field)}
+        if field in schema.off:
+            off = self._kernel.changed(case, {x: schema.defaults[x] for x in own})
+            yield from [off] if off and self._is_allowed(off, case) else ()
+        kept = [x for x in schema.readers if x not in own]
+        for _ in range(_DRAWS_OF_A_WORD if isinstance(getattr(case, field), str) else 4):
+            found = self.redrawn(case, kept, [field])
+            if found and getattr(found, field) not in seen:
+                seen.add(getattr(found, field))
+                yield found
+
+    def switches(self, case: BaseCase) -> list[str]:
+        """Return the fields that are no sizes, and that a kernel could dispatch on."""
+        sizes = {x for axis in self._checks.axes(case) for x in axis.fields} - {*case.schema.off}
+        return [x for x in case.schema.readers if x not in sizes and x not in _UNSEEN]
+
+    def telling(self, case: BaseCase, *, always: bool = False) -> BaseCase:
         """Return the case, most often with values on which any wrong step shows."""
         recipes = self._choices.among("values", _TELLING_VALUES)
-        if not recipes or self._random.random() < 0.25:
+        if not recipes or (not always and self._random.random() < 0.25):
             return case
         return self._kernel.changed(case, {"values": self._random.choice(recipes)}) or case
 

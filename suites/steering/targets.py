@@ -3,12 +3,12 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attncheck.properties.family import Checks
-from attncheck.properties.signature.path import Path, Signature
+from attncheck.properties.signature.path import LAUNCHES, Path, Signature
 from attncheck.properties.triage.axes import Axis
 from attncheck.reference.base_case import BaseCase, features_of
 
@@ -35,7 +35,7 @@ class Boundary(NamedTuple):
     is_on_it: bool
 
 
-@dataclass
+@dataclass(eq=False)
 class Target:
     """A path, or a boundary."""
 
@@ -47,13 +47,13 @@ class Target:
     drawn: int = 0  # cases that took it by chance
     tested: int = 0
     features: set[tuple[str, object]] = field(default_factory=set)  # that were tested on it
-    #: The sizes that its condition's numbers suggest for each axis, and that are still to be tried.
-    suggested: list[tuple[str, int]] | None = None
-    is_filled: bool = False  # it has had a case with no needless size of 1
-    unscouted: int = 0  # cases that were checked for it without a call before
     tries: int = 0  # mutations of its examples
     #: For each field, the chance that it is drawn again. It falls where that loses the path.
     freedom: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def cheapest(self) -> Example:
+        return min(self.examples, key=lambda each: each.price)
 
 
 class Targets(dict[str, Target]):
@@ -65,7 +65,9 @@ class Targets(dict[str, Target]):
         self._checks, self._price, self._random = checks, price, generator
         self._boundaries: dict[str, Boundary] = {}
         self._signatures: Counter[int] = Counter()  # of the tested cases, by hash
+        self._launches: set[int] = set()  # likewise, of their GPU kernels alone
         self._tested: set[int] = set()  # the hashes of cases
+        self._ways_to: dict[str, list[Target]] = {}  # by place
         self.drawn = 0
 
     def names(self, case: BaseCase, signature: Signature) -> list[str]:
@@ -80,19 +82,24 @@ class Targets(dict[str, Target]):
     def _of(self, case: BaseCase, signature: Signature) -> Iterator[Target]:
         return map(self.__getitem__, self.names(case, signature))
 
-    def add_boundary(self, axis: Axis, size: int, path: str, *, is_on_it: bool) -> None:
-        name = f"{axis.name}={size} at {path}"
+    def add_boundary(self, axis: Axis, size: int, path: str, *, is_on_it: bool) -> bool:
+        """Make a target of that side, and return whether it is a new one."""
+        if (name := f"{axis.name}={size} at {path}") in self:
+            return False
         self._boundaries[name] = Boundary(axis.name, size, path, is_on_it)
         sides = (self.get(each) for each in (path, self[path].path.other_side or path))
         is_minor = all(each and not self.is_rare(each) for each in sides)
-        self.setdefault(name, Target(Path(), axis.fields, is_minor))
+        self[name] = Target(Path(), axis.fields, is_minor)
+        return True
 
     def learn(self, case: BaseCase, signature: Signature) -> bool:
         """Keep the case as an example of its targets, and return whether a path is new."""
         known, example = len(self), Example(case, signature, self._price(case))
         for name, path in signature.items():
             target = self.setdefault(name, Target(path))
-            target.path = path if path.other_side else target.path  # stored runs have only names
+            if path.place and target not in self._ways_to.setdefault(path.place, []):
+                target.path = path  # stored runs have only names
+                self._ways_to[path.place].append(target)
         for target in self._of(case, signature):
             target.price = min(target.price, example.price)
             target.examples.append(example)
@@ -106,6 +113,7 @@ class Targets(dict[str, Target]):
         if len(self._tested) < _MOST_REMEMBERED:
             self._tested.add(hash(case))
             self._signatures[hash(frozenset(signature))] += 1
+            self._launches.add(hash(_launches(signature)))
         features, self.drawn = self._features(case), self.drawn + is_drawn
         for target in self._of(case, signature):
             target.tested += 1
@@ -118,15 +126,39 @@ class Targets(dict[str, Target]):
     def is_rare(self, target: Target) -> bool:
         return target.drawn <= _RARE * self.drawn
 
+    def is_open(self, target: Target) -> bool:
+        """Return whether it is a side of a branch that has never gone the other way."""
+        return target.path.other_side is not None and target.path.other_side not in self
+
+    def is_special(self, target: Target) -> bool:
+        """Return whether it is a rare path, and no common one leads to the same code."""
+        ways = self._ways_to.get(target.path.place or "", [target])
+        return not target.fields and all(map(self.is_rare, ways))
+
+    def depth(self, signature: Signature) -> int:
+        """Return how many of its paths no drawn case has taken."""
+        return sum(not self[name].drawn for name in signature)
+
+    def launches_anew(self, signature: Signature) -> bool:
+        """Return whether no tested case has launched just these GPU kernels."""
+        has_room, launches = len(self._tested) < _MOST_REMEMBERED, _launches(signature)
+        return has_room and bool(launches) and hash(launches) not in self._launches
+
+    def spreads(self, case: BaseCase, signature: Signature) -> bool:
+        """Return whether the case brings a special path a feature, or a case that it is due."""
+        return self._serves(case, filter(self.is_special, self._of(case, signature)))
+
     def want(self, case: BaseCase, signature: Signature) -> bool:
         """Return whether a check of the case would test something that is little tested."""
-        features = self._features(case)
-        for target in filter(self.is_rare, self._of(case, signature)):
-            if self._is_due(target, _MORE if features - target.features else _FEW):
-                return True
+        if self._serves(case, filter(self.is_rare, self._of(case, signature))):
+            return True
         # Where nearly every case has a signature of its own, a new one says nothing.
         are_few = len(self._signatures) < self._signatures.total() / 4
         return bool(signature) and are_few and hash(frozenset(signature)) not in self._signatures
+
+    def _serves(self, case: BaseCase, targets: Iterable[Target]) -> bool:
+        features = self._features(case)
+        return any(self._is_due(x, _MORE if features - x.features else _FEW) for x in targets)
 
     def chosen(self) -> str | None:
         """Draw the name of a target to mutate, or return None if none is worth that."""
@@ -134,16 +166,11 @@ class Targets(dict[str, Target]):
         return self._random.choices([*weights], [*weights.values()])[0] if weights else None
 
     def _weight(self, target: Target) -> float:
-        is_rare, other_side = self.is_rare(target), target.path.other_side
-        is_open = other_side is not None and other_side not in self  # it never went the other way
-        has_hints = is_open and target.suggested != []
-        is_unfilled = is_rare and not (target.is_filled or target.fields)
+        is_rare = self.is_rare(target)
         reasons = (
-            20 * (has_hints or is_unfilled),
-            4 * (is_rare and not (target.unscouted or target.fields)),
-            4 * is_open * (1 + is_rare),
-            4 * (is_rare and self._is_due(target, _MORE)),
-            other_side in self and target.tries < CROSSINGS,
+            4 * self.is_open(target) * (1 + is_rare),
+            (1 + 3 * self.is_special(target)) * (is_rare and self._is_due(target, _MORE)),
+            target.path.other_side in self and target.tries < CROSSINGS,
             0.5 * is_rare,
         )
         return sum(reasons) / (10 + target.tries) / math.sqrt(target.price)
@@ -159,3 +186,7 @@ class Targets(dict[str, Target]):
         sizes = {(f"{x.name} size", (x.size > 1) + (x.size > 16)) for x in axes}
         kinds = {(x, y) for x in on if isinstance(y := getattr(case, x), str | float)}
         return {*sizes, *kinds, *((name, name in on) for name in case.schema.off)}
+
+
+def _launches(signature: Signature) -> frozenset[str]:
+    return frozenset(name for name in signature if name.startswith(LAUNCHES))

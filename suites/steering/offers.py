@@ -1,0 +1,82 @@
+"""Scouted cases that wait for a check, and the room that a run has for each kind."""
+
+import bisect
+import math
+from collections import Counter
+from enum import IntEnum
+from typing import NamedTuple
+
+from attncheck.properties.signature.path import Signature
+from attncheck.reference.base_case import BaseCase
+from attncheck.suites.steering.targets import Targets
+
+_MOST_WAITING = 200  # of each kind
+_MOST_ERRORS = 20  # that are checked. More would be the same ones again
+_MOST_FOR_EACH = 3  # steered cases for each drawn one
+_CORNERS_AT_FIRST = 150
+
+
+class Why(IntEnum):
+    """Why a case is offered. The first kind is checked first."""
+
+    ERROR = 0  # the kernel raised or crashed when it was scouted
+    CORNER = 1  # of a special path
+    LAUNCHES = 2  # a new set of GPU kernels
+    SPREAD = 3  # more features on a special path
+    UNSCOUTED = 4  # a shape that the kernel has not met
+    BOUNDARY = 5
+    OTHER = 6  # anything else that is little tested
+
+
+class Offer(NamedTuple):
+    case: BaseCase
+    signature: Signature
+    depth: int
+
+
+class Offers:
+    def __init__(self, targets: Targets) -> None:
+        self._targets = targets
+        self._waiting: dict[Why, list[Offer]] = {why: [] for why in Why}  # the deepest last
+        self.taken: Counter[Why] = Counter()
+
+    def add(self, why: Why, case: BaseCase, signature: Signature) -> None:
+        waiting = self._waiting[why]
+        offer = Offer(case, signature, self._targets.depth(signature))
+        bisect.insort_left(waiting, offer, key=lambda each: each.depth)
+        del waiting[:-_MOST_WAITING]
+
+    def consider(self, case: BaseCase, signature: Signature, *, is_telling: bool) -> None:
+        """Offer a scouted case if it has something new. Those of a search are mostly too alike."""
+        kinds = (Why.LAUNCHES, Why.SPREAD, Why.OTHER) if is_telling else (Why.LAUNCHES,)
+        if (why := next((x for x in kinds if self._holds(x, case, signature)), None)) is not None:
+            self.add(why, case, signature)
+
+    def take(self) -> BaseCase | None:
+        """Return the best case that the run has room for, and count it as tested."""
+        for why in filter(self._has_room, Why):
+            while self._waiting[why]:
+                case, signature, _ = self._waiting[why].pop()
+                if not self._targets.has_tested(case) and self._holds(why, case, signature):
+                    self._targets.count(case, signature)
+                    self.taken[why] += 1
+                    return case
+        return None
+
+    def _holds(self, why: Why, case: BaseCase, signature: Signature) -> bool:
+        if why == Why.LAUNCHES:
+            return self._targets.launches_anew(signature)
+        if why == Why.SPREAD:
+            return self._targets.spreads(case, signature)
+        return why != Why.OTHER or self._targets.want(case, signature)
+
+    def _has_room(self, why: Why) -> bool:
+        drawn = self._targets.drawn
+        room = {
+            Why.ERROR: _MOST_ERRORS,
+            Why.CORNER: _CORNERS_AT_FIRST + drawn / 10,
+            Why.LAUNCHES: math.inf,
+            Why.SPREAD: 30 + drawn / 10,
+        }
+        most = room.get(why, min(drawn / 4, 30 + drawn / 10))
+        return self.taken[why] < most and self.taken.total() < _MOST_FOR_EACH * drawn
