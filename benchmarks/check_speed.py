@@ -1,10 +1,11 @@
 """The time and memory that checking takes, beside its baselines.
 
-python benchmarks/check_speed.py [--device D] [--shorten N] [WORK ...]
+python benchmarks/check_speed.py [--device D] [--shorten N] [--beside FOLDER] [WORK ...]
 
 Each measurement has a process of its own. Memory is the peak above what that process held before:
 on a GPU what torch allocated, and on a CPU the resident set. A GPU is warmed up first, and a time
-under a second there is the median of five.
+under a second there is the median of five. For `--beside`, install another version with
+`pip install --no-deps --target FOLDER`.
 """
 
 import argparse
@@ -184,22 +185,29 @@ def growth(device, shorten):
         print(f"  {longer[0] / short[0]:.1f} times the time, {longer[1] / short[1]:.1f} the memory")
 
 
-def smoke(device, shorten):
+def rate(options, seconds, environment=None):
+    line = f"-m attncheck run smoke {options} --time {seconds} --out run"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, *line.split()]
+        subprocess.run(command, cwd=folder, env=environment, capture_output=True)
+        results = [*map(json.loads, Path(folder, "run/results.jsonl").read_text().splitlines())]
+    tested = [x["seconds"] for x in results if x["status"] in ("pass", "fail", "known")]
+    return len(tested) / max(tested)
+
+
+def smoke(device, shorten, beside=None):
     """A first, short run fills Triton's cache on disk, as any earlier run would have."""
+    options = f"--kernel sdpa-flash --device {device}"
     if device.type == "cuda":
-        line = f"-m attncheck run smoke --kernel sdpa-flash --device {device} --cases 120"
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([sys.executable, *line.split()], cwd=folder, capture_output=True)
-    for properties in ("all", "values"):
-        options = f"--kernel sdpa-flash --device {device} --workers {os.cpu_count()}"
-        options += " --property values" * (properties == "values")
-        line = f"-m attncheck run smoke {options} --time {30 // shorten} --out"
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([sys.executable, *line.split(), folder], cwd=folder, capture_output=True)
-            results = [*map(json.loads, Path(folder, "results.jsonl").read_text().splitlines())]
-        tested = [x["seconds"] for x in results if x["status"] in ("pass", "fail", "known")]
-        rate = len(tested) / max(tested)
-        print(f"  {properties}: {rate:.1f} tested cases a second, on {os.cpu_count()} workers")
+        rate(options, 4)
+    versions = {"this": None}
+    if beside:
+        versions[str(beside)] = os.environ | {"PYTHONPATH": str(beside.resolve())}
+    options += f" --workers {os.cpu_count()}"
+    for more in ("", " --property values"):
+        for name, environment in versions.items():
+            found = rate(options + more, 30 // shorten, environment)
+            print(f"  {name}, {options + more}: {found:.1f} tested cases a second", flush=True)
 
 
 WORK = {each.__name__: each for each in (forward, whole, unscreened, long, million, growth, smoke)}
@@ -210,6 +218,7 @@ def main():
     parser.add_argument("work", nargs="*", help=f"of {', '.join(WORK)}; by default all")
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--shorten", type=int, default=1, help="divides the lengths and the time")
+    parser.add_argument("--beside", type=Path, help="where another version is installed, for smoke")
     given = parser.parse_args()
     if unknown := set(given.work) - WORK.keys():
         parser.error(f"no such work: {', '.join(unknown)}")
@@ -218,7 +227,7 @@ def main():
     print(f"{name}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     for work in given.work or WORK:
         print(work, flush=True)
-        WORK[work](device, given.shorten)
+        WORK[work](device, given.shorten, *[given.beside] * (work == "smoke"))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python benchmarks/signatures.py --kernel sdpa-flash --time 60
 
-An unsteered run takes no signatures, so both runs' tested cases are watched again afterwards. On a
-GPU a signature is then the set of kernels that were launched, and on a CPU the set of all paths.
+The two runs go side by side. An unsteered run takes no signatures, so its tested cases are watched
+afterwards. On a GPU a signature is the set of kernels launched, and on a CPU that of all paths.
 """
 
 import argparse
@@ -11,13 +11,16 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from attncheck import Case
 from attncheck.kernels import registry
+from attncheck.properties.signature.path import LAUNCHES
 from attncheck.properties.verdict.result import TESTED
+from attncheck.suites.runs.paths import PathNumbers
 from attncheck.suites.workers.runners import InProcess
 
 
@@ -30,10 +33,15 @@ def results_of(options: list[str]) -> list[dict]:
         return [*map(json.loads, Path(folder, "results.jsonl").read_text().splitlines())]
 
 
-def signatures_of(runner: InProcess, cases: set[str]) -> set[frozenset[str]]:
-    prefix = "launches " if runner.device.type == "cuda" else ""
-    found = (runner.signature(Case.parse(each)) or {} for each in cases)
-    return {frozenset(x for x in paths if x.startswith(prefix)) for paths in found} - {frozenset()}
+def signatures_of(runner: InProcess, results: list[dict]) -> set[frozenset[str]]:
+    prefix, numbers, found = LAUNCHES * (runner.device.type == "cuda"), PathNumbers(), set()
+    for each in results:
+        paths = numbers.read(each)
+        # A case that failed may have crashed, and would do so here.
+        if each["status"] in TESTED and each["status"] != "fail":
+            paths = paths or runner.signature(Case.parse(each["case"])) or ()
+            found.add(frozenset(x for x in paths if x.startswith(prefix)))
+    return found - {frozenset()}
 
 
 def main() -> None:
@@ -47,13 +55,13 @@ def main() -> None:
     given = vars(parser.parse_args())
     suite, device = given.pop("suite"), torch.device(given["device"])
     options = [suite, *(f"--{name}={value}" for name, value in given.items())]
-    runs = {"steered": results_of(options), "unsteered": results_of([*options, "--no-steer"])}
+    with ThreadPoolExecutor() as side_by_side:
+        both = side_by_side.map(results_of, [options, [*options, "--no-steer"]])
+    runs = dict(zip(("steered", "unsteered"), both, strict=True))
     runner = InProcess(registry.resolve(given["kernel"], device), device)
     for way, results in runs.items():
-        # A case that failed may have crashed, and would do so here.
-        cases = {x["case"] for x in results if x["status"] in TESTED and x["status"] != "fail"}
         declined = sum(x["status"] == "unsupported" for x in results) / len(results)
-        found = signatures_of(runner, cases)
+        found = signatures_of(runner, results)
         print(
             f"{way}: {len(results)} cases, {declined:.1%} declined, "
             f"{len(found)} signatures, {len(frozenset().union(*found))} paths"

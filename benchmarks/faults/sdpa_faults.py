@@ -66,6 +66,12 @@ def cudnn_low_scores_give_nan_gradients():
 
 
 @fault
+def cudnn_one_query_with_low_scores_gives_nan_gradients():
+    q, k, v = qkv(1, 128)
+    return compare(CUDNN, q + 4, k - 4, v, gradients=("q", "k", "v"))
+
+
+@fault
 def efficient_head_stride_0_loses_the_causal_mask():
     q, k, v = qkv(65, 300, heads=4)
     v[:, :, 65:] += 10  # keys that no query may see
@@ -170,6 +176,22 @@ def efficient_65536_sequences_with_dbias():
 def efficient_65536_sequences_with_stride_0():
     q, k, v = qkv(1, 2, 8, batch=65536, heads=2)
     return compare(EFFICIENT, q[:, :1].expand_as(q), k, v, gradients=("q", "k", "v"))
+
+
+@fault
+def flash_writes_past_its_lse():
+    """Torch rounds allocations up to 512 bytes, so the write stays in the tensor's own block."""
+    q, k, v = qkv(1, 2048)
+    freed = [torch.full((128,), 7.0, device="cuda") for _ in range(64)]
+    blocks = {each.data_ptr() for each in freed}
+    del freed
+    lse = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[1]
+    if (address := lse.data_ptr()) not in blocks:
+        raise RuntimeError("the LSE is in none of the blocks that were prepared")
+    del lse
+    again = [torch.empty(128, device="cuda") for _ in range(64)]
+    changed = (next(x for x in again if x.data_ptr() == address)[1:] != 7).sum().item()
+    return changed and f"{changed} floats after an LSE of one float were overwritten"
 
 
 @fault

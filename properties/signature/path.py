@@ -13,3 +13,7 @@ class Path(NamedTuple):
 
 
 Signature = dict[str, Path]  # by name, in the order in which they were first taken
+
+
+def launches_of(signature: Signature) -> frozenset[str]:
+    return frozenset(name for name in signature if name.startswith(LAUNCHES))

@@ -69,6 +69,9 @@ class Declines:
             rule.matched += 1
         return rule if rule and rule.matched % PROBED else None
 
+    def foresees(self, case: BaseCase) -> bool:
+        return any(each.holds(case) for each in self._rules)
+
     def add(self, result: Result) -> None:
         case, ran = result.case, self._ran.bit_count() + len(self._unread)
         covering = [each for each in self._rules if each.holds(case)]

@@ -9,6 +9,7 @@ from attncheck.properties.verdict.result import Result
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.search.tally import Tally
 from attncheck.suites.steering.declines import Declines
+from attncheck.suites.steering.offers import Offer, Why
 from attncheck.suites.steering.steering import Steering
 from attncheck.suites.units import Unit
 from attncheck.suites.workers.runners import Runner
@@ -26,6 +27,7 @@ class Feedback:
         self._tally, self._steering = tally, steering
         self._declines = Declines(tally.kernel.choices)
         self._doubtful: dict[Runner, BaseCase] = {}
+        self._scouted: dict[Runner, Offer] = {}  # whose signature need not be taken again
         self._lock = threading.Lock()
 
     def without_declines(self, units: Iterator[Unit], drawn: int, end: int) -> Iterator[Unit]:
@@ -53,6 +55,8 @@ class Feedback:
         has_run = result.measurements and not result.failed
         if not (has_run and is_due and self._may_watch) or result.case in self._tally.mishaps:
             return {}
+        if (offer := self._scouted.get(runner)) and offer.case == result.case:
+            return offer.signature
         if (found := runner.signature(result.case)) is None:
             self._tally.mishaps.append(result.case)
             self._doubtful[runner] = result.case
@@ -78,19 +82,25 @@ class Feedback:
             yield Unit(None, case, is_drawn=unit.is_drawn, is_steered=True)
         if not (self._steering and unit.is_drawn):
             return
-        cases = self._steering.cases(lambda case: self._scout(runner, case) if may_go_on() else {})
+        offers = self._steering.offers(
+            lambda case: self._scout(runner, case) if may_go_on() else {}
+        )
         while self._may_watch:
             with self._lock:
-                case = next(cases, None)
-            if case is None or not may_go_on():
+                offer = next(offers, None)
+            if offer is None or not may_go_on():
                 return
-            yield Unit(None, case, is_drawn=True, is_steered=True)
+            if is_brief := offer.why == Why.LAUNCHES:
+                self._scouted[runner] = offer
+            yield Unit(None, offer.case, is_drawn=True, is_steered=True, is_brief=is_brief)
 
     @property
     def _may_watch(self) -> bool:
         return len(self._tally.mishaps) < _MOST_MISHAPS
 
     def _scout(self, runner: Runner, case: BaseCase) -> Signature | None:
+        if self._declines.foresees(case):
+            return {}
         self._tally.scouted += 1
         self._lock.release()
         try:

@@ -88,8 +88,16 @@ class Mutations:
         if field in schema.off:
             off = self._kernel.changed(case, {x: schema.defaults[x] for x in own})
             yield from [off] if off and self._is_allowed(off, case) else ()
+        if isinstance(value := getattr(case, field), bool):
+            other = (
+                None
+                if value and field in schema.off
+                else self._kernel.changed(case, {field: not value})
+            )
+            yield from [other] if other and self._is_allowed(other, case) else ()
+            return
         kept = [x for x in schema.readers if x not in own]
-        for _ in range(_DRAWS_OF_A_WORD if isinstance(getattr(case, field), str) else 4):
+        for _ in range(_DRAWS_OF_A_WORD if isinstance(value, str) else 4):
             found = self.redrawn(case, kept, [field])
             if found and getattr(found, field) not in seen:
                 seen.add(getattr(found, field))
@@ -106,6 +114,9 @@ class Mutations:
         if not recipes or (not always and self._random.random() < 0.25):
             return case
         return self._kernel.changed(case, {"values": self._random.choice(recipes)}) or case
+
+    def cost(self, case: BaseCase) -> float:
+        return self._checks.cost(case)
 
     def price(self, case: BaseCase) -> float:
         """Return how many usual cases cost as much as this one, and at least 1."""

@@ -29,6 +29,7 @@ class Why(IntEnum):
 
 
 class Offer(NamedTuple):
+    why: Why
     case: BaseCase
     signature: Signature
     depth: int
@@ -42,7 +43,7 @@ class Offers:
 
     def add(self, why: Why, case: BaseCase, signature: Signature) -> None:
         waiting = self._waiting[why]
-        offer = Offer(case, signature, self._targets.depth(signature))
+        offer = Offer(why, case, signature, self._targets.depth(signature))
         bisect.insort_left(waiting, offer, key=lambda each: each.depth)
         del waiting[:-_MOST_WAITING]
 
@@ -52,15 +53,15 @@ class Offers:
         if (why := next((x for x in kinds if self._holds(x, case, signature)), None)) is not None:
             self.add(why, case, signature)
 
-    def take(self) -> BaseCase | None:
+    def take(self) -> Offer | None:
         """Return the best case that the run has room for, and count it as tested."""
-        for why in filter(self._has_room, Why):
+        for why in filter(self.has_room, Why):
             while self._waiting[why]:
-                case, signature, _ = self._waiting[why].pop()
+                _, case, signature, _ = offer = self._waiting[why].pop()
                 if not self._targets.has_tested(case) and self._holds(why, case, signature):
                     self._targets.count(case, signature)
                     self.taken[why] += 1
-                    return case
+                    return offer
         return None
 
     def _holds(self, why: Why, case: BaseCase, signature: Signature) -> bool:
@@ -70,7 +71,7 @@ class Offers:
             return self._targets.spreads(case, signature)
         return why != Why.OTHER or self._targets.want(case, signature)
 
-    def _has_room(self, why: Why) -> bool:
+    def has_room(self, why: Why) -> bool:
         drawn = self._targets.drawn
         room = {
             Why.ERROR: _MOST_ERRORS,

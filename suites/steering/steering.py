@@ -13,8 +13,9 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.family import CHECKS
 from attncheck.properties.signature.path import Signature
 from attncheck.reference.base_case import BaseCase
+from attncheck.suites.steering.breeding import Breeding
 from attncheck.suites.steering.mutations import Mutations
-from attncheck.suites.steering.offers import Offers, Why
+from attncheck.suites.steering.offers import Offer, Offers, Why
 from attncheck.suites.steering.opening import opening
 from attncheck.suites.steering.scouting import Scouting, Search
 from attncheck.suites.steering.survey import Survey
@@ -27,6 +28,7 @@ _WARM_UP = 20  # drawn cases, before which every path would look rare
 # Each drawn case earns the first number of scouting calls while those find something new, and never
 # less than the second. After the third number of calls have found nothing, it earns a quarter.
 _MOST_EARNED, _LEAST_EARNED, _IDLE_CALLS = 24, 0.1, 200
+_WHILE_BREEDING = 3  # the most that it earns for the other searches then
 _MOST_SAVED = _WARM_UP * _MOST_EARNED
 _CALLS_IN_A_CHECK = 4  # a costly case is paid for with these
 _HEAD_START = 5.0  # seconds. After that, scouting takes no longer than checking does
@@ -57,7 +59,7 @@ class Steering:
         self._targets = Targets(CHECKS[kernel.op], self._mutations.price, self._random)
         self._offers = Offers(self._targets)
         self._scouting = Scouting(self._targets, self._mutations, self._offers, self._random)
-        self._wandering = Wandering(self._scouting)
+        self._wandering, self._breeding = Wandering(self._scouting), Breeding(self._scouting)
         self._jobs: tuple[list[_Job], ...] = [], [], []  # that wait, in the order of _SHARES
         #: For each open branch, the number of drawn cases from which it is due another search.
         self._next_opening: dict[str, int] = {}
@@ -75,23 +77,36 @@ class Steering:
         self._steered += is_steered
         if not is_steered:
             earned = _MOST_EARNED / (1 + self._idle / _IDLE_CALLS) ** 2 + _LEAST_EARNED
+            earned = min(earned, _WHILE_BREEDING) if self._breeds else earned
             self._credit = min(self._credit + earned / self._kernel.cases_per_shape, _MOST_SAVED)
 
-    def cases(self, scout: Scout) -> Iterator[BaseCase]:
+    def offers(self, scout: Scout) -> Iterator[Offer]:
         """Scout as many mutations as are due, and then yield those that are worth a check."""
         if self._targets.drawn < _WARM_UP:
             return
-        while self._may_scout and self._advance(scout):
+        while self._credit >= 1 and self._may_scout and self._advance(scout):
             pass
-        while self._steered < self._suite.cases and (case := self._offers.take()):
-            self._steered += 1
-            self._credit -= _CALLS_IN_A_CHECK * (self._mutations.price(case) - 1)
-            yield case
+        while self._steered < self._suite.cases:
+            if offer := self._offers.take():
+                self._steered += 1
+                if offer.why != Why.LAUNCHES:
+                    self._credit -= _CALLS_IN_A_CHECK * (self._mutations.price(offer.case) - 1)
+                yield offer
+            elif self._breeds and self._may_scout and self._offers.has_room(Why.LAUNCHES):
+                self._call(job := _Job(self._breeding.step()), scout)
+                self._call(job, scout)
+            else:
+                return
+
+    @property
+    def _breeds(self) -> bool:
+        """Whether new sets of GPU kernels are easy to find, which is then the best use of calls."""
+        return self._breeding.is_fruitful and self._kernel.cases_per_shape == 1
 
     @property
     def _may_scout(self) -> bool:
         has_time = 2 * self._spent < time.monotonic() - self._began + _HEAD_START
-        return self._credit >= 1 and has_time and self._steered < self._suite.cases
+        return has_time and self._steered < self._suite.cases
 
     def _advance(self, scout: Scout) -> bool:
         """Let one search make one call. Return whether there was any."""
@@ -101,13 +116,9 @@ class Steering:
             starts[kind](jobs := self._jobs[kind])
             if jobs:
                 jobs.remove(job := min(jobs, key=lambda each: (10 + each.calls) / each.weight))
-                try:
-                    case = next(job.search) if job.found is None else job.search.send(job.found)
-                except StopIteration:
-                    self._credit -= not job.calls
-                    return True
-                job.found, job.calls = self._signature(case, scout), job.calls + 1
-                jobs.append(job)
+                if case := self._call(job, scout):
+                    jobs.append(job)
+                self._credit -= (1 + self._mutations.price(case)) / 2 if case else not job.calls
                 return True
         return False
 
@@ -148,8 +159,16 @@ class Steering:
         if not jobs and (name := self._targets.chosen()):
             jobs.append(_Job(self._wandering.step(name)))
 
+    def _call(self, job: _Job, scout: Scout) -> BaseCase | None:
+        """Scout the search's next case and return it, unless the search is over."""
+        try:
+            case = next(job.search) if job.found is None else job.search.send(job.found)
+        except StopIteration:
+            return None
+        job.found, job.calls = self._signature(case, scout), job.calls + 1
+        return case
+
     def _signature(self, case: BaseCase, scout: Scout) -> Signature:
-        self._credit -= (1 + self._mutations.price(case)) / 2
         started, found = time.monotonic(), scout(case)
         self._spent += (time.monotonic() - started) / self._workers
         self._idle += 1
@@ -161,5 +180,6 @@ class Steering:
         return found or {}
 
     def _learn(self, case: BaseCase, signature: Signature) -> None:
-        if self._targets.learn(case, signature) or self._targets.launches_anew(signature):
+        self._breeding.add(case, signature)
+        if self._targets.learn(case, signature):
             self._idle = 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attncheck.properties.family import Checks
-from attncheck.properties.signature.path import LAUNCHES, Path, Signature
+from attncheck.properties.signature.path import Path, Signature, launches_of
 from attncheck.properties.triage.axes import Axis
 from attncheck.reference.base_case import BaseCase, features_of
 
@@ -29,8 +29,7 @@ class Example(NamedTuple):
 class Boundary(NamedTuple):
     """One side of the place at which a size turns onto a path."""
 
-    axis: str
-    size: int
+    name: str
     path: str
     is_on_it: bool
 
@@ -63,7 +62,7 @@ class Targets(dict[str, Target]):
         self, checks: Checks, price: Callable[[BaseCase], float], generator: random.Random
     ) -> None:
         self._checks, self._price, self._random = checks, price, generator
-        self._boundaries: dict[str, Boundary] = {}
+        self._boundaries: dict[tuple[str, int], list[Boundary]] = {}  # by axis and size
         self._signatures: Counter[int] = Counter()  # of the tested cases, by hash
         self._launches: set[int] = set()  # likewise, of their GPU kernels alone
         self._tested: set[int] = set()  # the hashes of cases
@@ -73,11 +72,8 @@ class Targets(dict[str, Target]):
     def names(self, case: BaseCase, signature: Signature) -> list[str]:
         """Return the case's paths, and the boundaries that it lies at."""
         sizes = {x.name: x.size for x in self._checks.axes(case)} if self._boundaries else {}
-        return [*signature] + [
-            name
-            for name, each in self._boundaries.items()
-            if sizes.get(each.axis) == each.size and (each.path in signature) == each.is_on_it
-        ]
+        near = (each for size in sizes.items() for each in self._boundaries.get(size, ()))
+        return [*signature, *(x.name for x in near if (x.path in signature) == x.is_on_it)]
 
     def _of(self, case: BaseCase, signature: Signature) -> Iterator[Target]:
         return map(self.__getitem__, self.names(case, signature))
@@ -86,7 +82,7 @@ class Targets(dict[str, Target]):
         """Make a target of that side, and return whether it is a new one."""
         if (name := f"{axis.name}={size} at {path}") in self:
             return False
-        self._boundaries[name] = Boundary(axis.name, size, path, is_on_it)
+        self._boundaries.setdefault((axis.name, size), []).append(Boundary(name, path, is_on_it))
         sides = (self.get(each) for each in (path, self[path].path.other_side or path))
         is_minor = all(each and not self.is_rare(each) for each in sides)
         self[name] = Target(Path(), axis.fields, is_minor)
@@ -113,7 +109,7 @@ class Targets(dict[str, Target]):
         if len(self._tested) < _MOST_REMEMBERED:
             self._tested.add(hash(case))
             self._signatures[hash(frozenset(signature))] += 1
-            self._launches.add(hash(_launches(signature)))
+            self._launches.add(hash(launches_of(signature)))
         features, self.drawn = self._features(case), self.drawn + is_drawn
         for target in self._of(case, signature):
             target.tested += 1
@@ -141,7 +137,7 @@ class Targets(dict[str, Target]):
 
     def launches_anew(self, signature: Signature) -> bool:
         """Return whether no tested case has launched just these GPU kernels."""
-        has_room, launches = len(self._tested) < _MOST_REMEMBERED, _launches(signature)
+        has_room, launches = len(self._tested) < _MOST_REMEMBERED, launches_of(signature)
         return has_room and bool(launches) and hash(launches) not in self._launches
 
     def spreads(self, case: BaseCase, signature: Signature) -> bool:
@@ -186,7 +182,3 @@ class Targets(dict[str, Target]):
         sizes = {(f"{x.name} size", (x.size > 1) + (x.size > 16)) for x in axes}
         kinds = {(x, y) for x in on if isinstance(y := getattr(case, x), str | float)}
         return {*sizes, *kinds, *((name, name in on) for name in case.schema.off)}
-
-
-def _launches(signature: Signature) -> frozenset[str]:
-    return frozenset(name for name in signature if name.startswith(LAUNCHES))

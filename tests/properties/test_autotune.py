@@ -141,6 +141,19 @@ def test_a_run_finds_a_loser_and_its_replay_fails_again(name, pin, command, tmp_
     assert command(line.replace(name, "sound"))[0] == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "pin"), [("loses_the_decay", FORWARD(16)), ("overwrites_dq", BACKWARD(32))]
+)
+def test_on_a_gpu_the_broken_configuration_is_named_whichever_wins(name, pin, command, tmp_path):
+    (tmp_path / "suite.toml").write_text(SUITE.format(cases=6, seconds=2))
+    code, output, _ = command(f"run suite.toml --kernel {FILE}:{name} --fail-fast --in-process")
+    line = replay_line(output)
+    assert (code, shlex.split(line)[-2:]) == (1, ["--property", pin])
+    assert command(f"{line} --in-process")[0] == 1
+    assert command(f"run suite.toml --kernel {FILE}:sound --in-process")[0] == 0
+
+
 @pytest.mark.slow
 @interpreted
 def test_a_script_of_a_fault_in_every_configuration_runs_in_the_interpreter(command):
