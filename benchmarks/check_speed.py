@@ -200,14 +200,15 @@ def smoke(device, shorten, beside=None):
     options = f"--kernel sdpa-flash --device {device}"
     if device.type == "cuda":
         rate(options, 4)
-    versions = {"this": None}
-    if beside:
-        versions[str(beside)] = os.environ | {"PYTHONPATH": str(beside.resolve())}
     options += f" --workers {os.cpu_count()}"
-    for more in ("", " --property values"):
-        for name, environment in versions.items():
+    runs = [("steered", "", None), ("unsteered", " --no-steer", None)]
+    if beside:
+        runs.append((beside, "", os.environ | {"PYTHONPATH": str(beside.resolve())}))
+    for properties in ("all", "values"):
+        for name, more, environment in runs:
+            more += " --property values" * (properties == "values")
             found = rate(options + more, 30 // shorten, environment)
-            print(f"  {name}, {options + more}: {found:.1f} tested cases a second", flush=True)
+            print(f"  {properties}, {name}: {found:.1f} tested cases a second", flush=True)
 
 
 WORK = {each.__name__: each for each in (forward, whole, unscreened, long, million, growth, smoke)}

@@ -24,13 +24,12 @@ from attncheck.suites.runs.paths import PathNumbers
 from attncheck.suites.workers.runners import InProcess
 
 
-def results_of(options: list[str]) -> list[dict]:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "attncheck", "run", *options, "--out", folder]
-        ended = subprocess.run(command, capture_output=True, text=True, check=False)
-        if ended.returncode not in (0, 1):
-            sys.exit(ended.stdout + ended.stderr)
-        return [*map(json.loads, Path(folder, "results.jsonl").read_text().splitlines())]
+def results_of(options: list[str], folder: Path) -> list[dict]:
+    command = [sys.executable, "-m", "attncheck", "run", *options, "--out", str(folder)]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    if ended.returncode not in (0, 1):
+        sys.exit(ended.stdout + ended.stderr)
+    return [*map(json.loads, (folder / "results.jsonl").read_text().splitlines())]
 
 
 def signatures_of(runner: InProcess, results: list[dict]) -> set[frozenset[str]]:
@@ -52,15 +51,18 @@ def main() -> None:
     parser.add_argument("--time", default="60")
     parser.add_argument("--workers", default="1")
     parser.add_argument("--seed", default="0")
+    parser.add_argument("--out", help="a folder in which to keep the two runs")
     given = vars(parser.parse_args())
+    out = given.pop("out")
     suite, device = given.pop("suite"), torch.device(given["device"])
     options = [suite, *(f"--{name}={value}" for name, value in given.items())]
-    with ThreadPoolExecutor() as side_by_side:
-        both = side_by_side.map(results_of, [options, [*options, "--no-steer"]])
-    runs = dict(zip(("steered", "unsteered"), both, strict=True))
+    ways = {"steered": options, "unsteered": [*options, "--no-steer"]}
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as side_by_side:
+        both = side_by_side.map(results_of, ways.values(), (Path(out or scratch, x) for x in ways))
+        runs = dict(zip(ways, both, strict=True))
     runner = InProcess(registry.resolve(given["kernel"], device), device)
     for way, results in runs.items():
-        declined = sum(x["status"] == "unsupported" for x in results) / len(results)
+        declined = sum(x["status"] == "declined" for x in results) / len(results)
         found = signatures_of(runner, results)
         print(
             f"{way}: {len(results)} cases, {declined:.1%} declined, "

@@ -29,21 +29,23 @@ def on_the_gpu(found: Signature, device: torch.device) -> Iterator[None]:
         yield
         return
     torch.cuda.synchronize(device)
-    events = []
+    # torch.profiler would import the compiler, and build a tree of the events on every call.
+    events: list[Any] = []
+    profile: Any = torch.autograd.profiler.profile(  # type: ignore[no-untyped-call]
+        use_cpu=False, use_device="cuda", use_kineto=True
+    )
     with _quietly():
-        profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        profile.start()
+        profile.__enter__()
     try:
         yield
         torch.cuda.synchronize(device)
     finally:
         with _quietly():
-            profile.stop()
-            events = [*(profile.events() or ())]
-    for event in events:
-        is_kernel = event.device_type == torch.profiler.DeviceType.CUDA
-        if is_kernel and not any(each in event.name for each in _HOUSEKEEPING):
-            found[LAUNCHES + event.name.removeprefix("void ")] = Path()
+            profile.__exit__(None, None, None)
+            events = profile.kineto_results.events()
+    for name in (x.name() for x in events if x.device_type() == torch.profiler.DeviceType.CUDA):
+        if not any(each in name for each in _HOUSEKEEPING):
+            found[LAUNCHES + name.removeprefix("void ")] = Path()
 
 
 def _can_profile() -> bool:

@@ -85,16 +85,12 @@ class Mutations:
         if len(self._choices.allowed.get(field, range(2))) < 2 or not case.uses(field):
             return
         own = {field, *(x for x, mark in schema.qualifiers.items() if mark.parent == field)}
-        if field in schema.off:
-            off = self._kernel.changed(case, {x: schema.defaults[x] for x in own})
-            yield from [off] if off and self._is_allowed(off, case) else ()
-        if isinstance(value := getattr(case, field), bool):
-            other = (
-                None
-                if value and field in schema.off
-                else self._kernel.changed(case, {field: not value})
-            )
+        value, off = getattr(case, field), {x: schema.defaults[x] for x in own}
+        is_flag = isinstance(value, bool)
+        if is_flag or field in schema.off:
+            other = self._kernel.changed(case, off | {field: not value} if is_flag else off)
             yield from [other] if other and self._is_allowed(other, case) else ()
+        if is_flag:
             return
         kept = [x for x in schema.readers if x not in own]
         for _ in range(_DRAWS_OF_A_WORD if isinstance(value, str) else 4):

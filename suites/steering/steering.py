@@ -66,7 +66,8 @@ class Steering:
         self._surveyed: set[str] = set()  # places, or paths that have none
         self._steered = self._idle = 0
         self._credit, self._workers = 0.0, workers
-        self._began, self._spent = time.monotonic(), 0.0
+        self._began = self._resumed = time.monotonic()
+        self._spent = 0.0  # seconds
 
     def add(self, case: BaseCase, signature: Signature, *, is_steered: bool) -> None:
         """Take note of a case that the run has checked."""
@@ -84,6 +85,11 @@ class Steering:
         """Scout as many mutations as are due, and then yield those that are worth a check."""
         if self._targets.drawn < _WARM_UP:
             return
+        while offer := self._next(scout):
+            yield offer
+
+    def _next(self, scout: Scout) -> Offer | None:
+        self._resumed = time.monotonic()
         while self._credit >= 1 and self._may_scout and self._advance(scout):
             pass
         while self._steered < self._suite.cases:
@@ -91,12 +97,12 @@ class Steering:
                 self._steered += 1
                 if offer.why != Why.LAUNCHES:
                     self._credit -= _CALLS_IN_A_CHECK * (self._mutations.price(offer.case) - 1)
-                yield offer
-            elif self._breeds and self._may_scout and self._offers.has_room(Why.LAUNCHES):
-                self._call(job := _Job(self._breeding.step()), scout)
-                self._call(job, scout)
-            else:
-                return
+                return offer
+            if not (self._breeds and self._may_scout and self._offers.has_room(Why.LAUNCHES)):
+                break
+            self._call(job := _Job(self._breeding.step()), scout)
+            self._call(job, scout)
+        return None
 
     @property
     def _breeds(self) -> bool:
@@ -105,7 +111,7 @@ class Steering:
 
     @property
     def _may_scout(self) -> bool:
-        has_time = 2 * self._spent < time.monotonic() - self._began + _HEAD_START
+        has_time = 2 * self._spent < time.monotonic() - self._began + _HEAD_START / self._workers
         return has_time and self._steered < self._suite.cases
 
     def _advance(self, scout: Scout) -> bool:
@@ -169,14 +175,16 @@ class Steering:
         return case
 
     def _signature(self, case: BaseCase, scout: Scout) -> Signature:
-        started, found = time.monotonic(), scout(case)
-        self._spent += (time.monotonic() - started) / self._workers
+        resumed, started, found = self._resumed, time.monotonic(), scout(case)
+        # Other workers go on during a call, but not while this thread is choosing the next.
+        self._spent += started - resumed + (time.monotonic() - started) / self._workers
+        self._resumed = time.monotonic()
         self._idle += 1
         if found is None:
             self._offers.add(Why.ERROR, case, {})
         elif found:
             self._learn(case, found)
-            self._offers.consider(self._mutations.telling(case), found, is_telling=False)
+            self._offers.consider(case, found, is_telling=False)
         return found or {}
 
     def _learn(self, case: BaseCase, signature: Signature) -> None:
