@@ -240,6 +240,22 @@ def far_apart(heads, stride, queries=1):
 
 
 @fault
+def flash_backward_wraps_past_2_31_elements():
+    """Each sequence has 128 rows of float32 dQ. The offsets that wrap fall inside `lead`."""
+    q, k, v = (x.requires_grad_() for x in qkv(1, 1, 128, batch=8300, heads=16))
+    scratch = 8300 * 16 * 128 * 128 * 4
+    torch.empty(2**33 + scratch + 2**31, dtype=torch.uint8, device="cuda")  # it is cut up from here
+    lead = torch.full((2**30,), -1, device="cuda")
+    start = torch.empty(scratch, dtype=torch.uint8, device="cuda").data_ptr()
+    if start != lead.data_ptr() + 2**33:
+        raise RuntimeError("the allocator does not put new tensors behind the lead")
+    with sdpa_kernel(FLASH):
+        scaled_dot_product_attention(q, k, v).sum().backward()
+    is_written = any(each.item() != -1 for each in lead.aminmax())
+    return is_written and "another tensor, 8 GiB before its own memory, was overwritten"
+
+
+@fault
 def efficient_head_offsets_wrap():
     return compare(EFFICIENT, *far_apart(5, 2**30))
 

@@ -6,6 +6,7 @@ can never change a verdict.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 
@@ -30,9 +31,14 @@ class _QuickNoise(Noise):
     """It repeats a few normal numbers. Making the case's own takes longer than most kernels do."""
 
     def normal(self, label: str, shape: Shape) -> torch.Tensor:
-        count = math.prod(shape)
-        some = super().normal(label, (min(count, _PERIOD),))
-        return some.repeat(-(-count // max(len(some), 1)))[:count].view(*shape)
+        count, start = math.prod(shape), self.pick(label, _PERIOD)
+        some = _normal_numbers(self.device)[start : start + _PERIOD]
+        return some.repeat(-(-count // _PERIOD))[:count].view(*shape)
+
+
+@functools.cache
+def _normal_numbers(device: torch.device) -> torch.Tensor:
+    return Noise(0, device).normal("signature", (2 * _PERIOD,))
 
 
 def signature_of(setup: Setup, case: Case) -> Signature | None:

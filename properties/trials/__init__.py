@@ -14,7 +14,7 @@ import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.autotuning import pins
-from attncheck.properties.calling.raised import is_from_a_call, result_of_raising
+from attncheck.properties.calling import raised
 from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial, require
 from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.selection import (
@@ -117,7 +117,8 @@ def made(checked: CheckedCase, compared: Result, selection: TrialSelection) -> R
                 left -= not always
             if len(checked.pending or ()) >= _MOST_PENDING:
                 failure = _first_pending(checked) or failure
-        failure = _first_pending(checked) or failure
+        if not (failure and failure.kind == "error" and raised.device_fault(checked.device)):
+            failure = _first_pending(checked) or failure
     finally:
         checked.deadline, checked.pending = math.inf, None
         checked.begin(None)
@@ -180,10 +181,11 @@ def _or_raised(checked: CheckedCase, name: str, work: Callable[[], Result | None
     except (Exception, SystemExit) as error:
         if isinstance(error, Unsupported) or is_out_of_memory(error):
             raise NotApplicable from None
-        if not is_from_a_call(error):
+        # A GPU reports a kernel's fault to whatever comes next, which may be the trial's own work.
+        if not (raised.is_from_a_call(error) or raised.device_fault(checked.device)):
             raise
         require(not checked.has_undefined_rows)
-        failure = result_of_raising(checked.kernel.name, checked.case, error)
+        failure = raised.result_of_raising(checked.kernel.name, checked.case, error)
         failure = dataclasses.replace(failure, trial=name)
         on = f", on {checked.variant}" if checked.variant else ""
         when = f"That was in a further call for the {failure.broken} property{on}."

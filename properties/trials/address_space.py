@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -16,6 +16,7 @@ from attncheck.properties.checked_case import NotApplicable, require
 from attncheck.properties.expectations import memory
 
 LEAD = 2**31  # elements before a tensor, so that an offset that wraps stays inside the memory
+_LEAD_BYTES = 4 * LEAD  # for float32
 SHARE_OF_FREE = 0.25  # of a GPU, which other workers may use too
 _MOST_COPIED = 3 * 2**29  # bytes that a kernel may allocate on a CPU: less than a copy would take
 _MAP_NORESERVE = 0x4000
@@ -28,6 +29,23 @@ def reserve(size: int, device: torch.device, byte: int = 0xFF) -> Tensor:
         require(size < SHARE_OF_FREE * memory.free_bytes(device))
         return torch.full((size,), byte, dtype=torch.uint8, device=device)
     return torch.frombuffer(_mapped(size), dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def behind_a_lead(size: int, device: torch.device) -> Iterator[Callable[[], bool]]:
+    """Make a GPU's next large tensors, up to that many bytes, follow a lead of our own memory.
+
+    A write whose offset wraps then lands in the lead. What is yielded says whether one did.
+    """
+    torch.cuda.empty_cache()
+    require(_LEAD_BYTES + size < 2 * SHARE_OF_FREE * memory.free_bytes(device))
+    # Torch keeps this block when it is freed, and cuts later tensors from its start.
+    torch.empty(_LEAD_BYTES + size, dtype=torch.uint8, device=device)
+    lead = torch.full((_LEAD_BYTES // 8,), -1, device=device)
+    try:
+        yield lambda: any(each.item() != -1 for each in lead.aminmax())
+    finally:
+        lead.set_()  # so that the block can be given back
 
 
 def _mapped(size: int) -> mmap.mmap:

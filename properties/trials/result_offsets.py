@@ -5,6 +5,8 @@ One sequence is repeated with a stride of 0. That needs no more inputs and no mo
 
 import dataclasses
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -21,6 +23,7 @@ _MOST_WORK = {"cpu": 2**22, "cuda": 2**35}  # scores, or elements of K and V
 _MOST_UNREHEARSED = 9  # copies, which even a slow kernel gets through in time
 _REHEARSAL = 256  # it has this many times fewer copies
 _MOST_SECONDS = 2.0
+_WRAPPED = "The kernel wrote up to 8 GiB before its own memory, as an offset does that wraps."
 
 
 def _repeated(checked: CheckedCase, copies: int) -> RepeatedCall:
@@ -28,8 +31,8 @@ def _repeated(checked: CheckedCase, copies: int) -> RepeatedCall:
     return RepeatedCall(checked.kernel, checked.problem, checked.observer, copies)
 
 
-def _is_affordable(checked: CheckedCase, copies: int, *, backward: bool) -> bool:
-    """Return whether rehearsals on a GPU say that the call will be quick, and will fit."""
+def _bytes_needed(checked: CheckedCase, copies: int, *, backward: bool) -> int:
+    """Return the call's memory on a GPU, or 0 if rehearsals say that it is slow or will not fit."""
     device = checked.device
     room = address_space.SHARE_OF_FREE * memory.free_bytes(device)
     for few in (2, -(-copies // _REHEARSAL)):
@@ -43,8 +46,8 @@ def _is_affordable(checked: CheckedCase, copies: int, *, backward: bool) -> bool
         seconds, size = time.perf_counter() - start, torch.cuda.max_memory_allocated(device) - held
         del call
         if seconds * _REHEARSAL > _MOST_SECONDS or size * _REHEARSAL > room:
-            return False
-    return True
+            return 0
+    return size * _REHEARSAL
 
 
 def _results(bits: int, checked: CheckedCase) -> Result | None:
@@ -60,11 +63,18 @@ def _results(bits: int, checked: CheckedCase) -> Result | None:
     layouts = (name for name in LAYOUT_FIELDS if case.depends_on(name))
     checked.varied({"batch": copies, **dict.fromkeys(layouts, "broadcast_batch")})
     with spreading.at_once(checked):
-        require(not is_huge or _is_affordable(checked, copies, backward=False))
-        backward = not is_huge or _is_affordable(checked, copies, backward=True)
-        got = _repeated(checked, copies).run(backward=backward)
+        backward = True
+        lead: AbstractContextManager[Callable[[], bool]] = nullcontext(lambda: False)
+        if is_huge:
+            require(size := _bytes_needed(checked, copies, backward=False))
+            backward = bool(both := _bytes_needed(checked, copies, backward=True))
+            lead = address_space.behind_a_lead(both or size, checked.device)
         when = f"in the last of {copies:,} copies of the sequence, past 2^{bits} elements of out"
-        if not (failure := checked.unchanged(got, when)):
+        with lead as is_written:
+            failure = checked.unchanged(_repeated(checked, copies).run(backward=backward), when)
+            if is_written():
+                return checked.failure("overwrite", f"{_WRAPPED}\nThat was {when}.")
+        if not failure:
             return None
         few = _repeated(checked, 2).run(backward=backward)
         if near := checked.unchanged(few, "in the second of two copies, with a batch stride of 0"):

@@ -7,7 +7,7 @@ from typing import Any
 from attncheck.reference.wording import count, listing
 
 _MOST_PATHS = 4096
-_LONGEST_SHOWN = 120
+_LONGEST_SHOWN = 160
 
 
 class PathNumbers:
@@ -66,5 +66,6 @@ class Paths:
 
 def named(paths: Iterable[str]) -> str:
     """Return a few of the paths in one phrase. A GPU kernel's name can fill a page."""
-    short = (x if len(x) <= _LONGEST_SHOWN else f"{x[:_LONGEST_SHOWN]}..." for x in paths)
+    half = _LONGEST_SHOWN // 2  # a template's instances differ chiefly at the end
+    short = (x if len(x) <= _LONGEST_SHOWN else f"{x[:half]}...{x[-half:]}" for x in paths)
     return listing([f"`{each}`" for each in short], most=3)

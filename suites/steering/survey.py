@@ -8,6 +8,7 @@ from attncheck.suites.steering.offers import Why
 from attncheck.suites.steering.scouting import Scouted, Scouting, Search, takes
 
 _GROWTH = 4  # times the cost of the first case, or of a usual one
+_MOST_NUMBERS = 2  # of the kernel's conditions, past which each size is tried
 
 
 class Survey:
@@ -59,7 +60,9 @@ class Survey:
         if not (axis := self._mutations.axis(now[0], name)):
             return now
         inside, size = now, axis.size
-        steps = (size + 1, 2 * size, 8 * size, 64 * size) if is_upper else (size - 1, size // 2, 1)
+        past = sorted({n + 1 for path in now[1].values() for n in path.numbers if n > size})
+        larger = sorted([size + 1, 2 * size, 8 * size, 64 * size, *past[:_MOST_NUMBERS]])
+        steps = larger if is_upper else [size - 1, size // 2, 1]
         for child in [self._resized(now[0], name, each) for each in dict.fromkeys(steps) if each]:
             if not child or not (found := (yield child)):
                 continue

@@ -1,16 +1,24 @@
 """Narrow integers in the offsets of masks, biases, tables and results."""
 
+import contextlib
+
 import pytest
 import torch
-from judging import scaled_gradient, tiled_with, tried
+from judging import CPU, scaled_gradient, tiled_with, tried
 from test_properties import DENSE, TALL, doubled_when
 from test_script import shows
 
 import attncheck
-from attncheck.kernels import faults
+from attncheck import Case
+from attncheck.kernels import faults, registry
 from attncheck.kernels.faults import integers, memory
 from attncheck.kernels.sound import SOUND
-from attncheck.properties.trials import result_offsets
+from attncheck.properties.calling import raised
+from attncheck.properties.check import Setup
+from attncheck.properties.checked_case import CheckedCase
+from attncheck.properties.selection import selection_of
+from attncheck.properties.trials import address_space, result_offsets
+from attncheck.suites.workers import worker
 
 NARROW = {16: integers._int16, 31: integers._int32, 32: integers._uint32}
 WITH = {"mask": "mask=random", "bias": "bias=normal", "topk_indices": "mask=topk topk=4"}
@@ -110,6 +118,19 @@ def test_a_fault_of_the_batch_is_not_laid_to_the_size_of_the_results():
     assert (failure.failed, failure.broken) == (True, None)
 
 
+@pytest.mark.parametrize("fault", ["an illegal memory access", None])
+def test_a_gpu_fault_that_the_trials_own_work_meets_keeps_the_trial(fault, monkeypatch):
+    def unchanged(*_):
+        raise RuntimeError("met in our own work")
+
+    monkeypatch.setattr(CheckedCase, "unchanged", unchanged)
+    monkeypatch.setattr(raised, "device_fault", lambda device: fault)
+    setup, trial = Setup(registry.resolve("tiled", CPU), CPU), "offsets:results-16"
+    with contextlib.nullcontext() if fault else pytest.raises(RuntimeError, match="our own"):
+        result = worker.check_with_faults(setup, Case.parse(WIDE), selection_of(trial))
+        assert (result.kind, result.trial) == ("crash", trial)
+
+
 def test_a_script_repeats_the_call_that_raised():
     def change(given):
         if given["mask"].stride(1) >= 2**20:
@@ -136,3 +157,18 @@ def test_huge_results_are_tried_on_a_quick_kernel_alone(bits, monkeypatch):
     assert (quick.status, quick.trials) == ("pass", (trial,))
     monkeypatch.setattr(result_offsets, "_MOST_SECONDS", 0)
     assert tried("sdpa-flash", case, trial, device=device).trials == ()
+
+
+@pytest.mark.gpu
+def test_a_write_that_wraps_lands_in_the_lead():
+    device = torch.device("cuda:0")
+    if torch.cuda.mem_get_info(device)[0] < 2**35:
+        pytest.skip("it needs 32 GiB of free memory")
+    with address_space.behind_a_lead(2**31, device) as is_written:
+        scratch = torch.zeros(2**28, device=device)
+        wrapped = scratch.data_ptr() - 4 * 2**31
+        assert wrapped in [each["address"] for each in torch.cuda.memory_snapshot()]
+        assert not is_written()
+        first = torch._C._construct_storage_from_data_pointer(wrapped, device, 4)
+        first.fill_(0)
+        assert is_written()

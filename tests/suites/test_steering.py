@@ -1,5 +1,6 @@
 """Steering by the kernel's dispatch: what it finds, what it stores, and what the gate says."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -12,6 +13,9 @@ from unruly import stored
 
 import attncheck
 from attncheck import CheckFailed
+from attncheck.properties.signature import launches
+from attncheck.properties.signature.path import LAUNCHES
+from attncheck.properties.signature.path import Path as DispatchPath
 from attncheck.suites.runs.paths import PathNumbers
 
 declared = attncheck.kernel(gqa=False, gradients=[], strides="contiguous")
@@ -162,6 +166,42 @@ def test_a_crash_on_a_scouted_path_is_confirmed_as_a_case(suite):
 
     with pytest.raises(CheckFailed, match=r"(?s)crashed.*seq_q=23 seq_k=41"):
         check(attention, suite, workers=1, fail_fast=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["packed_groups", "even_lengths", "resident_keys", "shared_prefix", "grouped_slopes"]
+)
+def test_a_deep_path_gets_its_corners_and_features_soon(name):
+    kernel = f"{Path(__file__).parents[2]}/benchmarks/narrow_faults.py:{name}"
+    with pytest.raises(CheckFailed) as caught:
+        attncheck.check(
+            kernel, "stress", device="cpu", properties="values", cases=60, seed=3, fail_fast=True
+        )
+    assert "steered" in caught.value.report.text
+
+
+@pytest.mark.slow
+def test_new_sets_of_gpu_kernels_are_bred_and_get_one_trial(suite, tmp_path, monkeypatch):
+    launched = []
+
+    @declared
+    def attention(q, k, v):
+        launched[:] = f"rows<{q.shape[2] % 16}>", f"keys<{k.shape[2] % 16}>"
+        return unruly.sound(q, k, v)
+
+    @contextlib.contextmanager
+    def profiler(found, device):
+        yield
+        found |= {LAUNCHES + each: DispatchPath() for each in launched}
+
+    monkeypatch.setattr(launches, "on_the_gpu", profiler)
+    attncheck.check(attention, suite, device="cpu", cases=50, workers=0, out=tmp_path / "r")
+    results = stored(tmp_path / "r")
+    drawn, steered = ([x for x in results if ("steered" in x) == y] for y in (False, True))
+    sets = [{(x["case"].max_q % 16, x["case"].max_k % 16) for x in y} for y in (drawn, steered)]
+    assert len(sets[1] - sets[0]) >= 15
+    assert min(len(x["trials"]) for x in steered) < min(len(x["trials"]) for x in drawn)
 
 
 def test_paths_are_read_as_they_were_stored():
