@@ -13,6 +13,7 @@ from attncheck.suites.steering.scouting import Scouting, Search
 
 _MOST_PARENTS = 500
 _KEPT, _WANTED, _RESIZED = 0.3, 0.25, 0.25  # the chances for each field, feature and axis
+_RECENT, _OFTEN = 50, 0.4  # drawn cases, and the share of new sets among them
 _PATIENCE = 40  # children in a row with nothing new, after which it waits for a new parent
 
 
@@ -21,11 +22,20 @@ class Breeding:
         self._mutations, self._random = scouting.mutations, scouting.random
         self._scouting = scouting
         self._parents: deque[BaseCase] = deque(maxlen=_MOST_PARENTS)
+        self._were_new: deque[bool] = deque(maxlen=_RECENT)
         self._barren = 0
 
     @property
     def is_fruitful(self) -> bool:
         return bool(self._parents) and self._barren < _PATIENCE
+
+    @property
+    def pays(self) -> bool:
+        """Whether it finds new sets, and drawn cases no longer do so nearly as quickly."""
+        return self.is_fruitful and sum(self._were_new) < _OFTEN * len(self._were_new)
+
+    def add_drawn(self, signature: Signature) -> None:
+        self._were_new.append(self._scouting.targets.launches_anew(signature))
 
     def add(self, case: BaseCase, signature: Signature) -> None:
         """Keep the case as a parent, if its set is new."""

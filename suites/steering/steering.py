@@ -28,7 +28,7 @@ _WARM_UP = 20  # drawn cases, before which every path would look rare
 # Each drawn case earns the first number of scouting calls while those find something new, and never
 # less than the second. After the third number of calls have found nothing, it earns a quarter.
 _MOST_EARNED, _LEAST_EARNED, _IDLE_CALLS = 24, 0.1, 200
-_WHILE_BREEDING = 3  # the most that it earns for the other searches then
+_BESIDE_NEW_SETS = 3  # the most that it earns while new sets of GPU kernels are easy to find
 _MOST_SAVED = _WARM_UP * _MOST_EARNED
 _CALLS_IN_A_CHECK = 4  # a costly case is paid for with these
 _HEAD_START = 5.0  # seconds. After that, scouting takes no longer than checking does
@@ -74,11 +74,13 @@ class Steering:
         self._learn(case, signature)
         if is_steered and self._targets.has_tested(case):
             return  # it was counted when it was offered
+        if not is_steered:
+            self._breeding.add_drawn(signature)
         self._targets.count(case, signature, is_drawn=not is_steered)
         self._steered += is_steered
         if not is_steered:
             earned = _MOST_EARNED / (1 + self._idle / _IDLE_CALLS) ** 2 + _LEAST_EARNED
-            earned = min(earned, _WHILE_BREEDING) if self._breeds else earned
+            earned = min(earned, _BESIDE_NEW_SETS) if self._breeding.is_fruitful else earned
             self._credit = min(self._credit + earned / self._kernel.cases_per_shape, _MOST_SAVED)
 
     def offers(self, scout: Scout) -> Iterator[Offer]:
@@ -98,16 +100,16 @@ class Steering:
                 if offer.why != Why.LAUNCHES:
                     self._credit -= _CALLS_IN_A_CHECK * (self._mutations.price(offer.case) - 1)
                 return offer
-            if not (self._breeds and self._may_scout and self._offers.has_room(Why.LAUNCHES)):
+            if not (self._may_breed and self._may_scout):
                 break
             self._call(job := _Job(self._breeding.step()), scout)
             self._call(job, scout)
         return None
 
     @property
-    def _breeds(self) -> bool:
-        """Whether new sets of GPU kernels are easy to find, which is then the best use of calls."""
-        return self._breeding.is_fruitful and self._kernel.cases_per_shape == 1
+    def _may_breed(self) -> bool:
+        is_cheap = self._kernel.cases_per_shape == 1  # a new shape needs no plan or compilation
+        return is_cheap and self._breeding.pays and self._offers.has_room(Why.LAUNCHES)
 
     @property
     def _may_scout(self) -> bool:

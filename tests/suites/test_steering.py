@@ -17,6 +17,7 @@ from attncheck.properties.signature import launches
 from attncheck.properties.signature.path import LAUNCHES
 from attncheck.properties.signature.path import Path as DispatchPath
 from attncheck.suites.runs.paths import PathNumbers
+from attncheck.suites.steering.breeding import Breeding
 
 declared = attncheck.kernel(gqa=False, gradients=[], strides="contiguous")
 NARROW = "if q.shape[2] == 77 and q.shape[3] == 16: scores = scores * {}"
@@ -182,12 +183,16 @@ def test_a_deep_path_gets_its_corners_and_features_soon(name):
 
 
 @pytest.mark.slow
-def test_new_sets_of_gpu_kernels_are_bred_and_get_one_trial(suite, tmp_path, monkeypatch):
-    launched = []
+@pytest.mark.parametrize("are_plentiful", [False, True])
+def test_sets_of_gpu_kernels_are_bred_unless_chance_finds_plenty(are_plentiful, suite, monkeypatch):
+    launched, steps, step = [], [], Breeding.step
 
-    @declared
+    def odd_dim(dim):
+        return 0 if dim % 8 == 0 else dim
+
+    @attncheck.kernel(gqa=False, gradients=[], strides="contiguous", head_dims=range(1, 129))
     def attention(q, k, v):
-        launched[:] = f"rows<{q.shape[2] % 16}>", f"keys<{k.shape[2] % 16}>"
+        launched[:] = [f"kernel<{(q.shape, k.shape) if are_plentiful else odd_dim(q.shape[3])}>"]
         return unruly.sound(q, k, v)
 
     @contextlib.contextmanager
@@ -196,11 +201,13 @@ def test_new_sets_of_gpu_kernels_are_bred_and_get_one_trial(suite, tmp_path, mon
         found |= {LAUNCHES + each: DispatchPath() for each in launched}
 
     monkeypatch.setattr(launches, "on_the_gpu", profiler)
-    attncheck.check(attention, suite, device="cpu", cases=50, workers=0, out=tmp_path / "r")
-    results = stored(tmp_path / "r")
-    drawn, steered = ([x for x in results if ("steered" in x) == y] for y in (False, True))
-    sets = [{(x["case"].max_q % 16, x["case"].max_k % 16) for x in y} for y in (drawn, steered)]
-    assert len(sets[1] - sets[0]) >= 15
+    monkeypatch.setattr(Breeding, "step", lambda self: steps.append(self) or step(self))
+    out = suite.with_name("run")
+    attncheck.check(attention, suite, device="cpu", cases=60, workers=0, out=out)
+    assert bool(steps) != are_plentiful
+    drawn, steered = ([x for x in stored(out) if ("steered" in x) == y] for y in (False, True))
+    dims = [{odd_dim(x["case"].head_dim) for x in each} for each in (drawn, steered)]
+    assert are_plentiful or len(dims[1] - dims[0]) >= 15
     assert min(len(x["trials"]) for x in steered) < min(len(x["trials"]) for x in drawn)
 
 
