@@ -1,61 +1,94 @@
 """The search for new sets of GPU kernels, in a library whose branches cannot be seen.
 
-Such a library has thousands, since each of a few fields picks an argument of a template. A child
-keeps a little of a parent whose set was new, and is drawn with more features and odder sizes.
+Such a library has thousands, since each of a few fields picks an argument of a template. Next to a
+new set there are therefore more, each one change away. The search learns which changes those are.
 """
 
+import random
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from attncheck.properties.signature.path import Signature
-from attncheck.properties.triage.axes import Axis
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.steering.scouting import Scouting, Search
 
-_MOST_PARENTS = 500
-_KEPT, _WANTED, _RESIZED = 0.3, 0.25, 0.25  # the chances for each field, feature and axis
-_RECENT, _OFTEN = 50, 0.4  # drawn cases, and the share of new sets among them
+_MOST_PARENTS = 200  # that wait for each change
+_RECENT, _OFTEN = 50, 0.85  # drawn cases, and the share of new sets among them
 _PATIENCE = 40  # children in a row with nothing new, after which it waits for a new parent
+_MEMORY = 0.97  # what a change's record is still worth after another try
+_IMPOSSIBLE = 0.3  # what it counts against a change that a parent does not allow
+
+_RESIZINGS: dict[str, Callable[[int, random.Random], int]] = {
+    "halved": lambda size, _: size // 2,
+    "doubled": lambda size, _: 2 * size,
+    "quadrupled": lambda size, _: 4 * size,
+    "any": lambda size, chance: chance.randint(1, 2 * size + 1),
+    "round": lambda size, chance: chance.choice((1, size + -size % 32, size + -size % 128)),
+}
+
+
+@dataclass
+class _Change:
+    """One way to change a field or an axis, and how often it has led to a new set."""
+
+    name: str
+    way: str  # for an axis, one of _RESIZINGS
+    parents: deque[BaseCase] = field(default_factory=lambda: deque(maxlen=_MOST_PARENTS))
+    new: float = 0
+    old: float = 0
 
 
 class Breeding:
     def __init__(self, scouting: Scouting) -> None:
         self._mutations, self._random = scouting.mutations, scouting.random
-        self._scouting = scouting
-        self._parents: deque[BaseCase] = deque(maxlen=_MOST_PARENTS)
+        self._targets = scouting.targets
+        self._changes: dict[tuple[str, str], _Change] = {}
+        self._switched: dict[BaseCase, str] = {}  # for each child that is being scouted, its field
         self._were_new: deque[bool] = deque(maxlen=_RECENT)
         self._barren = 0
 
     @property
     def is_fruitful(self) -> bool:
-        return bool(self._parents) and self._barren < _PATIENCE
+        return self._barren < _PATIENCE and any(x.parents for x in self._changes.values())
 
     @property
     def pays(self) -> bool:
-        """Whether it finds new sets, and drawn cases no longer do so nearly as quickly."""
+        """Whether it finds new sets, unless nearly every drawn case has one anyway."""
         return self.is_fruitful and sum(self._were_new) < _OFTEN * len(self._were_new)
 
     def add_drawn(self, signature: Signature) -> None:
-        self._were_new.append(self._scouting.targets.launches_anew(signature))
+        self._were_new.append(self._targets.launches_anew(signature))
 
     def add(self, case: BaseCase, signature: Signature) -> None:
-        """Keep the case as a parent, if its set is new."""
-        if self._scouting.targets.launches_anew(signature):
-            self._parents.append(case)
-            self._barren = 0
+        """Keep the case as a parent for each change, if its set is new."""
+        if not self._targets.launches_anew(signature):
+            return
+        self._barren, axes = 0, [axis.name for axis in self._mutations.axes(case)]
+        keys = [(name, way) for name in axes for way in _RESIZINGS]
+        for name in filter(case.uses, self._mutations.switches(case)):
+            if name not in (*axes, self._switched.get(case)):  # that would only lead back
+                is_default = getattr(case, name) == case.schema.defaults[name]
+                keys.append((name, "from its default" if is_default else "from another value"))
+        for key in keys:
+            self._changes.setdefault(key, _Change(*key)).parents.append(case)
 
     def step(self) -> Search[None]:
+        """Make the change that Thompson sampling chooses, in its latest parent."""
+        changes = (each for each in self._changes.values() if each.parents)
+        change = max(changes, key=lambda x: self._random.betavariate(1 + x.new, 1 + x.old))
+        change.new, change.old = _MEMORY * change.new, _MEMORY * change.old
+        if not (child := self._child(change.parents.pop(), change)):
+            change.old += _IMPOSSIBLE
+            return
         self._barren += 1
-        parent = min(self._random.choices(self._parents, k=2), key=self._mutations.cost)
-        schema, chance = parent.schema, self._random.random
-        kept = [x for x in schema.readers if chance() < _KEPT and x not in schema.qualifiers]
-        wanted = [x for x in schema.off if chance() < _WANTED]
-        if child := self._mutations.redrawn(parent, kept, wanted):
-            for name in [x.name for x in self._mutations.axes(child) if chance() < _RESIZED]:
-                if axis := self._mutations.axis(child, name):
-                    child = self._mutations.resized(child, axis, self._size(axis)) or child
-            yield child
+        self._switched[child] = "" if change.way in _RESIZINGS else change.name
+        is_new = self._targets.launches_anew((yield child))
+        self._switched.pop(child, None)
+        change.new, change.old = change.new + is_new, change.old + (not is_new)
 
-    def _size(self, axis: Axis) -> int:
-        other = self._scouting.size(self._random.choice(self._parents), axis)
-        near = self._mutations.some_size(axis, [axis], ())
-        return self._random.choice((other, near, self._random.randint(1, 1 + other + axis.size)))
+    def _child(self, parent: BaseCase, change: _Change) -> BaseCase | None:
+        if change.way in _RESIZINGS and (axis := self._mutations.axis(parent, change.name)):
+            size = _RESIZINGS[change.way](axis.size, self._random)
+            return self._mutations.resized(parent, axis, size)
+        return next(self._mutations.switched(parent, change.name), None)

@@ -111,9 +111,6 @@ class Mutations:
             return case
         return self._kernel.changed(case, {"values": self._random.choice(recipes)}) or case
 
-    def cost(self, case: BaseCase) -> float:
-        return self._checks.cost(case)
-
     def price(self, case: BaseCase) -> float:
         """Return how many usual cases cost as much as this one, and at least 1."""
         return max(self._checks.cost(case) / self._usual, 1)

@@ -12,7 +12,7 @@ from attncheck.suites.steering.targets import Targets
 
 _MOST_WAITING = 200  # of each kind
 _MOST_ERRORS = 20  # that are checked. More would be the same ones again
-_MOST_FOR_EACH = 3  # steered cases for each drawn one
+_MOST_FOR_EACH = 4  # steered cases for each drawn one
 _CORNERS_AT_FIRST = 150
 
 
