@@ -31,7 +31,7 @@ def on_the_gpu(found: Signature, device: torch.device) -> Iterator[None]:
     torch.cuda.synchronize(device)
     # torch.profiler would import the compiler, and build a tree of the events on every call.
     events: list[Any] = []
-    profile: Any = torch.autograd.profiler.profile(  # type: ignore[no-untyped-call]
+    profile: Any = torch.autograd.profiler.profile(
         use_cpu=False, use_device="cuda", use_kineto=True
     )
     with _quietly():

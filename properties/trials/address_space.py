@@ -45,7 +45,7 @@ def behind_a_lead(size: int, device: torch.device) -> Iterator[Callable[[], bool
     try:
         yield lambda: any(each.item() != -1 for each in lead.aminmax())
     finally:
-        lead.set_()  # so that the block can be given back
+        lead.set_(torch.UntypedStorage(device=device))  # so that the block can be given back
 
 
 def _mapped(size: int) -> mmap.mmap:
