@@ -1,5 +1,6 @@
 """What is known of one path, besides its name."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 LAUNCHES = "launches "  # begins the name of a path that is a GPU kernel
@@ -17,3 +18,8 @@ Signature = dict[str, Path]  # by name, in the order in which they were first ta
 
 def launches_of(signature: Signature) -> frozenset[str]:
     return frozenset(name for name in signature if name.startswith(LAUNCHES))
+
+
+def in_python(names: Iterable[str]) -> list[str]:
+    """Return the paths that are no GPU kernels. They are the kernel's own choices for certain."""
+    return [name for name in names if not name.startswith(LAUNCHES)]

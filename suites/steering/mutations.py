@@ -111,6 +111,10 @@ class Mutations:
             return case
         return self._kernel.changed(case, {"values": self._random.choice(recipes)}) or case
 
+    def has_room(self, case: BaseCase) -> bool:
+        """Return whether one of its sizes could grow fourfold at no more than a usual cost."""
+        return 4 * self._checks.cost(case) <= self._usual
+
     def price(self, case: BaseCase) -> float:
         """Return how many usual cases cost as much as this one, and at least 1."""
         return max(self._checks.cost(case) / self._usual, 1)

@@ -1,7 +1,6 @@
 """Scouted cases that wait for a check, and the room that a run has for each kind."""
 
 import bisect
-import math
 from collections import Counter
 from enum import IntEnum
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from attncheck.suites.steering.targets import Targets
 _MOST_WAITING = 200  # of each kind
 _MOST_ERRORS = 20  # that are checked. More would be the same ones again
 _MOST_FOR_EACH = 4  # steered cases for each drawn one
+_LAUNCHES_SHARE = 0.85  # of all steered cases
 _CORNERS_AT_FIRST = 150
 
 
@@ -36,8 +36,8 @@ class Offer(NamedTuple):
 
 
 class Offers:
-    def __init__(self, targets: Targets) -> None:
-        self._targets = targets
+    def __init__(self, targets: Targets, most: int) -> None:
+        self._targets, self._most = targets, most
         self._waiting: dict[Why, list[Offer]] = {why: [] for why in Why}  # the deepest last
         self.taken: Counter[Why] = Counter()
 
@@ -76,7 +76,7 @@ class Offers:
         room = {
             Why.ERROR: _MOST_ERRORS,
             Why.CORNER: _CORNERS_AT_FIRST + drawn / 10,
-            Why.LAUNCHES: math.inf,
+            Why.LAUNCHES: _LAUNCHES_SHARE * min(_MOST_FOR_EACH * drawn, self._most),
             Why.SPREAD: 30 + drawn / 10,
         }
         most = room.get(why, min(drawn / 4, 30 + drawn / 10))

@@ -47,7 +47,7 @@ class Scouting:
         for name in [x.name for x in sorted(self.mutations.axes(now[0]), key=lambda x: -x.size)]:
             for divisor in (64, 8, 2):
                 axis = self.mutations.axis(now[0], name)
-                if axis and axis.size > axis.several and self.mutations.price(now[0]) > 1:
+                if axis and axis.size > axis.several and not self.mutations.has_room(now[0]):
                     size = max(axis.size // divisor, axis.several)
                     child = self.mutations.resized(now[0], axis, size)
                     now = yield from self.staying(now, child, names)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.family import CHECKS
-from attncheck.properties.signature.path import Signature
+from attncheck.properties.signature.path import Signature, in_python
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.steering.breeding import Breeding
 from attncheck.suites.steering.mutations import Mutations
@@ -28,11 +28,12 @@ _WARM_UP = 20  # drawn cases, before which every path would look rare
 # Each drawn case earns the first number of scouting calls while those find something new, and never
 # less than the second. After the third number of calls have found nothing, it earns a quarter.
 _MOST_EARNED, _LEAST_EARNED, _IDLE_CALLS = 24, 0.1, 200
-_BESIDE_NEW_SETS = 3  # the most that it earns while new sets of GPU kernels are easy to find
+_BESIDE_NEW_SETS = 3  # the most that it then earns, while breeding finds new sets of GPU kernels
 _MOST_SAVED = _WARM_UP * _MOST_EARNED
 _CALLS_IN_A_CHECK = 4  # a costly case is paid for with these
 _HEAD_START = 5.0  # seconds. After that, scouting takes no longer than checking does
 _WELL_TESTED = 8  # cases, after which a path needs no survey
+_CASES_FOR_A_SURVEY = 15  # of GPU kernels, since a library has hundreds
 _SHARES = 9, 8, 3  # of the calls, for openings, surveys and wandering
 
 # It gives a case's signature, which is empty if it is declined, or None if the kernel failed.
@@ -57,14 +58,14 @@ class Steering:
         self._random = random.Random(f"{seed} steering")
         self._mutations = Mutations(kernel, suite, self._random)
         self._targets = Targets(CHECKS[kernel.op], self._mutations.price, self._random)
-        self._offers = Offers(self._targets)
+        self._offers = Offers(self._targets, suite.cases)
         self._scouting = Scouting(self._targets, self._mutations, self._offers, self._random)
         self._wandering, self._breeding = Wandering(self._scouting), Breeding(self._scouting)
         self._jobs: tuple[list[_Job], ...] = [], [], []  # that wait, in the order of _SHARES
         #: For each open branch, the number of drawn cases from which it is due another search.
         self._next_opening: dict[str, int] = {}
         self._surveyed: set[str] = set()  # places, or paths that have none
-        self._steered = self._idle = 0
+        self._steered = self._idle = self._launches_surveyed = 0
         self._credit, self._workers = 0.0, workers
         self._began = self._resumed = time.monotonic()
         self._spent = 0.0  # seconds
@@ -80,7 +81,8 @@ class Steering:
         self._steered += is_steered
         if not is_steered:
             earned = _MOST_EARNED / (1 + self._idle / _IDLE_CALLS) ** 2 + _LEAST_EARNED
-            earned = min(earned, _BESIDE_NEW_SETS) if self._breeding.is_fruitful else earned
+            if self._breeding.is_fruitful and self._idle > _IDLE_CALLS:
+                earned = min(earned, _BESIDE_NEW_SETS)
             self._credit = min(self._credit + earned / self._kernel.cases_per_shape, _MOST_SAVED)
 
     def offers(self, scout: Scout) -> Iterator[Offer]:
@@ -124,6 +126,7 @@ class Steering:
             starts[kind](jobs := self._jobs[kind])
             if jobs:
                 jobs.remove(job := min(jobs, key=lambda each: (10 + each.calls) / each.weight))
+                self._idle += 1
                 if case := self._call(job, scout):
                     jobs.append(job)
                 self._credit -= (1 + self._mutations.price(case)) / 2 if case else not job.calls
@@ -157,9 +160,16 @@ class Steering:
             is_new = (target.path.place or name) not in self._surveyed
             return is_new and target.tested < _WELL_TESTED and targets.is_special(target)
 
-        if not jobs and (examples := [targets[x].cheapest for x in targets if is_due(x)]):
+        if not jobs and (due := [*filter(is_due, targets)]):
+            if not in_python(due):
+                if self._launches_surveyed >= targets.drawn // _CASES_FOR_A_SURVEY:
+                    return
+                self._launches_surveyed += 1
+            # Torch's own operators launch rare kernels too, which would give a branch false bounds.
+            due = in_python(due) or due
+            examples = (targets[name].cheapest for name in due)
             case, signature, _ = max(examples, key=lambda x: (targets.depth(x.signature), -x.price))
-            names = [*filter(is_due, signature)]
+            names = [name for name in signature if name in due]
             self._surveyed.update(targets[name].path.place or name for name in names)
             jobs.append(_Job(Survey(self._scouting, names).run((case, signature))))
 
@@ -181,7 +191,6 @@ class Steering:
         # Other workers go on during a call, but not while this thread is choosing the next.
         self._spent += started - resumed + (time.monotonic() - started) / self._workers
         self._resumed = time.monotonic()
-        self._idle += 1
         if found is None:
             self._offers.add(Why.ERROR, case, {})
         elif found:

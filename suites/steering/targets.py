@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attncheck.properties.family import Checks
-from attncheck.properties.signature.path import Path, Signature, launches_of
+from attncheck.properties.signature.path import Path, Signature, in_python, launches_of
 from attncheck.properties.triage.axes import Axis
 from attncheck.reference.base_case import BaseCase, features_of
 
@@ -89,8 +89,9 @@ class Targets(dict[str, Target]):
         return True
 
     def learn(self, case: BaseCase, signature: Signature) -> bool:
-        """Keep the case as an example of its targets, and return whether a path is new."""
-        known, example = len(self), Example(case, signature, self._price(case))
+        """Keep the case as an example of its targets. Return whether a path in Python is new."""
+        example = Example(case, signature, self._price(case))
+        is_new = any(name not in self for name in in_python(signature))
         for name, path in signature.items():
             target = self.setdefault(name, Target(path))
             if path.place and target not in self._ways_to.setdefault(path.place, []):
@@ -102,7 +103,7 @@ class Targets(dict[str, Target]):
             if len(target.examples) > _MOST_EXAMPLES:
                 some = self._random.sample(target.examples, 3)
                 target.examples.remove(max(some, key=lambda each: each.price))
-        return len(self) > known
+        return is_new
 
     def count(self, case: BaseCase, signature: Signature, *, is_drawn: bool = False) -> None:
         """Count the case as tested."""
@@ -132,8 +133,8 @@ class Targets(dict[str, Target]):
         return not target.fields and all(map(self.is_rare, ways))
 
     def depth(self, signature: Signature) -> int:
-        """Return how many of its paths no drawn case has taken."""
-        return sum(not self[name].drawn for name in signature)
+        """Return how many of its paths in Python no drawn case has taken."""
+        return sum(not self[name].drawn for name in in_python(signature))
 
     def launches_anew(self, signature: Signature) -> bool:
         """Return whether no tested case has launched just these GPU kernels."""
@@ -159,6 +160,8 @@ class Targets(dict[str, Target]):
     def chosen(self) -> str | None:
         """Draw the name of a target to mutate, or return None if none is worth that."""
         weights = {name: weight for name, x in self.items() if (weight := self._weight(x))}
+        if self._random.random() < 0.5:  # or hundreds of GPU kernels would crowd the others out
+            weights = {name: weights[name] for name in in_python(weights)} or weights
         return self._random.choices([*weights], [*weights.values()])[0] if weights else None
 
     def _weight(self, target: Target) -> float:

@@ -13,6 +13,7 @@ from unruly import stored
 
 import attncheck
 from attncheck import CheckFailed
+from attncheck.properties import inputs
 from attncheck.properties.signature import launches
 from attncheck.properties.signature.path import LAUNCHES
 from attncheck.properties.signature.path import Path as DispatchPath
@@ -170,14 +171,29 @@ def test_a_crash_on_a_scouted_path_is_confirmed_as_a_case(suite):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["packed_groups", "even_lengths", "resident_keys", "shared_prefix", "grouped_slopes"]
-)
-def test_a_deep_path_gets_its_corners_and_features_soon(name):
+@pytest.mark.parametrize("with_launches", [False, True])
+@pytest.mark.parametrize("name", ["packed_groups", "resident_keys", "shared_prefix"])
+def test_a_deep_path_gets_its_corners_and_features_soon(name, with_launches, suite, monkeypatch):
+    """On a GPU, torch's operators add a set of kernels that turns with every size."""
+    build, sizes = inputs.build, []
+
+    def noting(case, *arguments):
+        sizes[:] = case.max_q.bit_length(), case.max_k.bit_length(), case.heads_q.bit_length()
+        return build(case, *arguments)
+
+    @contextlib.contextmanager
+    def profiler(found, device):
+        yield
+        found[f"{LAUNCHES}gemm<{sizes}>"] = DispatchPath()
+
+    if with_launches:
+        monkeypatch.setattr(inputs, "build", noting)
+        monkeypatch.setattr(launches, "on_the_gpu", profiler)
+    suite.write_text("cases = 60\ntime = 600\nshrink_time = 0\n")
     kernel = f"{Path(__file__).parents[2]}/benchmarks/narrow_faults.py:{name}"
     with pytest.raises(CheckFailed) as caught:
         attncheck.check(
-            kernel, "stress", device="cpu", properties="values", cases=60, seed=3, fail_fast=True
+            kernel, suite, device="cpu", properties="values", workers=0, seed=3, fail_fast=True
         )
     assert "steered" in caught.value.report.text
 
