@@ -1,6 +1,7 @@
 """The sizes of an attention case that a kernel may dispatch on, and how to set each alone."""
 
 from collections.abc import Callable
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from attncheck.reference.base_case import Changes
@@ -14,6 +15,7 @@ class Axis(NamedTuple):
     resized: Callable[[int], Changes]
     fields: tuple[str, ...]  # those that hold it
     several: int = 2  # a small size at which a wrong index shows
+    most: int = 2**24
 
 
 def axes_of(case: Case) -> list[Axis]:
@@ -24,7 +26,9 @@ def axes_of(case: Case) -> list[Axis]:
         return tuple(size if n == most else min(n, size) for n in lengths)
 
     def batch(size: int) -> Changes:
-        lists = {x: (y * size)[:size] for x, y in vars(case).items() if isinstance(y, tuple)}
+        lists = {
+            x: (*islice(cycle(y), size),) for x, y in vars(case).items() if isinstance(y, tuple)
+        }
         return {"batch": size, **lists}
 
     def both(size: int) -> Changes:
@@ -40,7 +44,7 @@ def axes_of(case: Case) -> list[Axis]:
             "seq_q", case.max_q, only("seq_q", value=lambda n: longest(queries, n)), ("seq_q",), 19
         ),
         Axis("seq_k", case.max_k, only("seq_k", value=lambda n: longest(keys, n)), ("seq_k",), 37),
-        Axis("batch", case.batch, batch, ("batch",)),
+        Axis("batch", case.batch, batch, ("batch",), most=2**17),
         Axis(
             "heads_kv", case.heads_kv, lambda n: {"heads_kv": n, "heads_q": n * case.group}, heads
         ),

@@ -182,9 +182,10 @@ def _or_raised(checked: CheckedCase, name: str, work: Callable[[], Result | None
         if isinstance(error, Unsupported) or is_out_of_memory(error):
             raise NotApplicable from None
         # A GPU reports a kernel's fault to whatever comes next, which may be the trial's own work.
-        if not (raised.is_from_a_call(error) or raised.device_fault(checked.device)):
-            raise
-        require(not checked.has_undefined_rows)
+        if not raised.device_fault(checked.device):
+            if not raised.is_from_a_call(error):
+                raise
+            require(not checked.has_undefined_rows)
         failure = raised.result_of_raising(checked.kernel.name, checked.case, error)
         failure = dataclasses.replace(failure, trial=name)
         on = f", on {checked.variant}" if checked.variant else ""

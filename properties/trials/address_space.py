@@ -35,7 +35,8 @@ def reserve(size: int, device: torch.device, byte: int = 0xFF) -> Tensor:
 def behind_a_lead(size: int, device: torch.device) -> Iterator[Callable[[], bool]]:
     """Make a GPU's next large tensors, up to that many bytes, follow a lead of our own memory.
 
-    A write whose offset wraps then lands in the lead. What is yielded says whether one did.
+    A write whose offset wraps then lands in the lead, or in an earlier one of those tensors. What
+    is yielded says whether the lead was written. Other allocators and streams are not covered.
     """
     torch.cuda.empty_cache()
     require(_LEAD_BYTES + size < 2 * SHARE_OF_FREE * memory.free_bytes(device))

@@ -68,7 +68,7 @@ def _results(bits: int, checked: CheckedCase) -> Result | None:
         if is_huge:
             require(size := _bytes_needed(checked, copies, backward=False))
             backward = bool(both := _bytes_needed(checked, copies, backward=True))
-            lead = address_space.behind_a_lead(both or size, checked.device)
+            lead = address_space.behind_a_lead((both or size) * 9 // 8, checked.device)
         when = f"in the last of {copies:,} copies of the sequence, past 2^{bits} elements of out"
         with lead as is_written:
             failure = checked.unchanged(_repeated(checked, copies).run(backward=backward), when)

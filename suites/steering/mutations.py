@@ -31,7 +31,7 @@ class Mutations:
         self, case: BaseCase, axis: Axis, size: int, *, is_hinted: bool = False
     ) -> BaseCase | None:
         """Return the case with that size. One that the kernel has hinted at may be far larger."""
-        found = self._kernel.changed(case, axis.resized(size)) if size >= 0 else None
+        found = self._kernel.changed(case, axis.resized(size)) if 0 <= size <= axis.most else None
         growth = _HINTED_GROWTH if is_hinted else _GROWTH
         return found if found and self._is_allowed(found, case, growth) else None
 

@@ -40,6 +40,7 @@ class Offers:
         self._targets, self._most = targets, most
         self._waiting: dict[Why, list[Offer]] = {why: [] for why in Why}  # the deepest last
         self.taken: Counter[Why] = Counter()
+        self.recalled = 0  # steered cases from before the run was resumed
 
     def add(self, why: Why, case: BaseCase, signature: Signature) -> None:
         waiting = self._waiting[why]
@@ -80,4 +81,5 @@ class Offers:
             Why.SPREAD: 30 + drawn / 10,
         }
         most = room.get(why, min(drawn / 4, 30 + drawn / 10))
-        return self.taken[why] < most and self.taken.total() < _MOST_FOR_EACH * drawn
+        total = self.taken.total() + self.recalled
+        return self.taken[why] < most and total < _MOST_FOR_EACH * drawn

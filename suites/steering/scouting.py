@@ -62,12 +62,11 @@ class Scouting:
         """
         ends = {True: inside, False: outside}
         parent = inside[0] if self.size(inside[0], axis) == axis.size else outside[0]
-        while middle := self.mutations.between(
-            parent, axis, *(self.size(case, axis) for case, _ in ends.values())
-        ):
-            if self.size(middle, axis) in [self.size(x, axis) for x, _ in ends.values()]:
-                break
-            if not (found := (yield middle)):
+        while True:
+            low, high = sorted(self.size(case, axis) for case, _ in ends.values())
+            middle = self.mutations.between(parent, axis, low, high)
+            # An axis may be gone in the middle, as value_dim is where it equals head_dim.
+            if not (middle and low < self.size(middle, axis) < high and (found := (yield middle))):
                 break
             ends[takes(found, names)] = middle, found
         return ends[True], ends[False]

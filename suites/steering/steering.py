@@ -79,6 +79,7 @@ class Steering:
             self._breeding.add_drawn(signature)
         self._targets.count(case, signature, is_drawn=not is_steered)
         self._steered += is_steered
+        self._offers.recalled += is_steered
         if not is_steered:
             earned = _MOST_EARNED / (1 + self._idle / _IDLE_CALLS) ** 2 + _LEAST_EARNED
             if self._breeding.is_fruitful and self._idle > _IDLE_CALLS:

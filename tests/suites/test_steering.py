@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 from pathlib import Path
 
 import project
@@ -13,12 +14,16 @@ from unruly import stored
 
 import attncheck
 from attncheck import CheckFailed
+from attncheck.kernels import tiled
 from attncheck.properties import inputs
 from attncheck.properties.signature import launches
 from attncheck.properties.signature.path import LAUNCHES
 from attncheck.properties.signature.path import Path as DispatchPath
 from attncheck.suites.runs.paths import PathNumbers
 from attncheck.suites.steering.breeding import Breeding
+from attncheck.suites.steering.mutations import Mutations
+from attncheck.suites.steering.scouting import Scouting
+from attncheck.suites.suite import load
 
 declared = attncheck.kernel(gqa=False, gradients=[], strides="contiguous")
 NARROW = "if q.shape[2] == 77 and q.shape[3] == 16: scores = scores * {}"
@@ -264,3 +269,28 @@ def test_a_rare_path_is_tested_at_a_bound_that_it_shares_with_common_ones(suite)
 
     with pytest.raises(CheckFailed, match="seq_q=11 seq_k=150"):
         check(attention, suite, cases=200, fail_fast=True)
+
+
+@pytest.fixture
+def scouting():
+    kernel = attncheck.kernel(tiled.attention, value_dims=range(8, 257, 8))
+    generator = random.Random(0)
+    return Scouting(None, Mutations(kernel, load("stress"), generator), None, generator)
+
+
+def test_a_product_of_large_numbers_is_not_tried_as_a_batch(scouting):
+    case = attncheck.Case.parse("batch=2 seq_q=3,5 varlen=packed")
+    batch = scouting.mutations.axis(case, "batch")
+    assert scouting.mutations.resized(case, batch, 2**40) is None
+    assert scouting.mutations.resized(case, batch, 3).lengths_q == (3, 5, 3)
+
+
+def test_a_bisection_ends_though_its_axis_is_gone_in_the_middle(scouting):
+    low, high = (attncheck.Case(head_dim=64, value_dim=x) for x in (8, 72))
+    axis = scouting.mutations.axis(low, "value_dim")
+    search = scouting.bisected(axis, (low, {"narrow": None}), (high, {"wide": None}), ["narrow"])
+    tried = [next(search).value_dim]
+    with contextlib.suppress(StopIteration):
+        while len(tried) < 10:
+            tried.append(search.send({"narrow" if tried[-1] <= 64 else "wide": None}).value_dim)
+    assert tried == [40, 56]
