@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -185,8 +186,8 @@ def growth(device, shorten):
         print(f"  {longer[0] / short[0]:.1f} times the time, {longer[1] / short[1]:.1f} the memory")
 
 
-def rate(options, seconds, environment=None):
-    line = f"-m attncheck run smoke {options} --time {seconds} --out run"
+def rate(options, environment=None):
+    line = f"-m attncheck run smoke {options} --out run"
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *line.split()]
         subprocess.run(command, cwd=folder, env=environment, capture_output=True)
@@ -199,15 +200,15 @@ def smoke(device, shorten, beside=None):
     """A first, short run fills Triton's cache on disk, as any earlier run would have."""
     options = f"--kernel sdpa-flash --device {device}"
     if device.type == "cuda":
-        rate(options, 4)
-    options += f" --workers {os.cpu_count()}"
+        rate(f"{options} --cases 120")
+    options += f" --workers {os.cpu_count()} --time {30 // shorten}"
     runs = [("steered", "", None), ("unsteered", " --no-steer", None)]
     if beside:
         runs.append((beside, "", os.environ | {"PYTHONPATH": str(beside.resolve())}))
     for properties in ("all", "values"):
         for name, more, environment in runs:
             more += " --property values" * (properties == "values")
-            found = rate(options + more, 30 // shorten, environment)
+            found = rate(options + more, environment)
             print(f"  {properties}, {name}: {found:.1f} tested cases a second", flush=True)
 
 
@@ -226,9 +227,10 @@ def main():
     device = torch.device(given.device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{name}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    for work in given.work or WORK:
+    works = WORK | {"smoke": partial(smoke, beside=given.beside)}
+    for work in given.work or works:
         print(work, flush=True)
-        WORK[work](device, given.shorten, *[given.beside] * (work == "smoke"))
+        works[work](device, given.shorten)
 
 
 if __name__ == "__main__":

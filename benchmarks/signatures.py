@@ -18,7 +18,7 @@ import torch
 
 from attncheck import Case
 from attncheck.kernels import registry
-from attncheck.properties.signature.path import LAUNCHES
+from attncheck.properties.signature.path import launches_of
 from attncheck.properties.verdict.result import TESTED
 from attncheck.suites.runs.paths import PathNumbers
 from attncheck.suites.workers.runners import InProcess
@@ -33,13 +33,14 @@ def results_of(options: list[str], folder: Path) -> list[dict]:
 
 
 def signatures_of(runner: InProcess, results: list[dict]) -> set[frozenset[str]]:
-    prefix, numbers, found = LAUNCHES * (runner.device.type == "cuda"), PathNumbers(), set()
+    counted = launches_of if runner.device.type == "cuda" else frozenset
+    numbers, found = PathNumbers(), set()
     for each in results:
         paths = numbers.read(each)
         # A case that failed may have crashed, and would do so here.
         if each["status"] in TESTED and each["status"] != "fail":
             paths = paths or runner.signature(Case.parse(each["case"])) or ()
-            found.add(frozenset(x for x in paths if x.startswith(prefix)))
+            found.add(counted(paths))
     return found - {frozenset()}
 
 

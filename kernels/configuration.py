@@ -8,8 +8,8 @@ from attncheck.reference.case import READERS
 from attncheck.reference.choices import Choices
 from attncheck.reference.features import BY_FIELD
 
-_NEVER_COMPILED_IN = ("seed", "values", "sample_rows")
-FIELDS = (*(name for name in READERS if name not in _NEVER_COMPILED_IN), "group", "gqa")
+NEVER_COMPILED_IN = ("seed", "values", "sample_rows")
+FIELDS = (*(name for name in READERS if name not in NEVER_COMPILED_IN), "group", "gqa")
 # The values that a feature takes while its presence is held fixed. Messages list numbers first.
 _WHEN_ON = [(name, feature.when_on) for name, feature in BY_FIELD.items() if feature.when_on]
 WHEN_ON = dict(sorted(_WHEN_ON, key=lambda each: isinstance(each[1][0], str)))

@@ -16,8 +16,8 @@ class Path(NamedTuple):
 Signature = dict[str, Path]  # by name, in the order in which they were first taken
 
 
-def launches_of(signature: Signature) -> frozenset[str]:
-    return frozenset(name for name in signature if name.startswith(LAUNCHES))
+def launches_of(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(name for name in names if name.startswith(LAUNCHES))
 
 
 def in_python(names: Iterable[str]) -> list[str]:

@@ -15,7 +15,6 @@ from attncheck.suites.suite import Suite
 _GROWTH = 4  # times a usual case's cost that a mutation may have, or twice its parent's
 _HINTED_GROWTH = 64
 _DRAWS_OF_A_WORD = 16  # enough to meet most values of a field such as a layout
-_UNSEEN = ("seed", "values", "sample_rows")
 _TELLING_VALUES = ("normal", "peaked")
 
 
@@ -102,7 +101,9 @@ class Mutations:
     def switches(self, case: BaseCase) -> list[str]:
         """Return the fields that are no sizes, and that a kernel could dispatch on."""
         sizes = {x for axis in self._checks.axes(case) for x in axis.fields} - {*case.schema.off}
-        return [x for x in case.schema.readers if x not in sizes and x not in _UNSEEN]
+        return [
+            x for x in case.schema.readers if x not in (*sizes, *configuration.NEVER_COMPILED_IN)
+        ]
 
     def telling(self, case: BaseCase, *, always: bool = False) -> BaseCase:
         """Return the case, most often with values on which any wrong step shows."""

@@ -42,16 +42,28 @@ class Offers:
         self.taken: Counter[Why] = Counter()
         self.recalled = 0  # steered cases from before the run was resumed
 
+    @property
+    def total(self) -> int:
+        """The run's steered cases so far."""
+        return self.taken.total() + self.recalled
+
+    @property
+    def is_full(self) -> bool:
+        return self.total >= self._most
+
     def add(self, why: Why, case: BaseCase, signature: Signature) -> None:
         waiting = self._waiting[why]
         offer = Offer(why, case, signature, self._targets.depth(signature))
         bisect.insort_left(waiting, offer, key=lambda each: each.depth)
         del waiting[:-_MOST_WAITING]
 
-    def consider(self, case: BaseCase, signature: Signature, *, is_telling: bool) -> None:
-        """Offer a scouted case if it has something new. Those of a search are mostly too alike."""
-        kinds = (Why.LAUNCHES, Why.SPREAD, Why.OTHER) if is_telling else (Why.LAUNCHES,)
-        if (why := next((x for x in kinds if self._holds(x, case, signature)), None)) is not None:
+    def consider(self, case: BaseCase, signature: Signature) -> None:
+        """Offer a case that tests something little tested, unless its new launches have done so."""
+        if self._targets.launches_anew(signature):
+            return
+        if why := next(
+            (x for x in (Why.SPREAD, Why.OTHER) if self._holds(x, case, signature)), None
+        ):
             self.add(why, case, signature)
 
     def take(self) -> Offer | None:
@@ -81,5 +93,4 @@ class Offers:
             Why.SPREAD: 30 + drawn / 10,
         }
         most = room.get(why, min(drawn / 4, 30 + drawn / 10))
-        total = self.taken.total() + self.recalled
-        return self.taken[why] < most and total < _MOST_FOR_EACH * drawn
+        return self.taken[why] < most and self.total < _MOST_FOR_EACH * drawn

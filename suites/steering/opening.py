@@ -23,6 +23,8 @@ def opening(scouting: Scouting, start: Scouted, names: Sequence[str]) -> Search[
         return [name for name in names if targets.is_open(targets[name])]
 
     def by_numbers(name: str, numbers: Sequence[int], most: float) -> Search[None]:
+        if name not in still_open():
+            return
         lost = []
         for axis, child in _hinted(scouting, case, numbers[-_MOST_NUMBERS:]):
             if name in still_open() and child not in tried and mutations.price(child) <= most:

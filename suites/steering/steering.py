@@ -54,7 +54,7 @@ class Steering:
     """Its caller must let one thread at a time into it, except while that one is scouting."""
 
     def __init__(self, kernel: Kernel, suite: Suite, seed: str, workers: int = 1) -> None:
-        self._kernel, self._suite = kernel, suite
+        self._kernel = kernel
         self._random = random.Random(f"{seed} steering")
         self._mutations = Mutations(kernel, suite, self._random)
         self._targets = Targets(CHECKS[kernel.op], self._mutations.price, self._random)
@@ -65,7 +65,7 @@ class Steering:
         #: For each open branch, the number of drawn cases from which it is due another search.
         self._next_opening: dict[str, int] = {}
         self._surveyed: set[str] = set()  # places, or paths that have none
-        self._steered = self._idle = self._launches_surveyed = 0
+        self._idle = self._launches_surveyed = 0
         self._credit, self._workers = 0.0, workers
         self._began = self._resumed = time.monotonic()
         self._spent = 0.0  # seconds
@@ -78,7 +78,6 @@ class Steering:
         if not is_steered:
             self._breeding.add_drawn(signature)
         self._targets.count(case, signature, is_drawn=not is_steered)
-        self._steered += is_steered
         self._offers.recalled += is_steered
         if not is_steered:
             earned = _MOST_EARNED / (1 + self._idle / _IDLE_CALLS) ** 2 + _LEAST_EARNED
@@ -97,9 +96,8 @@ class Steering:
         self._resumed = time.monotonic()
         while self._credit >= 1 and self._may_scout and self._advance(scout):
             pass
-        while self._steered < self._suite.cases:
+        while not self._offers.is_full:
             if offer := self._offers.take():
-                self._steered += 1
                 if offer.why != Why.LAUNCHES:
                     self._credit -= _CALLS_IN_A_CHECK * (self._mutations.price(offer.case) - 1)
                 return offer
@@ -117,7 +115,7 @@ class Steering:
     @property
     def _may_scout(self) -> bool:
         has_time = 2 * self._spent < time.monotonic() - self._began + _HEAD_START / self._workers
-        return has_time and self._steered < self._suite.cases
+        return has_time and not self._offers.is_full
 
     def _advance(self, scout: Scout) -> bool:
         """Let one search make one call. Return whether there was any."""
@@ -161,18 +159,20 @@ class Steering:
             is_new = (target.path.place or name) not in self._surveyed
             return is_new and target.tested < _WELL_TESTED and targets.is_special(target)
 
-        if not jobs and (due := [*filter(is_due, targets)]):
-            if not in_python(due):
-                if self._launches_surveyed >= targets.drawn // _CASES_FOR_A_SURVEY:
-                    return
-                self._launches_surveyed += 1
-            # Torch's own operators launch rare kernels too, which would give a branch false bounds.
-            due = in_python(due) or due
-            examples = (targets[name].cheapest for name in due)
-            case, signature, _ = max(examples, key=lambda x: (targets.depth(x.signature), -x.price))
-            names = [name for name in signature if name in due]
-            self._surveyed.update(targets[name].path.place or name for name in names)
-            jobs.append(_Job(Survey(self._scouting, names).run((case, signature))))
+        if jobs or not (due := [*filter(is_due, targets)]):
+            return
+        # Torch's own operators launch rare kernels too, which would give a branch false bounds.
+        if branches := in_python(due):
+            due = branches
+        elif self._launches_surveyed < targets.drawn // _CASES_FOR_A_SURVEY:
+            self._launches_surveyed += 1
+        else:
+            return
+        examples = (targets[name].cheapest for name in due)
+        case, signature, _ = max(examples, key=lambda x: (targets.depth(x.signature), -x.price))
+        names = [name for name in signature if name in due]
+        self._surveyed.update(targets[name].path.place or name for name in names)
+        jobs.append(_Job(Survey(self._scouting, names).run((case, signature))))
 
     def _start_wandering(self, jobs: list[_Job]) -> None:
         if not jobs and (name := self._targets.chosen()):
@@ -196,7 +196,8 @@ class Steering:
             self._offers.add(Why.ERROR, case, {})
         elif found:
             self._learn(case, found)
-            self._offers.consider(case, found, is_telling=False)
+            if self._targets.launches_anew(found):
+                self._offers.add(Why.LAUNCHES, case, found)
         return found or {}
 
     def _learn(self, case: BaseCase, signature: Signature) -> None:

@@ -29,7 +29,7 @@ class Wandering:
 
     def _scouted(self, case: BaseCase) -> Search[Signature]:
         if found := (yield case):
-            self._scouting.offers.consider(case, found, is_telling=True)
+            self._scouting.offers.consider(case, found)
         return found
 
     def _resized(self, name: str, parent: Example) -> Search[None]:
