@@ -23,7 +23,7 @@ class Unit:
     is_drawn: bool = False
     trials: tuple[str, ...] | None = None  # those of an earlier run; None leaves them to the suite
     is_steered: bool = False  # it follows from earlier results
-    is_brief: bool = False  # it is one of very many, and gets a single trial
+    is_brief: bool = False  # it is one of very many, and gets no trial that calls the kernel again
     replaces: bool = False  # it is drawn in place of one that would have been declined
 
 

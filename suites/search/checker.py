@@ -90,8 +90,8 @@ class Checker:
         if unit.trials is not None and self.suite.properties is None:
             return TrialSelection(names=frozenset(unit.trials))
         selection = self.suite.selection(is_drawn=unit.is_drawn)
-        if unit.is_brief and self.suite.trials is None:
-            return dataclasses.replace(selection, most=1)
+        if unit.is_brief and self.suite.trials is None and self.suite.properties is None:
+            return dataclasses.replace(selection, names=frozenset(["inputs", "autotune"]))
         # It failed before, in any of the trials.
         return (
             dataclasses.replace(selection, most=None)

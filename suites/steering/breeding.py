@@ -9,15 +9,16 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from attncheck.properties.signature.path import Signature
+from attncheck.properties.signature.path import Signature, launches_of
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.steering.scouting import Scouting, Search
 
 _MOST_PARENTS = 200  # that wait for each change
+_MOST_MET = 100_000
 _RECENT, _OFTEN = 50, 0.85  # drawn cases, and the share of new sets among them
 _PATIENCE = 40  # children in a row with nothing new, after which it waits for a new parent
 _MEMORY = 0.97  # what a change's record is still worth after another try
-_IMPOSSIBLE = 0.3  # what it counts against a change that a parent does not allow
+_IMPOSSIBLE = 0.3  # what it counts against a change that gives no case, or none that is new
 
 _RESIZINGS: dict[str, Callable[[int, random.Random], int]] = {
     "halved": lambda size, _: size // 2,
@@ -46,6 +47,7 @@ class Breeding:
         self._changes: dict[tuple[str, str], _Change] = {}
         self._switched: dict[BaseCase, str] = {}  # for each child that is being scouted, its field
         self._were_new: deque[bool] = deque(maxlen=_RECENT)
+        self._met: set[int] = set()  # the outlines of the cases whose set is known
         self._barren = 0
 
     @property
@@ -62,6 +64,8 @@ class Breeding:
 
     def add(self, case: BaseCase, signature: Signature) -> None:
         """Keep the case as a parent for each change, if its set is new."""
+        if launches_of(signature) and len(self._met) < _MOST_MET:
+            self._met.add(self._outline(case))
         if not self._targets.launches_anew(signature):
             return
         self._barren, axes = 0, [axis.name for axis in self._mutations.axes(case)]
@@ -78,7 +82,8 @@ class Breeding:
         changes = (each for each in self._changes.values() if each.parents)
         change = max(changes, key=lambda x: self._random.betavariate(1 + x.new, 1 + x.old))
         change.new, change.old = _MEMORY * change.new, _MEMORY * change.old
-        if not (child := self._child(change.parents.pop(), change)):
+        child = self._child(change.parents.pop(), change)
+        if not child or self._outline(child) in self._met:
             change.old += _IMPOSSIBLE
             return
         self._barren += 1
@@ -92,3 +97,9 @@ class Breeding:
             size = _RESIZINGS[change.way](axis.size, self._random)
             return self._mutations.resized(parent, axis, size)
         return next(self._mutations.switched(parent, change.name), None)
+
+    def _outline(self, case: BaseCase) -> int:
+        """Return what two cases share if the same changes were made in another order."""
+        values = (getattr(case, name) for name in self._mutations.switches(case))
+        sizes = (axis.size for axis in self._mutations.axes(case))
+        return hash((*sizes, *(bool(x) if isinstance(x, float) else x for x in values)))

@@ -12,6 +12,7 @@ from attncheck.suites.steering.targets import Targets
 _MOST_WAITING = 200  # of each kind
 _MOST_ERRORS = 20  # that are checked. More would be the same ones again
 _MOST_FOR_EACH = 4  # steered cases for each drawn one
+_LAUNCHES_FOR_EACH = 16  # on top of those, since only their values are checked
 _LAUNCHES_SHARE = 0.85  # of all steered cases
 _CORNERS_AT_FIRST = 150
 
@@ -85,12 +86,14 @@ class Offers:
         return why != Why.OTHER or self._targets.want(case, signature)
 
     def has_room(self, why: Why) -> bool:
-        drawn = self._targets.drawn
+        drawn, launches = self._targets.drawn, self.taken[Why.LAUNCHES]
+        if why == Why.LAUNCHES:
+            has_share = launches < _LAUNCHES_SHARE * self._most
+            return has_share and self.total < (_MOST_FOR_EACH + _LAUNCHES_FOR_EACH) * drawn
         room = {
             Why.ERROR: _MOST_ERRORS,
             Why.CORNER: _CORNERS_AT_FIRST + drawn / 10,
-            Why.LAUNCHES: _LAUNCHES_SHARE * min(_MOST_FOR_EACH * drawn, self._most),
             Why.SPREAD: 30 + drawn / 10,
         }
         most = room.get(why, min(drawn / 4, 30 + drawn / 10))
-        return self.taken[why] < most and self.total < _MOST_FOR_EACH * drawn
+        return self.taken[why] < most and self.total - launches < _MOST_FOR_EACH * drawn

@@ -1,9 +1,11 @@
 """Steering by the kernel's dispatch: what it finds, what it stores, and what the gate says."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
+import types
 from pathlib import Path
 
 import project
@@ -229,7 +231,7 @@ def test_sets_of_gpu_kernels_are_bred_unless_chance_finds_plenty(are_plentiful, 
     drawn, steered = ([x for x in stored(out) if ("steered" in x) == y] for y in (False, True))
     dims = [{odd_dim(x["case"].head_dim) for x in each} for each in (drawn, steered)]
     assert are_plentiful or len(dims[1] - dims[0]) >= 15
-    assert min(len(x["trials"]) for x in steered) < min(len(x["trials"]) for x in drawn)
+    assert min(len(x["trials"]) for x in steered) == 1 < min(len(x["trials"]) for x in drawn)
 
 
 def test_paths_are_read_as_they_were_stored():
@@ -294,3 +296,17 @@ def test_a_bisection_ends_though_its_axis_is_gone_in_the_middle(scouting):
         while len(tried) < 10:
             tried.append(search.send({"narrow" if tried[-1] <= 64 else "wide": None}).value_dim)
     assert tried == [40, 56]
+
+
+def test_breeding_does_not_scout_what_it_reached_by_another_way(scouting):
+    scouting.targets = types.SimpleNamespace(launches_anew=lambda signature: bool(signature))
+    breeding, parent = Breeding(scouting), attncheck.Case.parse("seq_q=64")
+    launched = {LAUNCHES + "kernel": DispatchPath()}
+    breeding.add(parent.replace(causal=True, seed=5), {**launched})
+    breeding.add(parent, launched)
+    children = []
+    while any(change.parents for change in breeding._changes.values()):
+        children += itertools.islice(breeding.step(), 1)
+    plain = [x.replace(seed=0) for x in children]
+    assert parent.replace(grad=False) in plain
+    assert not {parent, parent.replace(causal=True)} & {*plain}
