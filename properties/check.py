@@ -13,7 +13,7 @@ from attncheck.properties import diagnosis, trials
 from attncheck.properties.autotuning import blame
 from attncheck.properties.autotuning.tuners import Tuners
 from attncheck.properties.calling.call import Call
-from attncheck.properties.calling.raised import headline, result_of_raising
+from attncheck.properties.calling.raised import device_fault, headline, result_of_raising
 from attncheck.properties.checked_case import CheckedCase, without_unused_backward
 from attncheck.properties.diagnosis import rounding
 from attncheck.properties.expectations import memory
@@ -143,6 +143,8 @@ def _judged(
         # Nearly all values pass, so the trials are launched before that is known.
         hoped = Result(kernel=checked.kernel.name, case=checked.case, status="pass", trials=made)
         tried = trials.made(checked, hoped, selection)
+        if tried.kind == "error" and device_fault(checked.device):
+            return tried  # nothing more can be read, and the attempt would lose the trial's name
     if changes and (changed := changes()):
         return checked.failure("overwrite", changed, trial="inputs", trials=("inputs",))
     result = _compared(checked, verdict())

@@ -17,6 +17,7 @@ from attncheck.properties.expectations import memory
 
 LEAD = 2**31  # elements before a tensor, so that an offset that wraps stays inside the memory
 _LEAD_BYTES = 4 * LEAD  # for float32
+_BESIDE_THE_LEAD = 2**30  # bytes for small tensors, which torch keeps apart
 SHARE_OF_FREE = 0.25  # of a GPU, which other workers may use too
 _MOST_COPIED = 3 * 2**29  # bytes that a kernel may allocate on a CPU: less than a copy would take
 _MAP_NORESERVE = 0x4000
@@ -36,16 +37,24 @@ def behind_a_lead(size: int, device: torch.device) -> Iterator[Callable[[], bool
     """Make a GPU's next large tensors, up to that many bytes, follow a lead of our own memory.
 
     A write whose offset wraps then lands in the lead, or in an earlier one of those tensors. What
-    is yielded says whether the lead was written. Other allocators and streams are not covered.
+    is yielded says whether the lead was written. A large tensor that does not fit there runs out of
+    memory. Other allocators are not covered.
     """
     torch.cuda.empty_cache()
+    # A block that could not be given back would take such a tensor too, and has no lead.
+    require(torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) < LEAD)
     require(_LEAD_BYTES + size < 2 * SHARE_OF_FREE * memory.free_bytes(device))
     # Torch keeps this block when it is freed, and cuts later tensors from its start.
     torch.empty(_LEAD_BYTES + size, dtype=torch.uint8, device=device)
     lead = torch.full((_LEAD_BYTES // 8,), -1, device=device)
+    usual, most = torch.cuda.get_per_process_memory_fraction(device), _BESIDE_THE_LEAD
+    most += torch.cuda.memory_reserved(device)
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(most / total, usual), device)
     try:
         yield lambda: any(each.item() != -1 for each in lead.aminmax())
     finally:
+        torch.cuda.set_per_process_memory_fraction(usual, device)
         lead.set_(torch.UntypedStorage(device=device))  # so that the block can be given back
 
 

@@ -4,6 +4,7 @@ One sequence is repeated with a stride of 0. That needs no more inputs and no mo
 """
 
 import dataclasses
+import gc
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -31,20 +32,29 @@ def _repeated(checked: CheckedCase, copies: int) -> RepeatedCall:
     return RepeatedCall(checked.kernel, checked.problem, checked.observer, copies)
 
 
+def _cost(work: Callable[[], object], device: torch.device) -> tuple[float, int]:
+    """Return its seconds and its peak of GPU memory, from which no freed garbage is taken."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        torch.cuda.synchronize(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        held, start = torch.cuda.memory_allocated(device), time.perf_counter()
+        work()
+        torch.cuda.synchronize(device)
+        return time.perf_counter() - start, torch.cuda.max_memory_allocated(device) - held
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def _bytes_needed(checked: CheckedCase, copies: int, *, backward: bool) -> int:
     """Return the call's memory on a GPU, or 0 if rehearsals say that it is slow or will not fit."""
     device = checked.device
     room = address_space.SHARE_OF_FREE * memory.free_bytes(device)
     for few in (2, -(-copies // _REHEARSAL)):
         _repeated(checked, few).run(backward=backward)  # it may compile
-        call, held = _repeated(checked, few), torch.cuda.memory_allocated(device)
-        torch.cuda.synchronize(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        start = time.perf_counter()
-        call.run(backward=backward)
-        torch.cuda.synchronize(device)
-        seconds, size = time.perf_counter() - start, torch.cuda.max_memory_allocated(device) - held
-        del call
+        seconds, size = _cost(partial(_repeated(checked, few).run, backward=backward), device)
         if seconds * _REHEARSAL > _MOST_SECONDS or size * _REHEARSAL > room:
             return 0
     return size * _REHEARSAL

@@ -1,6 +1,7 @@
 """Narrow integers in the offsets of masks, biases, tables and results."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -13,11 +14,15 @@ from attncheck import Case
 from attncheck.kernels import faults, registry
 from attncheck.kernels.faults import integers, memory
 from attncheck.kernels.sound import SOUND
+from attncheck.properties import check
 from attncheck.properties.calling import raised
 from attncheck.properties.check import Setup
 from attncheck.properties.checked_case import CheckedCase
+from attncheck.properties.observer import UNOBSERVED
 from attncheck.properties.selection import selection_of
 from attncheck.properties.trials import address_space, result_offsets
+from attncheck.properties.verdict.judge import Judge
+from attncheck.reference.expected import Expectation
 from attncheck.suites.workers import worker
 
 NARROW = {16: integers._int16, 31: integers._int32, 32: integers._uint32}
@@ -131,6 +136,29 @@ def test_a_gpu_fault_that_the_trials_own_work_meets_keeps_the_trial(fault, monke
         assert (result.kind, result.trial) == ("crash", trial)
 
 
+def test_a_gpu_fault_keeps_its_trial_though_the_values_were_not_yet_read(monkeypatch):
+    def faulted(*_):
+        raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(CheckedCase, "unchanged", faulted)
+    monkeypatch.setattr(Judge, "judging", lambda *_: faulted)
+    monkeypatch.setattr(Expectation, "is_fused", property(lambda _: True, lambda *_: None))
+    for module in (raised, check):
+        monkeypatch.setattr(module, "device_fault", lambda device: "an illegal memory access")
+    setup = Setup(registry.resolve("tiled", CPU), CPU, observer=UNOBSERVED._replace(waits=False))
+    result = worker.check_with_faults(setup, Case.parse(WIDE), selection_of("offsets:results-16"))
+    assert (result.kind, result.trial) == ("crash", "offsets:results-16")
+
+
+def test_no_garbage_is_collected_while_a_rehearsals_memory_is_measured(monkeypatch):
+    for name in ("synchronize", "reset_peak_memory_stats"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: None)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 100)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 70 if gc.isenabled() else 130)
+    assert result_offsets._cost(lambda: None, CPU)[1] == 30
+    assert gc.isenabled()
+
+
 def test_a_script_repeats_the_call_that_raised():
     def change(given):
         if given["mask"].stride(1) >= 2**20:
@@ -172,3 +200,6 @@ def test_a_write_that_wraps_lands_in_the_lead():
         first = torch._C._construct_storage_from_data_pointer(wrapped, device, 4)
         first.fill_(0)
         assert is_written()
+        with pytest.raises(torch.OutOfMemoryError):  # it would have had no lead
+            torch.empty(2**31, dtype=torch.uint8, device=device)
+    assert len(torch.empty(2**34, dtype=torch.uint8, device=device)) == 2**34
