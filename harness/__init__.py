@@ -15,22 +15,26 @@ if TYPE_CHECKING:  # `as` tells a type checker that a name is exported
     from attncheck.api import check_case as check_case
     from attncheck.compare import assert_attention_close as assert_attention_close
     from attncheck.kernels.contract import kernel as kernel
+    from attncheck.kernels.merging import merge_kernel as merge_kernel
     from attncheck.reference.arithmetic import Arithmetic as Arithmetic
     from attncheck.reference.case import Case as Case
     from attncheck.reference.errors import InputError as InputError
     from attncheck.reference.errors import Unsupported as Unsupported
+    from attncheck.reference.quantisation.record import Quantised as Quantised
 
 _HOMES = {
     "Arithmetic": "reference.arithmetic",
     "Case": "reference.case",
     "CheckFailed": "api",
     "InputError": "reference.errors",
+    "Quantised": "reference.quantisation.record",
     "Unsupported": "reference.errors",
     "as_tests": "api",
     "assert_attention_close": "compare",
     "check": "api",
     "check_case": "api",
     "kernel": "kernels.contract",
+    "merge_kernel": "kernels.merging",
 }
 
 if not TYPE_CHECKING:

@@ -16,9 +16,9 @@ from hypothesis.strategies import SearchStrategy
 
 from attncheck.kernels.contract import Function, kernel
 from attncheck.properties.strategies import drawn
-from attncheck.reference.case import Case
+from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.choices import Choices
-from attncheck.reference.features import BY_FIELD, drawing, sizes
+from attncheck.reference.features import BY_FIELD, FEATURES, drawing, sizes
 from attncheck.reference.features.storage.layouts import draw_layouts
 from attncheck.reference.picker import DEFAULT_MAX_ELEMENTS, Picker
 
@@ -35,12 +35,19 @@ def cases(
 ) -> Cases:
     """Draw cases with any mix of features, or only those that the kernel `claimed_by` claims.
 
+    Without such a kernel, a serving feature is drawn only if a keyword names one of its fields.
     `max_elements` bounds batch x heads_q x (seq_q x seq_k + (seq_q + seq_k) x dim), unless the
     constraints ask for more.
     """
     choices = Choices(allowed)
     if claimed_by is not None:
         choices &= kernel(claimed_by).choices
+    else:
+        asked = {Case.schema.qualifiers.get(x, (x,))[0] for x in choices.allowed} | {
+            *choices.allowed
+        }
+        unasked = (x.field for x in FEATURES if x.needs_claim and x.field not in asked)
+        choices &= Choices({name: [DEFAULTS[name]] for name in unasked})
     return drawn(drawing.draw_case, choices, max_elements)
 
 

@@ -1,5 +1,6 @@
 """A kernel: a function, with what it declares about itself."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -9,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from attncheck.kernels import configuration, keywords
+from attncheck.kernels import configuration, keywords, serving
 from attncheck.kernels.naming import Identity
 from attncheck.reference import fields
 from attncheck.reference.arithmetic import Arithmetic
@@ -19,12 +20,18 @@ from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import Reader, choice, flag, integer, word
 from attncheck.reference.formats import DTYPES, FP8_FORMATS, format_name
+from attncheck.reference.problem import Functions
 from attncheck.reference.tensors import DIFFERENTIABLE
 
 Function = Callable[..., Any]
 AnyCase = TypeVar("AnyCase", bound=BaseCase)
 
 _ADOPTED = ("paging", "varlen", "page_layout", "fp8", "fp8_operands", "fp8_scale", "sink_dtype")
+# A case that cannot have one of these stays without it, and is declined.
+_ADOPTED_IF_POSSIBLE = (
+    *("mask_mod", "score_mod", "quantised", "append", "rotary_dtype", "out_buffer", "out_dtype"),
+    "max_logit",
+)
 _STRIDES = {
     "contiguous": ("contiguous",),
     "free": tuple(each for each in fields.LAYOUTS if each not in ("unaligned", "column_major")),
@@ -58,7 +65,11 @@ class Kernel:
     exclusive_window: str  # the sides whose bound is itself hidden
     scaled_sinks: bool
     deterministic: str  # the passes that give the same bits each time: none, forward or both
+    batch_invariant: str  # what a result's bits do not depend on: none, sequences or tokens
+    rejects_bad_metadata: bool  # or it gives the right answer all the same
     cuda_graphs: bool
+    out_layout: str | None  # if it is not that of the inputs
+    functions: Functions
     exempt: tuple[str, ...]  # properties, or groups of them
     versions: Mapping[str, str]
     declarations: Mapping[str, Any]  # as they were given
@@ -100,10 +111,11 @@ class Kernel:
             return case
         if case.align is None and case.alignment_matters:
             case = case.replace(align=self.align)
-        for field in _ADOPTED:
+        for field in (*_ADOPTED, *_ADOPTED_IF_POSSIBLE):
             left_open = case.uses(field) and getattr(case, field) == DEFAULTS[field]
             if left_open and not self.choices.allows(field, DEFAULTS[field]):
-                case = case.replace(**{field: self.choices.allowed[field][0]})
+                with contextlib.suppress(*[InputError] * (field in _ADOPTED_IF_POSSIBLE)):
+                    case = case.replace(**{field: self.choices.allowed[field][0]})
         return case
 
     def changed(self, case: AnyCase, changes: Changes) -> AnyCase | None:
@@ -131,7 +143,9 @@ def kernel(
     align, exclusive_window, gqa, scaled_sinks, sink_dtype, unequal_lengths, strides, accepts,
     gradients, lse_gradient, lse_base, empty_rows, empty_lse, arithmetic, deterministic,
     cuda_graphs, exempt, devices, cases_per_shape, compiles_for, compiles_with,
-    cases_per_configuration and versions.
+    cases_per_configuration and versions. `docs/serving.md` describes claims, mask_mod, score_mod,
+    padded_slots, rotary, rotary_dtype, quantised, out_dtype, out_layout, max_logit,
+    batch_invariant and rejects_bad_metadata.
     """
     if function is None:
         return lambda function: kernel(function, **declarations)
@@ -198,6 +212,18 @@ _DECLARATIONS: dict[str, tuple[Any, Reader | None]] = {
     "compiles_with": ((), _each(choice(*configuration.WHEN_ON))),
     "cases_per_configuration": (300, integer(1, 10**6)),
     "versions": ({}, lambda given: {word(k): str(v) for k, v in dict(given).items()}),
+    "claims": ((), None),
+    "mask_mod": (None, None),
+    "score_mod": (None, None),
+    "padded_slots": (False, None),
+    "rotary": (None, None),
+    "rotary_dtype": (None, None),
+    "quantised": (None, None),
+    "out_dtype": (None, None),
+    "out_layout": (None, fields.optional(choice("bhsd", "bshd"))),
+    "max_logit": (None, None),
+    "batch_invariant": (False, choice("none", "sequences", "tokens", on="sequences")),
+    "rejects_bad_metadata": (False, flag),
 }
 _DEFAULTS = {key: default for key, (default, _) in _DECLARATIONS.items()}
 _READERS = {key: reader for key, (_, reader) in _DECLARATIONS.items() if reader}
@@ -220,7 +246,12 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
         except (TypeError, ValueError) as error:
             raise InputError(f"{key}: {error}") from None
 
-    named, unused = keywords.read_signature(function)
+    accepts, values = read("accepts", _accepted), serving.declared_values(declared, read)
+    claims = read("claims", _each(choice(*keywords.CLAIMABLE)))
+    parameters = keywords.read_signature(function, serving.switched_on(claims, values, accepts))
+    named = parameters.named
+    for keyword in (each for each in claims if each not in named):
+        raise InputError(f"claims: it has no parameter {keyword}")
     align = read("align", choice(*fields.ALIGNMENTS))
     gradients = None
     if declared["gradients"] is not None:
@@ -246,19 +277,21 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
             raise InputError("scaled_sinks needs sink_dtype=fp32, since 16 bits would round them")
     if "align" not in named:
         limits["align"] = align
-    accepts = read("accepts", _accepted)
     if declared["value_dims"] is not None:
         limits["value_dim"] = declared["value_dims"]
     elif "value_dim" not in accepts.allowed:
         limits["unequal_dims"] = False
-    choices = keywords.claimed(named) | Choices(limits) | accepts
+    served = serving.limits_of(parameters, values, accepts, read)
+    choices = keywords.claimed(named) | Choices(limits) | served | accepts
+    choices = serving.with_records(choices, named, has_fp8=bool(fp8) or "fp8" in accepts.allowed)
     _reject_inexpressible(choices, keywords.expressible(named))
 
     return Kernel(
         function=function,
         name=name,
         keywords=named,
-        unused_parameters=unused,
+        unused_parameters=parameters.unused,
+        functions=Functions(declared["mask_mod"], declared["score_mod"]),
         choices=choices,
         align=align,
         gradients=gradients,

@@ -1,8 +1,8 @@
 """The keywords of the kernel contract, and the cases that a set of them lays claim to."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,10 +12,18 @@ from attncheck.reference.features import BY_FIELD, FEATURES
 
 # A keyword is of no use without one from each of its groups of companions.
 KEYWORDS = {name: needs for feature in FEATURES for name, needs in feature.keywords().items()}
+#: Released kernels may have optional parameters of these names, which mean something else.
+CLAIMABLE = {name: x.field for x in FEATURES if x.needs_claim for name in x.keywords()}
 
 
-def read_signature(function: Callable[..., Any]) -> tuple[frozenset[str], tuple[str, ...]]:
-    """Return the contract's keywords that `function` names, and its other optional parameters."""
+class Parameters(NamedTuple):
+    named: frozenset[str]  # the keywords that it claims
+    optional: frozenset[str]  # those of them that have a default
+    unused: tuple[str, ...]  # its other optional parameters
+
+
+def read_signature(function: Callable[..., Any], declared: Collection[str] = ()) -> Parameters:
+    """Return what `function` names. `declared` has the fields that its declarations switch on."""
     if isinstance(function, torch.nn.Module):
         function = function.forward
     try:
@@ -31,10 +39,14 @@ def read_signature(function: Callable[..., Any]) -> tuple[frozenset[str], tuple[
             "function such as `def attention(q, k, v, *, scale, causal)`"
         )
     named, unused = set(), []
+    optional = {p.name for p in parameters if p.default is not p.empty}
+    required = (p.name for p in parameters[len(operands) :] if p.name not in optional)
+    claims = {*declared, *map(CLAIMABLE.get, required)}
+    unclaimed = {name for name, field in CLAIMABLE.items() if field not in claims}
     for parameter in parameters[len(operands) :]:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
-        if parameter.name in KEYWORDS:
+        if parameter.name in KEYWORDS.keys() - unclaimed:
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 raise InputError(f"{parameter.name} is passed by name, but is positional-only")
             named.add(parameter.name)
@@ -46,7 +58,7 @@ def read_signature(function: Callable[..., Any]) -> tuple[frozenset[str], tuple[
         for group in KEYWORDS[keyword]:
             if not named.intersection(group):
                 raise InputError(f"it names {keyword}, so it also needs {' or '.join(group)}")
-    return frozenset(named), tuple(unused)
+    return Parameters(frozenset(named), frozenset(named & optional), tuple(unused))
 
 
 def expressible(named: frozenset[str]) -> Choices:

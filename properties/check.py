@@ -14,7 +14,7 @@ from attncheck.properties.autotuning import blame
 from attncheck.properties.autotuning.tuners import Tuners
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import device_fault, headline, result_of_raising
-from attncheck.properties.checked_case import CheckedCase, without_unused_backward
+from attncheck.properties.checked_case import CheckedCase, with_functions, without_unused_backward
 from attncheck.properties.diagnosis import rounding
 from attncheck.properties.expectations import memory
 from attncheck.properties.expectations.source import AUTO, ExpectationSource, ReferenceOptions
@@ -40,6 +40,7 @@ _LEAST_SUBNORMAL_SHARE = 0.25  # the smallest normal weight, over the mean weigh
 _LEAST_GAIN = 1.5
 _MOST_FOR_ADVICE = 2**20  # elements of a drawn case, since it takes two whole budgets
 _AT_EASE = 0.5  # of the limit. Normalised weights may pass a tighter budget too, but narrowly
+_BUFFER = "The output is read from the buffer `out`, which held NaN before the call."
 _FORWARD_ONLY = "That was in backward. If it has none, declare @attncheck.kernel(gradients=[])."
 
 
@@ -69,7 +70,8 @@ def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY
     try:
         with torch.inference_mode(False):  # the caller's would hide every gradient
             source = ExpectationSource(options, observer)
-            check = partial(_check, setup, source, source.built(case, device))
+            problem = with_functions(kernel, source.built(case, device))
+            check = partial(_check, setup, source, problem)
             tuners = Tuners(observer, device, TrialSelection(names=trials.exemptions(kernel)))
             return blame.checked(check, tuners, selection, observer)
     except (MemoryError, RuntimeError) as error:
@@ -180,6 +182,8 @@ def _compared(checked: CheckedCase, result: Result) -> Result:
         other = problem.case.replace(align=next(x for x in ALIGNMENTS if x != kernel.align))
         if judge.fits(dataclasses.replace(problem, case=other), got):
             return dataclasses.replace(result, misaligned=True)
+    if problem.case.out_buffer != "none" and (result.kind, result.tensor) == ("nan", "out"):
+        result = dataclasses.replace(result, message=f"{result.message}\n{_BUFFER}")
     if result.in_empty_row and result.tensor != "lse":
         return dataclasses.replace(result, message=f"{result.message}\n{_EMPTY_ROW}")
     return rounding.labelled(checked, result, problem, got)

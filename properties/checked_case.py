@@ -21,6 +21,7 @@ from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.expected import Expectation
 from attncheck.reference.problem import Problem
+from attncheck.reference.tensors import GRADIENTS
 
 
 class NotApplicable(Exception):
@@ -105,7 +106,7 @@ class CheckedCase:
 
     def built(self, case: Case) -> Problem:
         """Return the inputs of another case."""
-        return self.judge.source.built(case, self.device)
+        return with_functions(self.kernel, self.judge.source.built(case, self.device))
 
     def call(self, problem: Problem | None = None, *, poisoned: bool = False) -> Call:
         self.require_time()
@@ -164,6 +165,18 @@ class CheckedCase:
         return dataclasses.replace(result, message=f"{result.message}\nThat was {when}")
 
 
+def with_functions(kernel: Kernel, problem: Problem) -> Problem:
+    """Return the problem with the kernel's `mask_mod` and `score_mod`.
+
+    They are tried at once, since their error would look like a failure inside the kernel.
+    """
+    if not problem.case.has_functions:
+        return problem
+    problem = dataclasses.replace(problem, functions=kernel.functions)
+    Visibility(problem).visible(slice(problem.case.max_q - 1, None))
+    return problem
+
+
 def without_unused_backward(problem: Problem, got: Got) -> Problem:
     """Return the problem without dO if the results have no gradient, which spares work."""
-    return dataclasses.replace(problem, dout=None) if got.keys() <= {"out", "lse"} else problem
+    return problem if got.keys() & GRADIENTS else dataclasses.replace(problem, dout=None)

@@ -20,7 +20,7 @@ PROPERTIES = {
     "splits": "Another number of splits gives the same results",
     "decode": "The last query alone gives what it gave in prefill",
     "packing": "A sequence alone, or stored in another form, gives the same results",
-    "merge": "Two halves of the keys, merged by their LSE, give the whole",
+    "merge": "Parts of the keys, merged by their LSE, give the whole",
     "views": "A mask, bias or block table may be a slice of a larger one",
     "one-gradient": "A gradient is the same when no other is asked for",
     "inference": "The output is the same when no gradient is asked for",
@@ -35,7 +35,10 @@ PROPERTIES = {
     "lse-gradient": "A gradient of a differentiable LSE flows back to the inputs",
     "spare-room": "Spare tokens, sequences and pages, and a high max_seqlen, move no real row",
     "autotune": "Each configuration that a Triton autotuner could choose gives the right results",
+    "batch-invariance": "A sequence has the same bits in any batch, if that is declared",
+    "reject-or-be-right": "Inconsistent metadata gives an error or the right answer",
 }
+OPT_IN = ("reject-or-be-right",)  # `all` has it only for a kernel that declares it
 GROUPS = {
     "invariance": (
         *("hidden-keys", "other-sequences", "page-order", "splits", "decode", "packing", "merge"),
@@ -44,7 +47,7 @@ GROUPS = {
     "memory": ("padding", "freed", "guards", "inputs"),
     "state": ("repeat", "stale", "graphs"),
     "integer-width": ("offsets",),
-    "all": tuple(PROPERTIES),
+    "all": tuple(name for name in PROPERTIES if name not in OPT_IN),
     "values": (),
 }
 DRAWN_TRIALS = 2  # for each drawn case, unless its suite says otherwise
@@ -84,7 +87,7 @@ def unmet(asked: Iterable[str], made: Collection[str]) -> list[str]:
 class TrialSelection:
     """What one check does after it has compared the values."""
 
-    names: frozenset[str] = frozenset(PROPERTIES)  # properties, or single trials
+    names: frozenset[str] = frozenset(GROUPS["all"])  # properties, or single trials
     most: int | None = None  # trials that make further calls; the case decides which
     within: Choices | None = None  # what a drawn case came from, beyond which no trial varies it
     seconds: float = math.inf  # after so long, the trials begin no further call

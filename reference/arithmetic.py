@@ -1,11 +1,13 @@
 """A kernel's arithmetic, declared as data: where it rounds, and to what."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attncheck.reference.errors import about
-from attncheck.reference.fields import Reader, choice, flag, integer, word
+from attncheck.reference.fields import Reader, choice, flag, integer, letters, word
 from attncheck.reference.formats import format_name
+from attncheck.reference.quantisation.record import Quantised, read_quantised
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -56,6 +58,12 @@ class Arithmetic:
     drifting_sums: bool = True
     #: Autograd may go through a running maximum, and hand it the errors of out's fp32 additions.
     differentiated_maximum: bool = True
+    #: The format of the tables and products with which Q and new keys are turned.
+    rotation: str = "fp32"
+    #: The operands that the kernel quantises itself, each with its `Quantised`. It is kept as text.
+    quantises: str | Mapping[str, Quantised] = "none"
+    #: The operands from which the mean over their tokens is taken before that, as in "k".
+    smoothed: str = "none"
 
     def __post_init__(self) -> None:
         state = vars(self)
@@ -84,7 +92,8 @@ class Arithmetic:
 def _is_tighter(value: object, other: object) -> bool:
     if type(value) is int and type(other) is int:
         return value > other
-    return value in (False, "fp32", "nearest", "ieee") or (value, other) == ("tf32x3", "tf32")
+    is_tightest = value in (False, "fp32", "nearest", "ieee", "none")
+    return is_tightest or (value, other) == ("tf32x3", "tf32")
 
 
 def _format(value: object) -> str:
@@ -97,4 +106,6 @@ _READERS: dict[str, Reader] = {
     **{each.name: flag for each in dataclasses.fields(Arithmetic) if each.type is bool},
     "fp8_accumulator_bits": integer(8, 23),
     "fp8_weight_scale": integer(1, 57344),
+    "quantises": read_quantised,
+    "smoothed": lambda value: "none" if word(value) == "none" else letters("kv")(value),
 }

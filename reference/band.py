@@ -13,6 +13,8 @@ class Band(NamedTuple):
     right: int | None
     sinks: int
     far: int  # a bound that hides nothing
+    chunk: int | None  # no key further from the diagonal is visible
+    has_exceptions: bool  # keys outside it may be revealed
 
     @classmethod
     def of(cls, case: Case) -> "Band":
@@ -20,7 +22,8 @@ class Band(NamedTuple):
         if case.align != "top_left":
             shifts = tuple(k - q for q, k in zip(case.lengths_q, case.lengths_k, strict=True))
         right = 0 if case.causal else case.window_right
-        return cls(shifts, case.window_left, right, case.sink_tokens, case.max_q + case.max_k)
+        sides = case.window_left, right, case.sink_tokens, case.max_q + case.max_k
+        return cls(shifts, *sides, case.attention_chunk, case.bidirectional_ranges != "none")
 
     def bounds(self) -> tuple[int, int]:
         """Return `left` and `right` as numbers of at most `far`."""
@@ -29,5 +32,6 @@ class Band(NamedTuple):
 
     def reach(self) -> range:
         """Return the values of j - i within which every sequence's keys lie, but for the sinks."""
-        left, right = self.bounds()
+        bounds = (self.far, self.far) if self.has_exceptions else self.bounds()
+        left, right = (min(each, self.chunk or each) for each in bounds)
         return range(min(self.shifts) - left, max(self.shifts) + right + 1)

@@ -46,6 +46,7 @@ class Schema:
     traits: Mapping[str, Reader] = field(default_factory=dict)
     trait_switches: tuple[str, ...] = ()  # those that count as features
     counts: tuple[str, ...] = ()  # whole-number properties that adiffs entries may test
+    exclusive: tuple[tuple[str, str], ...] = ()  # pairs of features that no case has both of
 
     def __post_init__(self) -> None:
         hints = {name: get_args(each) for name, each in inspect.get_annotations(self.case).items()}

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, cast
 
-from attncheck.reference import fields
+from attncheck.reference import fields, rules
 from attncheck.reference.base_case import DEFAULT_OP, BaseCase, Qualifies, Schema, Switch
 from attncheck.reference.errors import InputError
-from attncheck.reference.fields import LAYOUT_FIELDS, choice, flag, integer, letters, optional, real
+from attncheck.reference.fields import choice, flag, integer, letters, optional, real
+from attncheck.reference.formats import FP8_FORMATS
+from attncheck.reference.quantisation.record import Quantised, read_quantised, records
 
 # Facts that follow from several fields. Kernels and suites may restrict them like fields.
-TRAITS = ("gqa", "unequal_lengths", "unequal_dims", "ragged_q")
+TRAITS = ("gqa", "unequal_lengths", "unequal_dims", "ragged_q", "padded_slots")
 _FOLLOWS = cast(int, None)  # stands for "as another field says" until __post_init__ has run
 _COUNT, _DIM = integer(1, fields.MAX_AXIS), integer(1, fields.MAX_HEAD_DIM)
 _WIDTH = integer(0, 2**31 - 1)
@@ -18,6 +20,7 @@ _SCALE = real(lambda x: abs(x) <= 1e6, "a number from -1e6 to 1e6")
 _CAP = real(lambda x: 1e-6 <= x <= 1e6, "a number from 1e-6 to 1e6, or none")
 _PROBABILITY = real(lambda x: 0 <= x < 1, "a probability from 0 to just under 1")
 _OF_DENSE_MASK = Qualifies("mask", lambda mask: mask not in ("none", "topk"))
+_OF_RANKS = Qualifies("cp_world_size", lambda ranks: ranks > 1)
 _Layout = Annotated[str, choice(*fields.LAYOUTS), Switch("layouts")]
 
 
@@ -72,6 +75,26 @@ class Case(BaseCase):
     sample_rows: Annotated[int | None, optional(integer(16, 2**16))] = None
     seed: Annotated[int, integer(0, 2**63 - 1)] = 0
     sink_dtype: Annotated[str, fields.read_sink_dtype, Qualifies("sink_logits", bool)] = "fp32"
+    attention_chunk: Annotated[int | None, optional(_COUNT), Switch()] = None
+    bidirectional_ranges: Annotated[str, choice(*fields.RANGES, on="spans"), Switch()] = "none"
+    tree_mask: Annotated[str, choice(*fields.TREES, on="random"), Switch()] = "none"
+    block_mask: Annotated[str, choice(*fields.BLOCK_MASKS, on="random"), Switch()] = "none"
+    block_rows: Annotated[int, _COUNT, Qualifies("block_mask")] = 64
+    block_keys: Annotated[int, _COUNT, Qualifies("block_mask")] = 64
+    mask_mod: Annotated[bool, flag, Switch()] = False
+    score_mod: Annotated[bool, flag, Switch()] = False
+    quantised: Annotated[str, read_quantised, Switch()] = "none"
+    append: Annotated[bool, flag, Switch()] = False
+    rotary: Annotated[str, choice(*fields.PAIRINGS, on="half"), Switch()] = "none"
+    rotary_dim: Annotated[int | None, optional(_DIM), Qualifies("rotary")] = None
+    rotary_dtype: Annotated[str, fields.read_sink_dtype, Qualifies("rotary")] = "fp32"
+    out_buffer: Annotated[str, choice(*fields.OUT_BUFFERS, on="contiguous"), Switch()] = "none"
+    out_dtype: Annotated[str, fields.read_out_dtype, Switch()] = "input"
+    max_logit: Annotated[bool, flag, Switch()] = False
+    fp8_backward: Annotated[bool, flag, Switch(), Qualifies("fp8")] = False
+    cp_world_size: Annotated[int, integer(1, 1024), Switch()] = 1
+    cp_rank: Annotated[int, integer(0, 1023), _OF_RANKS] = 0
+    cp_interleave: Annotated[int, _COUNT, _OF_RANKS] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,42 +113,8 @@ class Case(BaseCase):
                     raise InputError(f"{name} lists {len(lengths)} lengths, batch is {self.batch}")
                 if len(set(lengths)) == 1:
                     state[name] = lengths[0]
-        self._reject_impossible()
-
-    def _reject_impossible(self) -> None:
-        fp8 = self.fp8_operands if self.fp8 != "none" else ""
-        paged, varlen = self.paging != "none", self.varlen != "none"
-        rules = {
-            f"heads_q={self.heads_q} is not a multiple of heads_kv={self.heads_kv}": (
-                self.heads_q % self.heads_kv
-            ),
-            "seq_q and seq_k need at least one query and one key": not (self.max_q and self.max_k),
-            "several lengths in seq_q need varlen=packed, padded or strided": (
-                self.ragged_q and not varlen
-            ),
-            "several lengths in seq_k need varlen or paging": (
-                isinstance(self.seq_k, tuple) and not (varlen or paged)
-            ),
-            "shared_kv takes V from K, so value_dim cannot exceed head_dim": (
-                self.shared_kv and self.value_dim > self.head_dim
-            ),
-            "shared_kv takes V from K, so layout_v cannot be set": (
-                self.shared_kv and self.layout_v != "contiguous"
-            ),
-            "shared_kv takes V from K, so fp8_operands needs both or neither": (
-                self.shared_kv and ("k" in fp8) != ("v" in fp8)
-            ),
-            "an FP8 q gives a bfloat16 output, so it needs dtype=bf16": (
-                "q" in fp8 and self.dtype != "bf16"
-            ),
-            "fp8_scale=page needs paging": self.fp8_scale == "page" and not paged,
-        }
-        for message, broken in rules.items():
-            if broken:
-                raise InputError(message)
-        for name in LAYOUT_FIELDS:
-            if getattr(self, name) == "broadcast_batch" and not self.has_batch_axis(name):
-                raise InputError(f"{name}=broadcast_batch cannot go with varlen or paging")
+        for reason in rules.broken(self):
+            raise InputError(reason)
 
     @classmethod
     def _unwritten(cls, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -222,7 +211,9 @@ class Case(BaseCase):
     @property
     def has_diagonal(self) -> bool:
         """Whether a key's distance from the diagonal counts for more than causality."""
-        return self.window_left is not None or self.window_right is not None or self.alibi
+        widths = self.window_left, self.window_right, self.attention_chunk
+        by_position = self.bidirectional_ranges != "none" or self.rotary != "none"
+        return any(each is not None for each in widths) or self.alibi or by_position
 
     @property
     def alignment_matters(self) -> bool:
@@ -231,11 +222,56 @@ class Case(BaseCase):
 
     @property
     def has_gradients(self) -> bool:
-        """Whether it has a backward pass. FP8 cases are forward only."""
-        return self.grad and self.fp8 == "none"
+        """Whether it has a backward pass. What only servers do is forward only."""
+        is_plain = self.quantised == self.rotary == self.out_buffer == "none"
+        is_plain = is_plain and not (self.append or self.has_fp8_out)
+        return self.grad and is_plain and (self.fp8 == "none" or self.fp8_backward)
+
+    @property
+    def has_fp8_out(self) -> bool:
+        return self.out_dtype in FP8_FORMATS
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether the kernel has a user's function built in, which sees raw indices."""
+        return self.mask_mod or self.score_mod
+
+    @property
+    def has_short_keys(self) -> bool:
+        """Whether some sequence has fewer keys than queries."""
+        return any(k < q for q, k in zip(self.lengths_q, self.lengths_k, strict=True))
+
+    @property
+    def padded_slots(self) -> bool:
+        """Whether some new token stands before key 0, and so must not be written."""
+        return self.append and self.has_short_keys
+
+    @property
+    def records(self) -> Mapping[str, Quantised]:
+        """How each quantised operand is stored."""
+        return records(self.quantised)
+
+    @property
+    def turned_dim(self) -> int:
+        """How many of the first channels `rotary` turns."""
+        return self.rotary_dim or self.head_dim // 2 * 2
+
+    @property
+    def own_lengths_k(self) -> tuple[int, ...]:
+        """How many keys of each sequence this rank holds."""
+        if self.cp_world_size == 1:
+            return self.lengths_k
+        run = self.cp_interleave
+        rounds = (divmod(length, run * self.cp_world_size) for length in self.lengths_k)
+        return tuple(n * run + min(max(rest - self.cp_rank * run, 0), run) for n, rest in rounds)
 
     def format_of(self, operand: str) -> str:
-        """Return the number format in which `q`, `k`, `v`, `bias` or `sink_logits` is stored."""
+        """Return the format in which `q`, `k`, `v`, `bias`, `sink_logits` or `out` is stored.
+
+        A quantised operand counts as having the case's dtype.
+        """
+        if operand == "out":
+            return self.dtype if self.out_dtype == "input" else self.out_dtype
         if operand == "sink_logits":
             return self.dtype if self.sink_dtype == "input" else self.sink_dtype
         if operand == "bias":
@@ -255,5 +291,6 @@ Case.schema = Schema(
     traits={**dict.fromkeys(TRAITS, flag), "group": _COUNT},
     trait_switches=("gqa", "unequal_dims"),
     counts=("group", "queries_per_kv_head", "extra_queries"),
+    exclusive=tuple(rules.EXCLUSIVE),
 )
 DEFAULTS, READERS, OFF = Case.schema.defaults, Case.schema.readers, Case.schema.off

@@ -13,6 +13,7 @@ from attncheck.reference.attention.values import Attention, ResultSums
 from attncheck.reference.budget.backward import BackwardBudget
 from attncheck.reference.budget.duplicates import DuplicateRows
 from attncheck.reference.budget.forward import forward_errors
+from attncheck.reference.budget.operands import OperandErrors
 from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.budget.totals import shared_gradient
 from attncheck.reference.problem import Problem, in_use
@@ -91,25 +92,34 @@ def _expect(problem: Problem, arithmetic: Arithmetic, block_rows: int | None) ->
     roundings = Roundings(arithmetic, problem.case)
     results = ResultSums(attention)
     duplicates = DuplicateRows(attention)
-    backward = None if problem.dout is None else BackwardBudget(problem, roundings, duplicates)
+    operands, features = OperandErrors(attention, roundings), attention.visibility.features
+    backward, further = None, ByRow(problem.case, 0)
+    if problem.dout is not None:
+        backward = BackwardBudget(problem, roundings, duplicates, operands.variances)
 
     variances, flags = ByRow(problem.case, torch.inf), ByRow(problem.case, False)
     # A hidden score that overflows 16 bits can spoil its row, so then no key is left out.
     for block in attention.blocks(block_rows, skips_keys=not roundings.scores.is_narrow):
-        errors = forward_errors(roundings, block, duplicates)
+        errors = forward_errors(roundings, block, duplicates, operands)
         variances.put("out", errors.out_variance, block.rows)
         undefined = errors.lost_rows | block.lse.isinf()
         variances.put("lse", errors.lse.square().masked_fill(undefined, torch.inf), block.rows)
         flags.put("empty", errors.keys_seen == 0, block.rows)
+        for feature in features:
+            for name, (value, variance) in feature.row_results(block, errors.scores).items():
+                further.put(name, value, block.rows)
+                variances.put(name, variance.masked_fill(errors.lse.isinf(), torch.inf), block.rows)
         gradients = None
         if backward is not None:
             gradients = attention.backward(block)
             backward.add(block, gradients, errors)
         results.add(block, gradients)
 
-    values = results.finish()
+    values = results.finish() | further
     if backward is not None:
         variances |= backward.finish(values, results.per_head)
+    for feature in features:
+        feature.finish(problem, roundings, values, variances)
     return assembled(roundings, values, variances, flags["empty"])
 
 

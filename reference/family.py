@@ -8,7 +8,7 @@ from attncheck.reference.base_case import DEFAULT_OP, BaseCase
 from attncheck.reference.case import Case
 from attncheck.reference.errors import unknown
 from attncheck.reference.fields import word
-from attncheck.reference.tensors import RESULTS, TensorSpec
+from attncheck.reference.tensors import RESULTS, ROW_STATISTICS, TensorSpec
 
 
 class Family(NamedTuple):
@@ -21,7 +21,7 @@ class Family(NamedTuple):
 
 def _independent_errors(case: Case, name: str, rows: int, columns: int) -> int:
     """In attention, one weight's error moves a whole row, and one key's a whole column."""
-    if name == "lse":  # a key that dominates every row gives them all one error
+    if name in ROW_STATISTICS:  # a key that dominates every row gives them all one error
         columns = case.batch * case.heads_kv
     return max(1, min(rows, columns, case.max_q, case.max_k))
 

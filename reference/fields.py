@@ -28,6 +28,11 @@ LAYOUTS = (
     *("contiguous", "transposed", "sliced", "offset", "fused"),
     *("broadcast_heads", "broadcast_batch", "unaligned", "column_major"),
 )
+RANGES = ("none", "prefix", "spans")
+TREES = ("none", "random", "binary", "deep")
+BLOCK_MASKS = ("none", "random", "sparse")
+PAIRINGS = ("none", "half", "interleaved")
+OUT_BUFFERS = ("none", "contiguous", "transposed", "sliced", "offset", "fused")
 LAYOUT_FIELDS = ("layout_q", "layout_k", "layout_v", "layout_do")
 MODEL_VALUES = ("normal", "uniform", "peaked", "outliers", "offset", "first_key", "rising", "flat")
 EXTREME_VALUES = (
@@ -156,4 +161,11 @@ def write_value(value: object) -> str:
 def read_sink_dtype(value: object) -> str:
     if (name := read_dtype_or_input(value)) not in ("fp32", "input"):
         raise InputError(f"expected fp32 or input, got {brief(value)}")
+    return name
+
+
+def read_out_dtype(value: object) -> str:
+    name = "input" if word(value) in ("input", "none") else format_name(value)
+    if name not in ("input", "fp32", *FP8_FORMATS):
+        raise InputError(f"expected input, fp32 or an FP8 format, got {brief(value)}")
     return name

@@ -13,6 +13,12 @@ from attncheck.suites.combinations import possible_labels
 
 About = Mapping[str, Any]  # a kernel's table in `run.json`
 
+#: The declarations that each switch a property on.
+PROMISES = {
+    "cuda_graphs": "graphs",
+    "lse_gradient": "lse-gradient",
+    "rejects_bad_metadata": "reject-or-be-right",
+}
 _MOST_LISTED = 12  # new values of one field that are each a claim
 
 
@@ -93,17 +99,24 @@ def new_properties(old: About, new: About) -> frozenset[str]:
     """Return the properties that ask more of the kernel than they did of the earlier one."""
     before, now = old.get("declared", {}), new.get("declared", {})
     names = members(old.get("exempt", ())) - members(new.get("exempt", ()))
-    for declaration, name in (("cuda_graphs", "graphs"), ("lse_gradient", "lse-gradient")):
+    for declaration, name in PROMISES.items():
         if now.get(declaration) == "true" != before.get(declaration):
             names |= {name}
     if determinism(now) > determinism(before):
         names |= {"repeat"}
+    if invariance(now) > invariance(before):
+        names |= {"batch-invariance"}
     return names - members(new.get("exempt", ()))
 
 
 def determinism(declared: Mapping[str, str]) -> int:
     """Return the number of passes that are declared to give the same bits each time."""
     return {"forward": 1, "both": 2}.get(declared.get("deterministic", "none"), 0)
+
+
+def invariance(declared: Mapping[str, str]) -> int:
+    """Return how much a result's bits are declared not to depend on."""
+    return {"sequences": 1, "tokens": 2}.get(declared.get("batch_invariant", "none"), 0)
 
 
 def unreached(claims: Choices, kinds: Iterable[str]) -> list[str]:

@@ -1,11 +1,12 @@
 """Which pairs and triples of features some cases have reached. Many faults need three at once."""
 
 import itertools
-import math
+from collections import Counter
 from collections.abc import Iterable
 
 from attncheck.reference.base_case import BaseCase, features_of
 from attncheck.reference.choices import Choices
+from attncheck.reference.family import SCHEMAS
 
 
 def labels_of(case: BaseCase) -> set[str]:
@@ -21,8 +22,12 @@ def possible_labels(choices: Choices) -> list[str]:
 
 class Combinations:
     def __init__(self, labels: Iterable[str]) -> None:
+        """Those that no case can have are left out."""
         self.labels = sorted(labels)
-        self.missing = {each for n in (2, 3) for each in itertools.combinations(self.labels, n)}
+        apart = [{*pair} for schema in SCHEMAS for pair in schema.exclusive]
+        every = (each for n in (2, 3) for each in itertools.combinations(self.labels, n))
+        self.missing = {x for x in every if not any(pair.issubset(x) for pair in apart)}
+        self._totals = Counter(map(len, self.missing))
 
     def add(self, labels: set[str]) -> None:
         if len(self.missing) < 50:  # quicker, and the usual state of a long run
@@ -33,7 +38,7 @@ class Combinations:
 
     def reached(self, size: int) -> tuple[int, int]:
         """Return how many combinations of this size were reached, and how many there are."""
-        total = math.comb(len(self.labels), size)
+        total = self._totals[size]
         return total - sum(len(each) == size for each in self.missing), total
 
     def unreached(self) -> list[str]:

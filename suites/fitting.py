@@ -13,6 +13,7 @@ from attncheck.reference.case import OFF, TRAITS, Case
 from attncheck.reference.choices import Allowed
 from attncheck.reference.errors import InputError
 from attncheck.reference.features import BY_FIELD
+from attncheck.reference.features.serving import Serving, with_keys_enough
 from attncheck.reference.fields import LAYOUT_FIELDS
 
 
@@ -45,6 +46,8 @@ def _remedies(kernel: Kernel, case: Case, field: str) -> Iterator[dict[str, Any]
         yield BY_FIELD[field].without(case)
     elif field == "unequal_lengths" and case.unequal_lengths:
         yield {"seq_k": case.seq_q}
+    elif field == "padded_slots":
+        yield from with_keys_enough(case)
     elif field == "ragged_q" and case.ragged_q:
         yield {"seq_q": case.max_q}
     elif field not in TRAITS and allowed:
@@ -58,6 +61,9 @@ def _remedies(kernel: Kernel, case: Case, field: str) -> Iterator[dict[str, Any]
             yield changes | dict.fromkeys(LAYOUT_FIELDS, "contiguous")
             yield changes | {"dtype": "bf16", "value_dim": case.head_dim}
             yield changes | BY_FIELD["fp8"].without(case)
+            if isinstance(feature := BY_FIELD.get(field), Serving):
+                plain = dict.fromkeys(LAYOUT_FIELDS, "contiguous") | {"dropout_p": 0}
+                yield from (changes | plain | room for room in feature.rooms(case))
 
 
 def _nearest(allowed: Allowed, value: Any, seed: int) -> Any:

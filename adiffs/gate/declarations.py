@@ -13,7 +13,7 @@ from attncheck.reference.family import stored_case
 from attncheck.reference.tensors import GRADIENT_NAMES
 from attncheck.reference.wording import count
 from attncheck.suites import files
-from attncheck.suites.claims import About, claims_of, determinism
+from attncheck.suites.claims import PROMISES, About, claims_of, determinism, invariance
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,11 @@ def _weaker(before: About, now: About, old: ResultTable) -> Iterator[Weakening]:
 
     if determinism(declared) < determinism(was):
         yield weakened("deterministic")()
-    if was.get("cuda_graphs") == "true" != declared.get("cuda_graphs"):
-        yield weakened("cuda_graphs")(properties=["graphs"])
-    if was.get("lse_gradient") == "true" != declared.get("lse_gradient"):
-        yield weakened("lse_gradient")(properties=["lse-gradient"])
+    if invariance(declared) < invariance(was):
+        yield weakened("batch_invariant")(properties=["batch-invariance"])
+    for name, promised in PROMISES.items():
+        if was.get(name) == "true" != declared.get(name):
+            yield weakened(name)(properties=[promised])
     if was.get("empty_rows") == "true" != declared.get("empty_rows"):
         rows = old.where("empty_rows", bool)
         yield weakened("empty_rows")(cases={*itertools.compress(old.cases, rows)})

@@ -31,7 +31,7 @@ ENOUGH_PAIRS = 100  # with fewer, growth of 25% is often missed
 _TAILS = {1.5: 0.01, 3.0: 0.005, 8.0: 0.002}
 _MATERIAL = 0.75  # of the baseline's median error, in sigmas. Smaller errors vary more
 _AGAINST = 3  # cases that grew, which one that shrank as much makes up for
-_FP32_TENSORS = ("lse", "dsink")
+_FP32_TENSORS = ("lse", "dsink", "max_logit")
 _WIDEST_RATIO = 1000.0  # stands for growth from no error at all
 _SIZES = {
     "head_dim": ((1, 32), (33, 64), (65, 128), (129, None)),

@@ -12,6 +12,7 @@ from attncheck.suites.drawing.claim_cases import refused_by_predicates
 _DECLARED = (
     *("deterministic", "cuda_graphs", "empty_rows", "empty_lse", "gradients", "lse_gradient"),
     *("layout", "align", "lse_base", "interleaved", "exclusive_window", "scaled_sinks"),
+    *("batch_invariant", "out_layout", "rejects_bad_metadata"),
 )
 
 

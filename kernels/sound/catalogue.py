@@ -16,7 +16,7 @@ def sound(**declarations: Any) -> Callable[[Function], Kernel]:
     """Return a decorator like `@kernel`, which also lists the kernel in `SOUND`."""
 
     def declare(function: Function) -> Kernel:
-        declared = kernel(function, head_dims=DIMS, **declarations)
+        declared = kernel(function, **{"head_dims": DIMS, **declarations})
         address = f"{__package__}:{declared.name}"
         SOUND[declared.name] = dataclasses.replace(declared, address=address)
         return SOUND[declared.name]

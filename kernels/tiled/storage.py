@@ -13,34 +13,62 @@ class Tokens:
     lengths: Tensor  # (batch,)
     rows: Tensor | None = None  # (batch, longest): the row of each token; None in dense storage
     pages: Tensor | None = None  # (batch, longest): its page, within which `rows` then counts
+    heads_first: bool = False  # in a page
 
-    def _in_use(self, longest: int) -> Tensor:
+    def in_use(self, longest: int) -> Tensor:
         return torch.arange(longest, device=self.lengths.device) < self.lengths[:, None]
 
-    def load(
-        self, stored: Tensor, descale: Tensor | None, page_descale: Tensor | None = None
-    ) -> Tensor:
-        """Return the real values as dense float32, with zeros past the end of each sequence."""
-        # FP8 has no indexing on every device, so it is moved as bytes.
-        dense = stored.view(torch.uint8) if stored.element_size() == 1 else stored
+    def heads(self, stored: Tensor) -> int:
+        return stored.shape[1 if self.pages is None or self.heads_first else 2]
+
+    def _indexable(self, stored: Tensor) -> Tensor:
+        """Return a view with a page's tokens first, and FP8 as bytes, which any device indexes."""
+        stored = stored.view(torch.uint8) if stored.element_size() == 1 else stored
+        return stored.transpose(1, 2) if self.heads_first else stored
+
+    def gather(self, stored: Tensor) -> Tensor:
+        """Return the tokens as (batch, heads, longest, dim)."""
+        stored = self._indexable(stored)
         if self.pages is not None:
-            dense = dense[self.pages, self.rows].transpose(1, 2)
-        elif self.rows is not None:
-            dense = dense[self.rows].transpose(1, 2)
-        dense = (dense.view(stored.dtype) if stored.element_size() == 1 else dense).float()
-        if descale is not None:
-            dense = dense * _per_head(descale, dense.shape[1])[:, :, None, None]
-        if page_descale is not None:
-            dense = dense * page_descale[self.pages].transpose(1, 2)[..., None]
-        return torch.where(self._in_use(dense.shape[2])[:, None, :, None], dense, 0)
+            return stored[self.pages, self.rows].transpose(1, 2)
+        return stored if self.rows is None else stored[self.rows].transpose(1, 2)
+
+    def scatter(self, stored: Tensor, dense: Tensor, slots: Tensor, is_written: Tensor) -> None:
+        """Write rows of `dense` in place, as those tokens of their sequences."""
+        sequence, row = is_written.nonzero().unbind(1)
+        stored, token = self._indexable(stored), slots[sequence, row]
+        values = dense[sequence, :, row].to(stored.dtype)
+        if self.rows is None:
+            stored[sequence, :, token] = values
+        elif self.pages is None:
+            stored[self.rows[sequence, token]] = values
+        else:
+            stored[self.pages[sequence, token], self.rows[sequence, token]] = values
+
+    def blocks(self, scales: Tensor, size: int | None, longest: int) -> Tensor:
+        """Return each token's scales, where `size` tokens share them, or all do."""
+        if size is None:
+            return scales
+        if self.pages is not None and self.rows is not None:
+            return self._indexable(scales)[self.pages, self.rows // size].transpose(1, 2)
+        if self.rows is not None and size == 1:
+            return self.gather(scales)
+        blocks = torch.arange(longest, device=scales.device) // size
+        return scales[:, :, blocks.clamp_max(scales.shape[2] - 1)]
 
     def store(self, dense: Tensor, total: int) -> Tensor:
         """Put rows back where the queries came from."""
         if self.rows is None:
             return dense
-        in_use = self._in_use(dense.shape[2])
+        in_use = self.in_use(dense.shape[2])
         packed = dense.new_zeros(total, dense.shape[1], dense.shape[3])
         return packed.index_put((self.rows[in_use],), dense.transpose(1, 2)[in_use])
+
+    def like(self, stored: Tensor, dense: Tensor) -> Tensor:
+        """Return the rows in the form of `stored`, with zeros where it has no token."""
+        found, in_use = dense.new_zeros(stored.shape), self.in_use(dense.shape[2])
+        self.scatter(found, dense, in_use.cumsum(1) - 1, in_use)
+        return found
 
     def store_lse(self, lse: Tensor, total: int) -> Tensor:
         stored = self.store(lse, total)[..., 0]
@@ -53,6 +81,8 @@ def locate(
     """Return where the tokens lie in dense, padded, packed or strided storage."""
     if cumulative is not None:
         starts, lengths = cumulative[:-1], cumulative.diff()
+        if lengths.min() < 0 or cumulative[-1] > len(stored):
+            raise ValueError(f"cumulative lengths must rise, to at most {len(stored)} tokens")
     if lengths is None:
         lengths = torch.full(stored.shape[:1], stored.shape[2], device=stored.device)
     if starts is None:
@@ -61,26 +91,40 @@ def locate(
     return Tokens(lengths.long(), rows)
 
 
-def locate_pages(block_table: Tensor, lengths: Tensor, page_size: int) -> Tokens:
+def locate_pages(
+    block_table: Tensor, lengths: Tensor, page_size: int, layout: str = "nhd"
+) -> Tokens:
     positions = _positions(lengths)
+    if block_table.dim() != 2 or len(positions) > block_table.shape[1] * page_size:
+        raise ValueError("block_table needs a row for each sequence, with all of its pages")
     # Table entries past a sequence's last page may hold anything.
     pages = torch.where(positions < lengths[:, None], block_table[:, positions // page_size], 0)
-    return Tokens(lengths.long(), (positions % page_size).expand_as(pages), pages.long())
+    rows = (positions % page_size).expand_as(pages)
+    return Tokens(lengths.long(), rows, pages.long(), layout == "hnd")
 
 
 def from_csr(
-    indptr: Tensor, indices: Tensor, last_page_len: Tensor, pool: Tensor
+    indptr: Tensor, indices: Tensor, last_page_len: Tensor, page_size: int
 ) -> tuple[Tensor, Tensor]:
     """Return the block table and the lengths that a CSR page list stands for."""
     counts = indptr.diff()
+    if indptr[-1] > len(indices):
+        raise ValueError("kv_indptr reaches past the end of kv_indices")
     table = indices[(indptr[:-1, None] + _positions(counts)).clamp_max(len(indices) - 1)]
-    return table, ((counts - 1) * pool.shape[1] + last_page_len).clamp_min(0)
+    return table, ((counts - 1) * page_size + last_page_len).clamp_min(0)
+
+
+def new_slots(
+    queries: Tokens, prefix: Tensor, longest: int, ranks: tuple[int, int, int]
+) -> tuple[Tensor, Tensor]:
+    """Return which of this rank's keys each new token becomes, and whether it becomes one."""
+    (count, rank, run), places = (
+        ranks,
+        prefix[:, None] + torch.arange(longest, device=prefix.device),
+    )
+    is_written = queries.in_use(longest) & (places >= 0) & (places // run % count == rank)
+    return places // (run * count) * run + places % run, is_written
 
 
 def _positions(lengths: Tensor) -> Tensor:
     return torch.arange(int(lengths.max()), device=lengths.device)
-
-
-def _per_head(descale: Tensor, heads: int) -> Tensor:
-    descale = torch.atleast_2d(descale)
-    return descale.repeat_interleave(heads // descale.shape[1], 1)

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
+from attncheck.properties.calling.operands import Operands
 from attncheck.properties.calling.storage import Storage
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.features import FEATURES
+from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import INPUTS, SPECS, Problem, in_use
-from attncheck.reference.tensors import RESULTS
+from attncheck.reference.quantisation.packing import code_bytes
+from attncheck.reference.tensors import RESULTS, ROW_STATISTICS
 
 # Keywords come in this order, and then in that of `FEATURES`. A reproducer's text follows it.
 _FIRST = (
-    *(x for x, spec in INPUTS.items() if "row" in spec.axes and x != "dlse"),
+    *(x for x, spec in INPUTS.items() if "row" in spec.axes and not spec.side),
     "sink_logits",
     "alibi_slopes",
 )
@@ -30,28 +33,39 @@ class Translation:
         self._kernel, self._case, device = kernel, problem.case, problem.q.device
         self.queries = Storage(self._case, "q", kernel.layout, device, poisoned)
         self.keys = Storage(self._case, "k", kernel.layout, device, poisoned)
+        self.outputs = self.queries  # for out and dO
+        if kernel.out_layout not in (None, kernel.layout):
+            self.outputs = Storage(self._case, "q", str(kernel.out_layout), device, poisoned)
         self._problem = problem
         if kernel.interleaved:
             fields = {x: self.regrouped(x, getattr(problem, x)) for x in INPUTS}
             self._problem = dataclasses.replace(problem, **fields)
+        self.operands = Operands(self._problem, self.queries, self.keys, self.outputs, poisoned)
+        is_fp8 = self._case.fp8_backward and "dout_descale" in kernel.keywords
+        if problem.dout is not None and (is_fp8 or self._case.out_dtype != "input"):
+            self.operands.with_dout_in(FORMATS[self._case.fp8 if is_fp8 else "fp32"].dtype)
 
     def arguments(self) -> dict[str, Any]:
         """Return the keywords that it names, with q, k, v and dout. V is None when K holds it."""
-        problem, case, keywords = self._problem, self._case, self._keywords()
-        put, dout = self.queries.put, problem.dout
-        return {
-            "q": put(problem.q, case.layout_q),
-            "k": self.keys.put(problem.k, case.layout_k),
-            "v": None if case.shared_kv else self.keys.put(problem.v, case.layout_v),
-            "dout": None if dout is None else put(dout, case.layout_do, zero_gaps=True),
-            **keywords,
-        }
+        tensors, keywords = self.operands.tensors, self._keywords()
+        operands = {name: tensors[name] for name in ("q", "k", "v", "dout")}
+        return operands | {name: tensors.get(name, each) for name, each in keywords.items()}
+
+    def v_width(self) -> int:
+        """Return how much of the last axis of K is V, where K holds V."""
+        case = self._case
+        record = case.records.get("v")
+        return code_bytes(record, case.value_dim) if record else case.value_dim
 
     def result(self, name: str, given: Tensor) -> Tensor:
         """Return one of the kernel's results in the reference's form. LSE is (B, Hq, Sq, 1)."""
-        if name == "lse":
-            lse = given.double() * (math.log(2) if self._kernel.lse_base == "2" else 1)
+        if name in ROW_STATISTICS:
+            is_base_2 = name == "lse" and self._kernel.lse_base == "2"
+            lse = given.double() * (math.log(2) if is_base_2 else 1)
             given = self.queries.take(lse.T[..., None]) if self.queries.flat else lse[..., None]
+        elif name == "out":
+            given, descale = self.outputs.take(given), self._problem.out_descale
+            given = given if descale is None else given.float().double() * descale.double()
         elif side := RESULTS[name].side:
             given = (self.keys if side == "k" else self.queries).take(given)
         elif name == "dsink" and self._kernel.scaled_sinks:

@@ -1,6 +1,6 @@
 """One call of a kernel, forward and backward, with its results in the reference's form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,11 +10,12 @@ from torch import Tensor
 from attncheck.kernels.containment import contained
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.arguments import Translation
+from attncheck.properties.calling.written import Written
 from attncheck.properties.observer import Observer
 from attncheck.reference.errors import Unsupported, brief
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
-from attncheck.reference.tensors import DIFFERENTIABLE, GRADIENT_NAMES
+from attncheck.reference.tensors import DIFFERENTIABLE, GRADIENT_NAMES, ROW_STATISTICS
 
 # How torch refuses a tensor that needs a gradient, as `.numpy()` and `out=` do ...
 _FORWARD_ONLY = ("requires grad",)
@@ -24,7 +25,7 @@ _MISSING_DTYPE = "not implemented for '"
 
 
 class Malformed(Exception):
-    """A result has the wrong type, shape, dtype or device."""
+    """A result has the wrong type, shape, dtype or device, or was written to the wrong place."""
 
     def __init__(self, kind: str, tensor: str, message: str) -> None:
         super().__init__(message)
@@ -50,10 +51,14 @@ class Call:
         self.unchecked: dict[str, str] = {}
         #: If it is larger than its case: the results to judge, and the case's part of each.
         self.parts: dict[str, tuple[slice, ...]] | None = None
+        #: If it repeats rows of another call: their sequence and first query there, and its own.
+        self.counterpart: tuple[int, int, int] | None = None
         self.in_backward = False
         self.has_raised = False  # in its last pass
         self.reads_dropout = False
         self.leaves: dict[str, Tensor] = {}  # the arguments whose gradients are asked for
+        self._written: Written | None = None  # until it is read
+        self._caches: dict[str, Tensor] = {}
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.arguments.items() if isinstance(each, Tensor)}
@@ -66,14 +71,36 @@ class Call:
 
     def results(self) -> dict[str, Tensor]:
         """Return out, and lse and gradients where the kernel has them, in the reference's form."""
+        self._collect()
         given = {name: each.detach() for name, each in self.given.items()}
         if self.parts is not None:
             given = {x: each[self.parts[x]] for x, each in given.items() if x in self.parts}
-        return {name: self.translation.result(name, each) for name, each in given.items()}
+        return {name: self.translation.result(name, x) for name, x in given.items()} | self._caches
+
+    def watch_writes(self) -> None:
+        """Note what the cache and the output's buffer hold before the kernel runs."""
+        case = self.problem.case
+        is_capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if (case.append or case.out_buffer != "none") and not is_capturing:
+            self._written = Written(self.problem, self.translation, self.tensors())
+
+    def _collect(self) -> None:
+        if (written := self._written) is None:
+            return
+        self._written, self._caches = None, written.collected()
+        if "out" in self._caches:
+            self.given = self.given | {"out": self._caches.pop("out")}
+        if stray := written.stray():
+            raise Malformed("overwrite", *stray)
+
+    @property
+    def gives_gradients(self) -> bool:
+        """Whether the kernel gets dO with its inputs, and returns the gradients itself."""
+        return self.problem.case.fp8_backward and self.arguments["dout"] is not None
 
     def forward(self) -> None:
         declared = self._kernel.gradients
-        wanted = () if self.arguments["dout"] is None else DIFFERENTIABLE
+        wanted = () if self.arguments["dout"] is None or self.gives_gradients else DIFFERENTIABLE
         try:
             return self._forward(wanted if declared is None or not wanted else declared)
         except (RuntimeError, TypeError) as error:
@@ -88,14 +115,17 @@ class Call:
         present = (name for name in differentiable if values.get(name) is not None)
         self.leaves = {name: values[name].detach().requires_grad_() for name in present}
         values |= self.leaves
-        q, k, v, _ = (values.pop(name) for name in ("q", "k", "v", "dout"))
+        q, k, v, dout = (values.pop(name) for name in ("q", "k", "v", "dout"))
         values.pop("dlse", None)
+        if "dout" in self._kernel.keywords:
+            values["dout"] = dout if self.gives_gradients else None
+        self._collect()
+        self.watch_writes()
         with self._passing(), torch.enable_grad():
-            v = k[..., : case.value_dim] if case.shared_kv else v
+            v = k[..., : self.translation.v_width()] if case.shared_kv else v
             returned = self._kernel(q, k, v, **values)
-        out, lse = self._unpack(returned)
-        self.given = {"out": out} if lse is None else {"out": out, "lse": lse}
-        if lse is None:
+        self.given = self._unpack(returned)
+        if "lse" not in self.given:
             self.unchecked["lse"] = "the kernel did not return it"
 
     def backward(self) -> None:
@@ -155,20 +185,39 @@ class Call:
         return isinstance(error, NotImplementedError) or any(x in str(error) for x in _NO_BACKWARD)
 
     def forms(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """Return the shape and dtype that out and LSE should have."""
+        """Return the shape and dtype that each result which the kernel returns should have."""
         case, queries = self.problem.case, self.translation.queries
-        out = queries.shape(case.heads_q, case.value_dim)
+        out = self.translation.outputs.shape(case.heads_q, case.value_dim)
         lse = (case.heads_q, out[0]) if queries.flat else (case.batch, case.heads_q, case.max_q)
-        return {"out": (out, FORMATS[case.dtype].dtype), "lse": (lse, torch.float32)}
+        return self._forms_with(out, lse)
 
-    def _unpack(self, returned: Any) -> tuple[Tensor, Tensor | None]:
-        forms, lse = self.forms(), None
-        if isinstance(returned, tuple | list) and len(returned) == 2:
-            returned, lse = returned
-        self._require("out", returned, *forms["out"])
-        if lse is not None:
-            self._require("lse", lse, *forms["lse"])
-        return returned, lse
+    def _forms_with(
+        self, out: tuple[int, ...], lse: tuple[int, ...]
+    ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        case = self.problem.case
+        forms = {"out": (out, FORMATS[case.format_of("out")].dtype), "lse": (lse, torch.float32)}
+        forms |= {"max_logit": forms["lse"]} if case.max_logit else {}
+        for name in (x for x in "qkv" if self.gives_gradients and x in self.tensors()):
+            forms[GRADIENT_NAMES[name]] = (*self.arguments[name].shape,), FORMATS[case.dtype].dtype
+        return forms
+
+    def _unpack(self, returned: Any) -> dict[str, Tensor]:
+        """Return the results by name. They come as out, as a tuple in order, or as a mapping."""
+        forms, found = self.forms(), {"out": returned}
+        if isinstance(returned, Mapping):
+            found = {"out": None, **returned}
+        elif isinstance(returned, tuple | list) and 2 <= len(returned) <= 2 + (
+            "max_logit" in forms
+        ):
+            found = dict(zip(("out", *ROW_STATISTICS), returned, strict=False))
+        if (buffer := self.arguments.get("out")) is not None:
+            found["out"] = buffer
+        for name, form in forms.items():
+            if found.get(name) is None and name not in ("out", "lse"):
+                raise Malformed("shape", name, f"the kernel did not return {name}")
+            if name != "lse" or found.get(name) is not None:
+                self._require(name, found[name], *form)
+        return {name: found[name] for name in forms if found.get(name) is not None}
 
     def _require(self, name: str, got: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         if not isinstance(got, Tensor):

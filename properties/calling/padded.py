@@ -12,9 +12,7 @@ from attncheck.properties.calling.storage import Storage
 from attncheck.properties.observer import Observer
 from attncheck.reference.features import spanning
 from attncheck.reference.problem import INPUTS, Problem
-from attncheck.reference.tensors import GRADIENT_NAMES
-
-_OPERANDS = {"q": ("q", "dout"), "k": ("k", "v")}
+from attncheck.reference.tensors import GRADIENT_NAMES, RESULTS
 
 
 class PaddedCall(Call):
@@ -33,12 +31,18 @@ class PaddedCall(Call):
             GRADIENT_NAMES[x]: y.shape for x, y in self.tensors().items() if x in GRADIENT_NAMES
         }
         # To such a kernel a spare query may be an empty row, which spoils every sum over it.
-        judged = shapes if kernel.empty_rows else ("out", "lse", "dq")
+        judged = shapes if kernel.empty_rows else [x for x in shapes if RESULTS[x].side == "q"]
         self.parts = {name: tuple(map(slice, shapes[name])) for name in judged}
 
     def add_tokens(self, side: str, count: int) -> None:
         """Lengthen the buffers of the queries or of the keys, which must not be paged."""
-        self._grow_operands(side, self._storage(side).token_axis, count)
+        self._grow_operands(side, count, along_tokens=True)
+        for name, (storage, tokens) in self.translation.operands.dense_scales.items():
+            if storage is self._storage(side) and tokens and not storage.flat:
+                blocks = -(-(max(storage.lengths) + count) // tokens)
+                self._append(name, blocks - self.arguments[name].shape[2], 1, axis=2)
+        for name in ("rotary_cos", "rotary_sin"):
+            self._append(name, count, 0)
 
     def add_sequences(self, count: int, keys: int) -> None:
         """Add sequences with 0 or 1 keys. They have no query unless all must have as many."""
@@ -47,7 +51,7 @@ class PaddedCall(Call):
         for side, length in (("q", 0 if has_lengths else case.max_q), ("k", keys)):
             storage = self._storage(side)
             if not (storage.flat or storage.paged):
-                self._grow_operands(side, 0, count)
+                self._grow_operands(side, count, along_tokens=False)
             self._append(f"seqlens_{side}", count, length)
             self._count_on(f"cu_seqlens_{side}", count, length)
             if storage.flat:
@@ -60,7 +64,9 @@ class PaddedCall(Call):
         for name in self.tensors().keys() & {"q_descale", "k_descale", "v_descale"}:
             self._append(name, count, self.arguments[name][-1])  # one for all may stay so
         for name in spanning(case, "b"):
-            self._append(name, count, INPUTS[name].spare)
+            self._append(name, count, INPUTS[name].spare if name in INPUTS else 0)
+        for name in self.translation.operands.dense_scales:
+            self._append(name, count, 1)
 
     def add_pages(self, count: int) -> None:
         """Widen the block table or lengthen the list of pages, with a page that none uses."""
@@ -75,11 +81,12 @@ class PaddedCall(Call):
     def forms(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         q, queries = self.arguments["q"], self.translation.queries
         heads, tokens = q.shape[queries.head_axis], q.shape[queries.token_axis]
-        (out, dtype), lse = (
-            self._real["out"],
-            (heads, tokens) if queries.flat else (len(q), heads, tokens),
+        out = [*q.shape[:-1], self.problem.case.value_dim]
+        out[self.translation.outputs.head_axis] = heads
+        out[self.translation.outputs.token_axis] = tokens
+        return self._forms_with(
+            (*out,), (heads, tokens) if queries.flat else (len(q), heads, tokens)
         )
-        return {"out": ((*q.shape[:-1], out[-1]), dtype), "lse": (lse, torch.float32)}
 
     def _require(self, name: str, got: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         """Accept any shape that holds the real rows."""
@@ -100,9 +107,11 @@ class PaddedCall(Call):
     def _storage(self, side: str) -> Storage:
         return self.translation.queries if side == "q" else self.translation.keys
 
-    def _grow_operands(self, side: str, axis: int, count: int) -> None:
-        storage = self._storage(side)
-        for name in (x for x in _OPERANDS[side] if x in self.tensors()):
+    def _grow_operands(self, side: str, count: int, *, along_tokens: bool) -> None:
+        for name, (storage, layout) in self.translation.operands.placed.items():
+            if (storage is self.translation.keys) != (side == "k"):
+                continue
+            axis = storage.token_axis * along_tokens
             dtype = (tensor := self.arguments[name]).dtype
             values = tensor.view(torch.uint8) if dtype.itemsize == 1 else tensor
             spare = junk_like(values, _resized(values, axis, count))
@@ -110,7 +119,6 @@ class PaddedCall(Call):
                 spare.zero_()
             elif self._poisoned:
                 spare.fill_(nan_byte(dtype) if dtype.itemsize == 1 else torch.nan)
-            layout = getattr(self.problem.case, f"layout_{name[:2]}")
             axes = {"head_axis": storage.head_axis, "token_axis": storage.token_axis}
             laid = lay_out(torch.cat([values, spare], axis), layout, **axes)
             self.arguments[name] = laid.view(dtype) if dtype.itemsize == 1 else laid

@@ -16,9 +16,11 @@ class RepeatedCall(Call):
         super().__init__(kernel, problem, observer)
         self._copies, repeated = copies, spanning(problem.case, "b")
         for name in self.tensors().keys() & {"q", "k", "v", "dout", *repeated}:
-            self.arguments[name] = self.arguments[name].expand(copies, -1, -1, -1)
+            self.arguments[name] = self.arguments[name].expand(
+                copies, *self.arguments[name].shape[1:]
+            )
         # Any other gradient is a sum over all the copies.
-        judged = ("out", "lse", "dq", "dk", "dv", *["dbias"] * ("bias" in repeated))
+        judged = ("out", "lse", "max_logit", "dq", "dk", "dv", *["dbias"] * ("bias" in repeated))
         self.parts = dict.fromkeys(judged, (slice(copies - 1, copies),))
 
     def forms(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:

@@ -26,7 +26,8 @@ class Storage:
         self, case: Case, side: str, kernel_layout: str, device: torch.device, poisoned: bool
     ) -> None:
         self._case, self._noise, self._poisoned = case, Noise(case.seed, device), poisoned
-        self.lengths = case.lengths_q if side == "q" else case.lengths_k
+        self.lengths = case.lengths_q if side == "q" else case.own_lengths_k
+        self._is_shared_out = side == "k" and case.cp_world_size > 1
         self.paged = side == "k" and case.paging != "none"
         self.flat = not self.paged and case.varlen in ("packed", "strided")
         heads_first = case.page_layout == "hnd" if self.paged else kernel_layout == "bhsd"
@@ -76,9 +77,29 @@ class Storage:
             outer, tokens = self.page_count, self._case.page_size
         return (outer, heads, tokens, dim) if self.head_axis == 1 else (outer, tokens, heads, dim)
 
+    def positions(self) -> Tensor:
+        """Return the place of each of its tokens in the whole sequence, which ranks may share."""
+        own, case = self._noise.positions(max(self.lengths)), self._case
+        if not self._is_shared_out:
+            return own
+        run = case.cp_interleave
+        return (own // run * case.cp_world_size + case.cp_rank) * run + own % run
+
+    def own(self, dense: Tensor) -> Tensor:
+        """Return the tokens that this rank holds."""
+        return dense[:, :, self.positions()] if self._is_shared_out else dense
+
+    def among_all(self, own: Tensor) -> Tensor:
+        """Return this rank's tokens in their places, with zeros for the others."""
+        if not self._is_shared_out:
+            return own
+        whole = own.new_zeros((*own.shape[:2], self._case.max_k, own.shape[3]))
+        whole[:, :, self.positions()] = own.where(in_use(self.lengths, own.device), 0)
+        return whole
+
     def put(self, dense: Tensor, layout: str, *, zero_gaps: bool = False) -> Tensor:
         dtype = dense.dtype
-        values = dense.view(torch.uint8) if dtype.itemsize == 1 else dense
+        values = self.own(dense.view(torch.uint8) if dtype.itemsize == 1 else dense)
         nan = nan_byte(dtype) if dtype.itemsize == 1 else torch.nan
         filler = 0 if zero_gaps else nan if self._poisoned else None
         if self.paged or self.flat:
@@ -98,11 +119,29 @@ class Storage:
         return laid.view(dtype) if dtype.itemsize == 1 else laid
 
     def take(self, stored: Tensor) -> Tensor:
+        if stored.element_size() == 1 and stored.dtype != torch.uint8:
+            return self.take(stored.view(torch.uint8)).view(stored.dtype)
         if self.paged:
             stored = stored.movedim(self.head_axis, 2).flatten(0, 1)
         if self.paged or self.flat:
-            return stored[self._slots].transpose(1, 2)
-        return stored.movedim(self.head_axis, 1)
+            return self.among_all(stored[self._slots].transpose(1, 2))
+        return self.among_all(stored.movedim(self.head_axis, 1))
+
+    def holds_scales(self, tokens: int | None) -> bool:
+        """Return whether scales for blocks of so many tokens are stored as the tokens are."""
+        return tokens is not None if self.paged else self.flat and tokens == 1
+
+    def put_scales(self, scales: Tensor, tokens: int | None) -> Tensor:
+        """Keep one row for each block. Unless it `holds_scales`, they stay (batch, heads, ...)."""
+        if self.holds_scales(tokens):
+            stored = self.put(scales, "contiguous").movedim(self.token_axis, 0)
+            return stored[::tokens].movedim(0, self.token_axis).contiguous()
+        scales = self.own(scales)
+        if self._poisoned:
+            scales = scales.masked_fill(~in_use(self.lengths, scales.device), torch.nan)
+        return scales[:, :, :: tokens or scales.shape[2]].clone(
+            memory_format=torch.contiguous_format
+        )
 
     def put_page_descale(self, descale: Tensor) -> Tensor:
         """Rearrange (batch, heads_kv, pages of a sequence) as (pages of the pool, heads_kv)."""

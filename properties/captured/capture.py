@@ -27,7 +27,7 @@ TENSOR_NAMES = (
     *("q", "k", "v", "dout", "bias", "mask", "keep", "sink_logits", "alibi_slopes"),
     *("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "block_table"),
     *("q_descale", "k_descale", "v_descale"),
-    *RESULTS,
+    *("out", "lse", *GRADIENTS),
 )
 SETTINGS: dict[str, Any] = {
     "scale": None,
@@ -98,7 +98,8 @@ def capture(
         values.require_result(name, tensors[name], _result_format(name, case))
     fp8 = [name for name in "qkv" if case.format_of(name) != case.dtype]
     descales = {name: _descale(name, tensors, case).to(device) for name in fp8}
-    problem, hidden_nans = without_nans(Problem(case=case, descales=descales, **taken))
+    given: dict[str, Any] = taken
+    problem, hidden_nans = without_nans(Problem(case=case, descales=descales, **given))
     if problem.dout is not None:
         problem = dataclasses.replace(problem, dout=_as_read(problem.dout, case))
     return Capture(problem, got, _notes(tensors, case, queries), hidden_nans)

@@ -15,7 +15,7 @@ from attncheck.properties.verdict.key_map import KeyMap
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.wording import count
 
-_PASS_OF = {"out": "out", "lse": "out", "dq": "dq", "dk": "dk", "dv": "dv"}
+_PASS_OF = {"out": "out", "lse": "out", "max_logit": "out", "dq": "dq", "dk": "dk", "dv": "dv"}
 _MOST_COUNTED = 128  # keys in a row. With more, a rounding could pass for one key more
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from attncheck.kernels.contract import Kernel
-from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.checked_case import CheckedCase, without_unused_backward
 from attncheck.properties.readback import dropout
@@ -23,6 +22,7 @@ from attncheck.reference.base_case import Changes
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.errors import InputError, Unsupported
 from attncheck.reference.features import FEATURES, features_in
+from attncheck.reference.features.feature import Feature
 from attncheck.reference.fields import ALIGNMENTS
 from attncheck.reference.problem import Problem
 
@@ -40,6 +40,8 @@ class Neighbour:
     instead: Callable[[Problem], Problem] = lambda problem: problem
     #: Or how it would have to be called, as fields of `Kernel`.
     called: Mapping[str, Any] = field(default_factory=dict)
+    #: Or with which other fields its case would have to be stored.
+    told: Changes = field(default_factory=dict)
 
 
 def sentences(checked: CheckedCase) -> list[str]:
@@ -49,7 +51,7 @@ def sentences(checked: CheckedCase) -> list[str]:
     witnesses.append((checked.problem, checked.got))
     neighbours = (*_declarable(checked.kernel, checked.case), *_slips(checked))
     fitting = [x for x in neighbours if all(_fits(checked, x, *each) for each in witnesses)]
-    fitting = [each for each in fitting if each.called] or fitting
+    fitting = [each for each in fitting if each.called or each.told] or fitting
     if len(fitting) > _MOST_NAMED:
         return []
     fits = (f"{'also ' * bool(n)}fit {each.fit}. {each.remedy}" for n, each in enumerate(fitting))
@@ -66,7 +68,7 @@ def _witnesses(checked: CheckedCase) -> Iterator[tuple[Problem, Got]]:
     for roomy in [each for each in starts if each][: len(_ROOMY_LENGTHS)] or [case]:
         for each in changes:
             roomy = kernel.changed(roomy, each) or roomy
-        problem = inputs.build(roomy, checked.device)
+        problem = checked.built(roomy)
         if kernel.empty_rows or not Visibility(problem).has_empty_rows():
             try:
                 got = copied(Call(kernel, problem, checked.observer).run())
@@ -77,16 +79,17 @@ def _witnesses(checked: CheckedCase) -> Iterator[tuple[Problem, Got]]:
 
 def _fits(checked: CheckedCase, neighbour: Neighbour, problem: Problem, got: Got) -> bool:
     try:
-        if neighbour.called:
+        if neighbour.called or neighbour.told:
+            problem = _with(neighbour.told, problem)
             kernel = dataclasses.replace(checked.kernel, **neighbour.called)
             got = copied(Call(kernel, problem, checked.observer).run())
             problem = dropout.with_keep(kernel, problem, checked.observer)
         problem = neighbour.instead(problem)
+        if not checked.kernel.empty_rows and Visibility(problem).has_empty_rows():
+            return True  # anything may come of those
+        return checked.judge.fits(without_unused_backward(problem, got), got)
     except (InputError, Unsupported):
         return False
-    if not checked.kernel.empty_rows and Visibility(problem).has_empty_rows():
-        return True  # anything may come of those
-    return checked.judge.fits(without_unused_backward(problem, got), got)
 
 
 def _with(changes: _Edit, problem: Problem) -> Problem:
@@ -116,6 +119,10 @@ def _declarable(kernel: Kernel, case: Case) -> Iterator[Neighbour]:
         fit = f"sink logits that are {'not ' * kernel.scaled_sinks}multiplied by the scale"
         remedy = _declare(f"scaled_sinks={not kernel.scaled_sinks}")
         yield Neighbour(fit, remedy, called={"scaled_sinks": not kernel.scaled_sinks})
+    if case.rotary != "none" and "rotary_interleaved" not in kernel.keywords:
+        other = "interleaved" if case.rotary == "half" else "half"
+        remedy = _declare(f'rotary="{other}"')
+        yield Neighbour(f"the {other} pairing of RoPE", remedy, told={"rotary": other})
     sides = [x for x in ("left", "right") if getattr(case, f"window_{x}") is not None]
     for side in [*sides, "both"] if len(sides) == 2 else sides:
         declared = side if kernel.exclusive_window == "none" else "both"
@@ -156,7 +163,8 @@ def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
     if case.window_left is not None and case.window_right is not None:
         yield ignored("window", window_left=None, window_right=None)
     features = features_in(problem)
-    for name in (x.field for x in features if not x.tensor and x.field in x.keywords()):
+    yield from (Neighbour(*slip) for each in features for slip in each.slips(case))
+    for name in (x.field for x in features if x.field in x.keywords() and _is_plain(x)):
         yield ignored(name, **{name: DEFAULTS[name]})
     if case.alignment_matters and "align" in checked.kernel.keywords:
         yield ignored("align", align=next(each for each in ALIGNMENTS if each != case.align))
@@ -171,6 +179,11 @@ def _slips(checked: CheckedCase) -> Iterator[Neighbour]:
     if problem.bias is not None and case.softmax_scale > 0:
         fit = "a bias that is multiplied by the scale"
         yield Neighbour(fit, "It is added after.", _scaled_bias)
+
+
+def _is_plain(feature: Feature) -> bool:
+    """Return whether it is one number or flag, which a kernel could ignore and still run."""
+    return not feature.tensor and (len(feature.keywords()) == 1 or not feature.needs_claim)
 
 
 def _without(name: str, problem: Problem) -> Problem:

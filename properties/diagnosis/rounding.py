@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import is_from_a_call
 from attncheck.properties.checked_case import CheckedCase, NotApplicable, without_unused_backward
@@ -68,6 +67,7 @@ _PAIRS: dict[str, list[Pair]] = {
     **{name: [rescaled] for name in ACCUMULATING},
     **{name: [nudged] for name in ("scores", "weights", "rounded_sum", "matmul")},
     "prescaled": [traded],
+    "rotation": [traded],
     "dequantised": [traded, rescaled],
     "rounded_bias": [rebiased],
 }
@@ -211,7 +211,7 @@ class _FurtherCalls:
             case = kernel.changed(case, removals(case).get(name, {})) or case
         if not (single := kernel.changed(case, {"seq_q": 1, "seq_k": 1})):
             return False
-        problem = inputs.build(single, self._checked.device)
+        problem = self._checked.built(single)
         problem = dataclasses.replace(problem, q=torch.zeros_like(problem.q), dout=None)
         if single.has_dropout or not (got := self._run(problem)):
             return False
@@ -235,7 +235,7 @@ class _FurtherCalls:
         problems = pair(self._like(values, None))
         first, second = (self._sigmas(x, self._run(x), self._leaning) for x in problems)
         # A trade scales dQ and dK, which then round anew whatever the kernel does with Q and K.
-        names = ("out", "lse", "dv") if pair is traded else self._failure.failing
+        names = ("out", "lse", "dv", "k_cache") if pair is traded else self._failure.failing
         return {x: _Change.of(first[x], second[x]) for x in names if x in first and x in second}
 
     def _built(
@@ -270,7 +270,7 @@ class _FurtherCalls:
             case = checked.kernel.changed(case, each) or case
         if case == checked.case:
             return checked.problem
-        new = inputs.build(case, checked.device)
+        new = checked.built(case)
         new = dataclasses.replace(new, dout=None if checked.problem.dout is None else new.dout)
         return (
             _tried(lambda: dropout.with_keep(checked.kernel, new, checked.observer))

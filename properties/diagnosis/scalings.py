@@ -23,6 +23,9 @@ def _scaled(
     for name in names:
         if name in descales:
             descales[name] = descales[name] * factor
+        elif name in problem.case.records:
+            for each in ("k", "v") if problem.case.shared_kv and name != "q" else (name,):
+                tensors |= {x: problem[x] * factor for x in (each, f"{each}_scales")}
         elif (tensor := getattr(problem, name)) is not None:
             bits = tensor.view(torch.int32 if tensor.element_size() == 4 else torch.int16)
             coarse = (bits & ~3).view(tensor.dtype) if exact else tensor

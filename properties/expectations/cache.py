@@ -37,7 +37,8 @@ class ExpectationCache:
         return found.to(problem.q.device)
 
     def store(self, problem: Problem, arithmetic: Arithmetic, expectation: Expectation) -> None:
-        if not self.room or problem.keep is not None:  # each kernel drops other weights
+        # Each kernel drops other weights, and has functions of its own.
+        if not self.room or problem.keep is not None or problem.case.has_functions:
             return
         if expectation.is_fused or expectation.tensors["out"].rows is not None:
             return  # such a screen is made as quickly as it would be read

@@ -1,5 +1,8 @@
 """From a case to its tensors. A stored case keeps these bits, so nothing here may change."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,9 +10,12 @@ from attncheck.properties.inputs import recipes
 from attncheck.reference.attention.sampling import sampled_rows
 from attncheck.reference.case import Case
 from attncheck.reference.features import FEATURES
+from attncheck.reference.features.results.fp8_backward import DOUT_DESCALE, in_fp8
+from attncheck.reference.features.storage.quantised import quantise
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem, in_use, per_token
+from attncheck.reference.quantisation import codes
 
 
 def build(case: Case, device: torch.device, noise_type: type[Noise] = Noise) -> Problem:
@@ -22,9 +28,19 @@ def build(case: Case, device: torch.device, noise_type: type[Noise] = Noise) -> 
             stored["v"] = stored["k"][..., : case.value_dim]
             if "k" in descales:
                 descales["v"] = descales["k"]
+            if record := case.records.get("k"):
+                blocks = slice(-(-case.value_dim // (record.dims or case.head_dim)))
+                for each in [x for x in stored if x.startswith("k_")]:
+                    stored[f"v{each[1:]}"] = stored[each][..., blocks]
             continue
         layout = getattr(case, f"layout_{name}")
         values, number_format = _broadcast(values, layout), case.format_of(name)
+        if record := case.records.get(name):
+            if record.descale:
+                descales[name] = _whole_descale(case, name, values, noise)
+                values = _broadcast(values / descales[name][0, 0].double(), layout)
+            stored |= quantise(name, record, values, noise)
+            continue
         if number_format != case.dtype:
             descales[name] = _descale(case, name, values, noise)
             # The stored numbers of a broadcast operand are equal, though its descales differ.
@@ -37,13 +53,18 @@ def build(case: Case, device: torch.device, noise_type: type[Noise] = Noise) -> 
         values = noise.normal("dout", (case.batch, case.heads_q, case.max_q, case.value_dim))
         values = _broadcast(values, case.layout_do)
         values = values * in_use(case.lengths_q, device) if case.ragged_q else values
+        if case.fp8_backward:
+            values = in_fp8(case, values).float().double() * DOUT_DESCALE
         dout = FORMATS[case.dtype].rounded(values)
         if case.is_sampled:
             is_checked = torch.zeros((case.max_q, 1), dtype=torch.bool, device=device)
             is_checked[sampled_rows(case), :] = True
             dout = torch.where(is_checked, dout, 0)
-    stored |= {x.tensor: x.build(case, noise) for x in FEATURES if x.tensor and x.is_on(case)}
-    return Problem(case=case, dout=dout, descales=descales, **stored)
+    tensors: dict[str, Any] = stored
+    so_far = partial(Problem, case=case, dout=dout, descales=descales, **tensors)
+    for feature in (each for each in FEATURES if each.is_on(case)):
+        tensors |= feature.tensors(case, noise, so_far)
+    return so_far(**tensors)
 
 
 def _broadcast(values: Tensor, layout: str) -> Tensor:
@@ -64,3 +85,10 @@ def _descale(case: Case, name: str, values: Tensor, noise: Noise) -> Tensor:
     headroom = 1 + 3 * noise.uniform(f"{name} descale", peaks.shape)
     descale = torch.where(peaks > 0, peaks, 1) * headroom * (1 / FORMATS[case.fp8].largest)
     return descale.float().expand(case.batch, case.heads_kv, -1).contiguous()
+
+
+def _whole_descale(case: Case, name: str, values: Tensor, noise: Noise) -> Tensor:
+    """Return one descale that brings a quantised operand's largest scale to between 20 and 80."""
+    peak = codes.tightest_scales(case.records[name], values).amax()
+    descale = torch.where(peak > 0, peak, 1) * (1 + noise.uniform(f"{name} descale", (1,))) * 0.025
+    return descale.float().expand(case.batch, case.heads_kv, 1).contiguous()

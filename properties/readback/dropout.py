@@ -13,6 +13,7 @@ from attncheck.properties.calling.call import Call
 from attncheck.properties.observer import Observer
 from attncheck.properties.readback import equal_scores
 from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.features.feature import READABLE_CODE
 from attncheck.reference.problem import Problem
 
 # FlashAttention compares one random byte with the probability, so its rate is off by up to this.
@@ -32,6 +33,7 @@ def recover_keep(
     case, equal, parts = problem.case, equal_scores.with_equal_scores(problem), []
     for some in torch.arange(keys or case.max_k, device=problem.q.device).split(case.value_dim):
         code = equal_scores.one_hot(some, case.max_k, case.value_dim)
+        code *= READABLE_CODE if case.records or case.has_fp8_out else 1
         call = Call(kernel, equal_scores.with_values(equal, code), observer)
         call.reads_dropout = True
         parts.append(equal_scores.is_nonzero(call.run(backward=False)["out"][..., : len(some)]))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from attncheck.reference.features import features_in
+from attncheck.reference.features.results import output
+from attncheck.reference.features.storage import quantised
 from attncheck.reference.problem import Problem
 
 
@@ -14,6 +16,7 @@ def with_equal_scores(problem: Problem) -> Problem:
     """Return the problem with Q at 0, and nothing added to a score but a bias of -inf."""
     tensors = {x.tensor: x for x in features_in(problem) if x.tensor}
     changes: dict[str, Any] = {x: y.with_equal_scores(problem[x]) for x, y in tensors.items()}
+    changes |= quantised.readable(problem) | output.readable(problem)
     q = stored_like(problem.q, torch.zeros(1, device=problem.q.device))
     descales = {name: torch.ones_like(each) for name, each in problem.descales.items()}
     return dataclasses.replace(problem, q=q, descales=descales, **changes)

@@ -21,11 +21,12 @@ from attncheck.properties.readback.equal_scores import is_nonzero, one_hot, stor
 from attncheck.properties.verdict import key_map
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.budget.roundings import Roundings
+from attncheck.reference.features.feature import READABLE_CODE
 from attncheck.reference.noise import Noise
 from attncheck.reference.problem import Problem
 
 # The size of a code: readings stay normal in fp16, and FP8 holds it.
-_SIZES = {"out": 64.0, "dq": 8.0, "dk": 1.0, "dv": 1.0}
+_SIZES = {"out": READABLE_CODE, "dq": 8.0, "dk": 1.0, "dv": 1.0}
 _LARGEST_GAIN = 2.0**11
 # What stands in place of a code's zeros, so that the budget does not take rows for copies.
 _DITHER = 2.0**-9
@@ -57,6 +58,7 @@ class MaskReader:
     def __init__(self, checked: CheckedCase, tensor: str, *, dropout: bool = False) -> None:
         self.checked, self.tensor, self.dropout, case = checked, tensor, dropout, checked.case
         require(tensor in checked.got and (tensor == "out" or not case.shared_kv))
+        require(not case.score_mod and (tensor == "out" or not case.fp8_backward))
         changes: list[dict[str, object]] = [{"scale": None}, {} if dropout else {"dropout_p": 0}]
         # The codes of the backward pass differ from head to head.
         layouts = case.layout_do + case.layout_q * (tensor == "dk")

@@ -56,9 +56,16 @@ def _which(reader: MaskReader, reading: MaskReading, query: int, keys: list[int]
     shifts, left, right, *_ = Band.of(case)
     diagonal = query + shifts[reading.batch]
 
+    def by_a_feature(key: int, *, revealing: bool) -> tuple[str, str] | None:
+        return reader.visibility.reason(
+            reading.batch, reading.head, query, key, revealing=revealing
+        )
+
     def extra(key: int) -> tuple[str, str]:
         if key >= length:
             return "is padding", "are padding"
+        if reason := by_a_feature(key, revealing=False):
+            return reason
         if right is not None and key > diagonal + right:
             if key < case.sink_tokens:
                 return "is a future sink token", "are future sink tokens"
@@ -71,6 +78,12 @@ def _which(reader: MaskReader, reading: MaskReading, query: int, keys: list[int]
         return (f"the {'bias' if case.mask == 'none' else 'mask'} hides",) * 2
 
     def visible(key: int) -> tuple[str, str] | None:
+        if reason := by_a_feature(key, revealing=True):
+            return reason
+        if case.attention_chunk and not key % case.attention_chunk:
+            return "is the first of its chunk", ""
+        if case.tree_mask != "none" and key >= length - case.lengths_q[reading.batch]:
+            return "is a draft on its branch", "are drafts on its branch"
         if left is not None and key < min(case.sink_tokens, diagonal - left):
             return "is a sink token", "are sink tokens"
         if key == length - 1:

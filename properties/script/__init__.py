@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from attncheck.kernels.contract import Kernel
+from attncheck.kernels.keywords import CLAIMABLE
 from attncheck.properties.calling.call import Call
 from attncheck.properties.check import Setup
 from attncheck.properties.script import calls_text, kernel_text
@@ -14,6 +16,8 @@ from attncheck.properties.selection import TrialSelection
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
+from attncheck.reference.quantisation.packing import code_bytes
+from attncheck.reference.tensors import GRADIENTS
 from attncheck.reference.wording import printable
 
 FIRST_LINE = "# An attention kernel's failure, as attncheck found it."
@@ -37,8 +41,7 @@ class Writer:
     def _script(self, setup: Setup, case: Case) -> str:
         source, data, device = kernel_text.text_of(setup.kernel), Data(), setup.device
         body = "\n".join(_body(setup, case, self.failure, data))
-        v = f"k[..., : {case.value_dim}]" if case.shared_kv else "v"
-        passes = [calls_text.PASSES.format(v=v), *[calls_text.BACKWARD] * ("backward(" in body)]
+        passes = [_forward(setup.kernel, case), *[calls_text.BACKWARD] * ("backward(" in body)]
         function = "\n".join([data.helpers(), *passes, body])
         lines = [
             FIRST_LINE,
@@ -59,6 +62,16 @@ class Writer:
         return "\n".join(lines)
 
 
+def _forward(kernel: Kernel, case: Case) -> str:
+    record = case.records.get("v")
+    width = code_bytes(record, case.value_dim) if record else case.value_dim
+    v = f"k[..., : {width}]" if case.shared_kv else "v"
+    if kernel.keywords.isdisjoint(CLAIMABLE) and not case.max_logit:
+        return calls_text.PASSES.format(v=v)
+    dout = f"dout={'dout' if case.fp8_backward else None}, " * ("dout" in kernel.keywords)
+    return calls_text.SERVING_PASSES.format(v=v, dout=dout)
+
+
 def _body(setup: Setup, case: Case, failure: Result, data: Data) -> Iterator[str]:
     kernel, device, recording = setup.kernel, setup.device, Recording(setup, case, failure)
 
@@ -77,7 +90,9 @@ def _body(setup: Setup, case: Case, failure: Result, data: Data) -> Iterator[str
         )  # a plain call follows that one
     company += [base] * (failure.broken == "stale")  # which may be what made the stale plan
     if failure.kind == "overwrite":
-        yield from calls_text.checking_memory(steps(last))
+        yield from calls_text.checking_memory(steps(last), data)
+    elif failure.broken == "batch-invariance" and failure.kind == "nondeterministic":
+        yield from calls_text.comparing_bits(steps(base)[0], steps(last)[0])
     elif failure.kind == "nondeterministic":
         yield from calls_text.checking_bits(steps(base), kernel.deterministic)
     elif not failure.measurements:
@@ -91,10 +106,11 @@ def _body(setup: Setup, case: Case, failure: Result, data: Data) -> Iterator[str
             if failure.broken in ("mask", "stale", "graphs", "lse-gradient")
             else further
         )
-        call, tensor, measured, sigma = recording.first_wrong(order or [base])
-        passes = steps(call, *company)
-        if not company and tensor in ("out", "lse"):
+        wrong = recording.first_wrong(order or [base])
+        passes = steps(wrong.call, *company)
+        if not company and wrong.tensor not in GRADIENTS:
             passes = passes[:1]
-        yield from calls_text.making(passes, call, failure.trial, device.type)
+        yield from calls_text.making(passes, wrong.call, failure.trial, device.type)
         yield ""
-        yield from calls_text.comparing(kernel, call, tensor, measured, sigma, data)
+        computes = not case.score_mod and failure.broken != "reject-or-be-right"
+        yield from calls_text.comparing(kernel, wrong, data, computes=computes)

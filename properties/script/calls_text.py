@@ -9,11 +9,12 @@ from torch import Tensor
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Call
+from attncheck.properties.calling.written import Written, bits_dtype
 from attncheck.properties.readback.equal_scores import is_nonzero
 from attncheck.properties.script import reference_text
 from attncheck.properties.script.data import Data
-from attncheck.properties.script.recording import Pass
-from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
+from attncheck.properties.script.recording import Pass, Wrong
+from attncheck.properties.verdict.measurement import WORST_LIMIT
 from attncheck.reference.errors import InputError
 from attncheck.reference.tensors import GRADIENT_NAMES, RESULTS
 
@@ -28,6 +29,21 @@ def forward(given, needs_grad=()):
     results = kernel(q, k, {v}, **keywords)
     out, lse = results if isinstance(results, (tuple, list)) else (results, None)
     return {{"out": out, "lse": lse, "leaves": leaves, "dout": dout, "dlse": dlse}}
+"""
+# For a kernel that writes into `out`, takes dO with its inputs, or returns further results.
+SERVING_PASSES = """\
+def forward(given, needs_grad=()):
+    leaves = {{name: given[name].detach().requires_grad_() for name in needs_grad}}
+    keywords = {{**given, **leaves}}
+    q, k, v, dout = (keywords.pop(name, None) for name in ("q", "k", "v", "dout"))
+    dlse = keywords.pop("dlse", None)
+    results = kernel(q, k, {v}, {dout}**keywords)
+    if not isinstance(results, dict):
+        results = results if isinstance(results, (tuple, list)) else [results]
+        results = dict(zip(("out", "lse", "max_logit"), results))
+    if given.get("out") is not None:
+        results["out"] = given["out"]
+    return {{"lse": None, **results, "leaves": leaves, "dout": dout, "dlse": dlse}}
 """
 BACKWARD = """\
 def backward(results):
@@ -56,7 +72,10 @@ def described(step: Pass, data: Data) -> Pass:
     keys = step.call.translation.keys
     pages = keys.page_count if keys.paged else None
     used = {x: y for x, y in step.arguments.items() if y is not None or x not in ("v", "dout")}
-    texts = {x: data.expression(x, y, pages if x in "kv" else None) for x, y in used.items()}
+    pools = [
+        x for x, placed in step.call.translation.operands.placed.items() if placed.storage.paged
+    ]
+    texts = {x: data.expression(x, y, pages if x in pools else None) for x, y in used.items()}
     return dataclasses.replace(step, arguments=texts)
 
 
@@ -98,7 +117,7 @@ def _fitted_dout(call: Call) -> str | None:
 
 def _part(call: Call, tensor: str) -> str:
     """Return the index that takes the case's own part out of a larger result."""
-    if call.parts is None:
+    if call.parts is None or tensor not in call.parts:
         return ""
     return f"[{', '.join(f'{x.start or 0}:{x.stop}' for x in call.parts[tensor])}]"
 
@@ -115,17 +134,23 @@ def _in_a_graph(steps: Sequence[Pass], judged: Call) -> Iterator[str]:
     yield "graph.replay()"
 
 
-def comparing(
-    kernel: Kernel, call: Call, tensor: str, measured: Measurement, sigma: Tensor, data: Data
-) -> Iterator[str]:
-    """Yield the comparison with the float64 reference, by the one rule that the tensor broke."""
-    case = call.problem.case
+def comparing(kernel: Kernel, wrong: Wrong, data: Data, *, computes: bool) -> Iterator[str]:
+    """Yield the comparison with the float64 reference, by the one rule that the tensor broke.
+
+    Unless the script `computes` that reference, it holds its results.
+    """
+    (call, tensor, measured, expected), case = wrong, wrong.call.problem.case
     if case.scores // case.batch > _MOST_SCORES:
         raise InputError("the case is too large for a script's plain reference; use a smaller one")
-    yield reference_text.reference(kernel, call, tensor, data) + "\n"
-    sigma = call.translation.regrouped(tensor, sigma) if kernel.interleaved else sigma
-    sigma = sigma / (math.log(2) if tensor == "lse" and kernel.lse_base == "2" else 1)
-    sigma = sigma * (abs(case.softmax_scale) if tensor == "dsink" and kernel.scaled_sinks else 1)
+
+    def as_given(values: Tensor, scale: float) -> Tensor:
+        values = call.translation.regrouped(tensor, values) if kernel.interleaved else values
+        values = values / (math.log(2) if tensor == "lse" and kernel.lse_base == "2" else 1)
+        return values * (scale if tensor == "dsink" and kernel.scaled_sinks else 1)
+
+    wanted = None if computes else as_given(expected.value, case.softmax_scale)
+    yield reference_text.reference(kernel, call, tensor, data, wanted) + "\n"
+    sigma = as_given(expected.sigma, abs(case.softmax_scale))
     is_local, result = measured.worst > WORST_LIMIT, f'results["{tensor}"]{_part(call, tensor)}'
     if not RESULTS[tensor].side:
         yield f"got, wanted = {result}.double(), sum(map(expected, range({case.batch})))"
@@ -166,11 +191,20 @@ def checking_form(call: Call) -> Iterator[str]:
     yield "return False"
 
 
-def checking_memory(steps: Sequence[Pass]) -> Iterator[str]:
+def checking_memory(steps: Sequence[Pass], data: Data) -> Iterator[str]:
+    call = steps[0].call
+    writable = Written(call.problem, call.translation, call.tensors()).writable()
     yield given(steps[0])
+    for name in writable:
+        yield f'old_{name} = given["{name}"].clone()'
     yield "memory = {name: x.untyped_storage() for name, x in given.items() if torch.is_tensor(x)}"
     yield "before = {name: each.tolist() for name, each in memory.items()}"
     yield from (running(step, "given", "results") for step in steps)
+    for name, (part, slots) in writable.items():
+        index = ", ".join(f"{x.start or 0}:{x.stop}" for x in part)
+        view = f"[{index}].view({bits_dtype(call.arguments[name])})"
+        yield f'now, old = given["{name}"]{view}, old_{name}{view}  # it may write the new slots'
+        yield f"now.copy_(torch.where({data.compact('new', slots)}, old, now))"
     yield "changed = [name for name, each in memory.items() if each.tolist() != before[name]]"
     yield 'print("The memory of these inputs changed:", changed)'
     yield "return bool(changed)"
@@ -187,6 +221,27 @@ def checking_bits(steps: Sequence[Pass], deterministic: str) -> Iterator[str]:
     yield "differ = {x for run in runs for x in run if not run[x].equal(runs[0][x])}"
     yield 'print("Not the same in every call:", sorted(differ))'
     yield "return bool(differ)"
+
+
+def comparing_bits(ours: Pass, theirs: Pass) -> Iterator[str]:
+    """Yield two calls, and the comparison of the rows that they have in common."""
+    assert theirs.call.counterpart is not None
+    sequence, first, place = theirs.call.counterpart
+    rows = theirs.call.problem.case.lengths_q[place]
+    for step, name, start in ((ours, "ours", (sequence, first)), (theirs, "theirs", (place, 0))):
+        yield given(step)
+        yield running(step, "given", "results")
+        storage, begin = step.call.translation.outputs, start[1]
+        if storage.flat:
+            begin += int(storage.starts[start[0]])
+        tokens, outer = f"{begin}:{begin + rows}", f"{start[0]}, " * (not storage.flat)
+        out = f"{outer}{':, ' * (storage.token_axis == 2)}{tokens}"
+        yield f'{name} = [results["out"][{out}].float()]'
+        yield 'if results["lse"] is not None:'
+        yield f'    {name}.append(results["lse"][{outer}:, {tokens}].clone())'
+    yield "differ = sum(int(((x < y) | (x > y)).sum()) for x, y in zip(ours, theirs))"
+    yield 'print(differ, "elements of the same rows differ between the two calls")'
+    yield "return differ > 0"
 
 
 def showing_dropout(steps: Sequence[Pass], data: Data) -> Iterator[str]:

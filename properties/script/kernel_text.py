@@ -55,6 +55,7 @@ def _inlined(path: Path, name: str) -> KernelText:
     is_adapter = path.parent == Path(adapters.__file__).parent
     paths = (text for node in ast.walk(ast.parse(source)) for text in _paths(node))
     is_library = any(text.startswith("attncheck.kernels") for text in paths)
+    is_library = is_library or "merge_kernel" in source  # its parts come from `tiled`
     kept = _needed([node for node in body if not _is_a_test(node, ours)], name.partition(".")[0])
     dropped: list[ast.stmt | ast.expr] = [node for node in body if node not in kept]
     for node in (x for each in kept for x in ast.walk(each) if isinstance(x, ast.FunctionDef)):

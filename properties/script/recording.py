@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +20,7 @@ from attncheck.properties.verdict.measurement import Measurement
 from attncheck.properties.verdict.result import FATAL, Result
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
+from attncheck.reference.expected import Expected
 from attncheck.reference.tensors import DIFFERENTIABLE
 
 
@@ -31,6 +32,15 @@ class Pass:
     direction: str
     arguments: dict[str, Any]  # as they were before the call
     leaves: tuple[str, ...]
+
+
+class Wrong(NamedTuple):
+    """A call's first tensor at fault."""
+
+    call: Call
+    tensor: str
+    measured: Measurement
+    expected: Expected
 
 
 class Recording:
@@ -61,15 +71,14 @@ class Recording:
         copies = earlier.arguments if earlier else {x: _kept(y) for x, y in call.arguments.items()}
         self.passes.append(Pass(call, direction, copies, tuple(call.leaves)))
 
-    def first_wrong(self, calls: Sequence[Call]) -> tuple[Call, str, Measurement, Tensor]:
-        """Return the first wrong call, its first tensor at fault, its measurement and sigmas."""
+    def first_wrong(self, calls: Sequence[Call]) -> Wrong:
         kernel, observer = self._setup.kernel, self._setup.observer
         judge = check.judge_of(kernel)
-        for call, got in [(x, copied(x.results())) for x in calls]:
+        for call, got in [(x, copied(x.results())) for x in calls if x.given]:
             call.problem = dropout.with_keep(kernel, call.problem, observer)
             expectation = judge.expect(without_unused_backward(call.problem, got))
             if name := (result := judge.verdict(call.problem, got, expectation)).tensor:
-                return call, name, result.measurements[name], expectation.tensors[name].sigma
+                return Wrong(call, name, result.measurements[name], expectation.tensors[name])
         raise InputError("no single call shows this failure, so there is nothing to write")
 
 

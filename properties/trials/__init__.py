@@ -19,6 +19,7 @@ from attncheck.properties.checked_case import CheckedCase, NotApplicable, Trial,
 from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.selection import (
     DRAWN_TRIALS,
+    OPT_IN,
     TrialSelection,
     members,
     property_of,
@@ -34,6 +35,7 @@ from attncheck.properties.trials import (
     poison,
     readback,
     result_offsets,
+    serving,
     spare_room,
     state,
     views,
@@ -46,7 +48,7 @@ from attncheck.reference.errors import InputError, Unsupported, about, unknown
 # Nor is `autotune`, whose trials are as many as that call's configurations, and take no draw.
 _MODULES = (
     *(independence, readback, poison, invariance, views, state, offsets, lse_gradient),
-    *(mask_offsets, result_offsets, spare_room),
+    *(mask_offsets, result_offsets, spare_room, serving),
 )
 TRIALS: dict[str, Trial] = {name: x for module in _MODULES for name, x in module.TRIALS.items()}
 # The scores and elements that the trials of one case may go through, in some seconds.
@@ -82,7 +84,8 @@ def fitted(
         most = max(affordable, DRAWN_TRIALS) if selection.most is None else selection.most
         if selection.most == DRAWN_TRIALS and affordable < _WORTH_ALL_DRAWN:
             most = int(affordable > 1)
-        selection = dataclasses.replace(selection, most=most)
+        names = selection.names | {*OPT_IN * kernel.rejects_bad_metadata}
+        selection = dataclasses.replace(selection, most=most, names=names)
     if selection.most is not None and selection.most >= len(TRIALS):
         selection = dataclasses.replace(selection, most=None)
     if selection.within:  # a drawn case, which is not worth another compilation

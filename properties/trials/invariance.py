@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.properties.calling.storage import Storage
 from attncheck.properties.checked_case import CheckedCase, Trial, require
 from attncheck.properties.readback.equal_scores import with_values
 from attncheck.properties.trials.parts import ALL, part, put_back
@@ -22,12 +23,15 @@ from attncheck.reference.case import Case
 from attncheck.reference.expected import Expectation, Expected
 from attncheck.reference.fields import EXTREME_VALUES, PAGINGS, VARLENS
 from attncheck.reference.noise import Noise
-from attncheck.reference.problem import Problem
+from attncheck.reference.problem import INPUTS, Problem
+from attncheck.reference.quantisation.record import records
+from attncheck.reference.tensors import RESULTS
 
 # What changed keys are multiplied by. The larger one outweighs a mask that only adds -10,000.
 _LOUD, _DEAFENING = -16.0, -2048.0
 _LOUD_VALUES = 64.0  # as in the recipe `large`, within which dP fits fp16
 _LARGEST_KEY = 2.0**13
+_BY_QUERY = [name for name, spec in RESULTS.items() if spec.side == "q"]
 
 
 def _pick(checked: CheckedCase, label: str, count: int) -> int:
@@ -60,8 +64,18 @@ def _is_broadcast(case: Case, axis: str) -> bool:
     return f"broadcast_{axis}" in (case.layout_k, case.layout_v)
 
 
+def _keeps_apart(checked: CheckedCase, axis: str) -> bool:
+    """Return False if the kernel quantises K or V with a scale or a mean that such rows share."""
+    arithmetic = checked.kernel.arithmetic
+    own = [record for name, record in records(str(arithmetic.quantises)).items() if name != "q"]
+    if axis == "keys" and (arithmetic.smoothed != "none" or any(x.tokens != 1 for x in own)):
+        return False
+    return not any(each.descale for each in own)
+
+
 def _hidden_keys(checked: CheckedCase) -> Result | None:
     case, visibility = checked.case, Visibility(checked.problem)
+    require(_keeps_apart(checked, "keys"))
     first = _pick(checked, "hidden from", case.max_q)
     scattered = case.mask != "none" or case.bias == "neg_inf"
     rows = slice(first, min(first + (1 if scattered else case.max_q // 8 + 1), first + 16))
@@ -74,19 +88,19 @@ def _hidden_keys(checked: CheckedCase) -> Result | None:
     chosen = torch.zeros(case.max_q, 1, dtype=torch.bool, device=checked.device)
     chosen[rows] = True
     got = _run_with_loud(checked, ~seen, factor)
-    got = _only_where(checked, got, dict.fromkeys(("out", "lse", "dq"), chosen))
+    got = _only_where(checked, got, dict.fromkeys(_BY_QUERY, chosen))
     return checked.unchanged(got, "with much larger K and V at keys that this row does not see")
 
 
 def _others(axis: str, checked: CheckedCase) -> Result | None:
     case = checked.case
     count = case.batch if axis == "batch" else case.heads_kv
-    require(count > 1 and not _is_broadcast(case, axis))
+    require(count > 1 and not _is_broadcast(case, axis) and _keeps_apart(checked, axis))
     kept = torch.arange(count, device=checked.device) == _pick(checked, "kept", count)
     keyed = rowed = kept.view((-1, 1, 1, 1) if axis == "batch" else (1, -1, 1, 1))
     if axis == "heads":
         rowed = keyed.repeat_interleave(case.group, 1)
-    where = dict.fromkeys(("out", "lse", "dq"), rowed) | dict.fromkeys(("dk", "dv"), keyed)
+    where = dict.fromkeys(_BY_QUERY, rowed) | dict.fromkeys(("dk", "dv"), keyed)
     got = _only_where(checked, _run_with_loud(checked, ~keyed[..., 0], _LOUD), where)
     others = "sequences" if axis == "batch" else "KV heads"
     return checked.unchanged(got, f"with much larger K and V in the other {others}")
@@ -110,13 +124,20 @@ def _stored_otherwise(
 def _shared_prefix(checked: CheckedCase) -> Result | None:
     """Let two sequences begin with one page, as under prefix caching."""
     problem, case = checked.problem, checked.case
-    whole = [n for n, length in enumerate(case.lengths_k) if length >= case.page_size]
+    old = (k - q * case.append for q, k in zip(case.lengths_q, case.lengths_k, strict=True))
+    whole = [n for n, length in enumerate(old) if length >= case.page_size * case.cp_world_size]
     require(case.paging != "none" and len(whole) > 1 and case.fp8_scale != "page")
-    owner, sharer = whole[0], whole[-1]
-    k, v = (each.clone(memory_format=torch.contiguous_format) for each in (problem.k, problem.v))
-    for each in (k, v):
-        each[sharer, :, : case.page_size] = each[owner, :, : case.page_size]
-    shared = dataclasses.replace(problem, k=k, v=v, dout=None)
+    require(all(record.tokens for name, record in case.records.items() if name != "q"))
+    owner, sharer, copies = whole[0], whole[-1], dict[str, Any]()
+    keys = Storage(case, "k", "bhsd", checked.device, False).positions()[: case.page_size]
+    require(len(keys) == case.page_size)
+    require(all(keys[-1] < case.lengths_k[n] - case.lengths_q[n] * case.append for n in whole))
+    for name in (x for x, spec in INPUTS.items() if spec.side == "k"):
+        if (tensor := getattr(problem, name)) is not None:
+            copies[name] = copy = tensor.clone(memory_format=torch.contiguous_format)
+            copy = copy.view(torch.uint8) if copy.element_size() == 1 else copy
+            copy[sharer, :, keys] = copy[owner, :, keys]
+    shared = dataclasses.replace(problem, dout=None, **copies)
     call = checked.call(shared)
     if case.paging == "csr":
         pages, starts = call.arguments["kv_indices"], call.arguments["kv_indptr"]
@@ -147,7 +168,7 @@ def _decode(checked: CheckedCase) -> Result | None:
     if case.align != "top_left" and checked.kernel.choices.allows("align", "bottom_right"):
         changes: dict[str, Any] = {"align": "bottom_right"}
     else:  # the query loses its place, so the keys end where it stood
-        require(not case.has_diagonal)
+        require(not case.has_diagonal and checked.kernel.arithmetic.smoothed == "none")
         changes, keys = {"causal": False}, slice(last + 1) if case.causal else ALL
     step = part(checked, ALL, slice(last, None), keys, changes | _FORWARD, changes)
     got = put_back(checked.got, checked.call(step).run(backward=False), 0, last)
@@ -189,11 +210,11 @@ def _merge(checked: CheckedCase) -> Result | None:
     owns = [judge.expect(dataclasses.replace(half, dout=None)) for half in halves]
     each_half = [*zip(halves, results, owns, strict=True)]
     lses = [
-        got["lse"].masked_fill(_is_empty(half, own), -torch.inf) for half, got, own in each_half
+        got["lse"].masked_fill(is_empty_part(half, own), -torch.inf) for half, got, own in each_half
     ]
     shares = torch.stack(lses).softmax(0).masked_fill(checked.expectation.empty_rows, 0)
     merged = {"out": (shares * torch.stack([got["out"] for got in results])).sum(0)}
-    expectation = _merged(checked.expectation, halves, owns)
+    expectation = merged_expectation(checked.expectation, halves, owns)
     verdict = checked.judge.judging(checked.problem, merged, expectation)
     when = f"with the first {halves[0].case.max_k} keys and the rest in two calls, merged by LSE"
 
@@ -207,17 +228,23 @@ def _merge(checked: CheckedCase) -> Result | None:
     return checked.later(finish)
 
 
-def _is_empty(half: Problem, own: Expectation) -> Tensor:
+def is_empty_part(half: Problem, own: Expectation) -> Tensor:
     """Mark the rows whose LSE may be anything."""
     return own.empty_rows & (half.sink_logits is None)
 
 
-def _merged(whole: Expectation, halves: Sequence[Problem], owns: list[Expectation]) -> Expectation:
+def merged_expectation(
+    whole: Expectation, halves: Sequence[Problem], owns: list[Expectation]
+) -> Expectation:
     """Return what is expected of the merged output."""
     out, lse = (whole.tensors[name].value for name in ("out", "lse"))
     sigma, parts = whole.tensors["out"].sigma, (whole, *owns)
     for half, own in zip(halves, owns, strict=True):
-        own_out, own_lse, is_empty = own.tensors["out"], own.tensors["lse"], _is_empty(half, own)
+        own_out, own_lse, is_empty = (
+            own.tensors["out"],
+            own.tensors["lse"],
+            is_empty_part(half, own),
+        )
         # An error in a half's LSE moves its share. Past 0.1 that is no longer of first order.
         moved = own_lse.sigma.masked_fill(is_empty, 0)
         share = (own_lse.value - lse).exp().nan_to_num(0).masked_fill(is_empty, 0)
@@ -228,7 +255,7 @@ def _merged(whole: Expectation, halves: Sequence[Problem], owns: list[Expectatio
     def recompute() -> Expectation:
         for each in parts:
             each.refine()
-        return _merged(whole, halves, owns)
+        return merged_expectation(whole, halves, owns)
 
     surer = recompute if any(each.recompute for each in parts) else None
     is_screen = any(each.is_screen for each in parts)

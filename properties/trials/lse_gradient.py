@@ -39,7 +39,7 @@ def _fits(got: Got, expectation: Expectation, problem: Problem) -> bool:
 
 def _lse_gradient(checked: CheckedCase) -> Result | None:
     kernel, case, plain = checked.kernel, checked.case, checked.expectation
-    require("dq" in checked.got or "dk" in checked.got)
+    require(("dq" in checked.got or "dk" in checked.got) and not case.fp8_backward)
     if not checked.has_differentiable_lse:
         if "lse" in checked.got:
             # A search has many such cases, and most kernels' LSE is never differentiable.

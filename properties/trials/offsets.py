@@ -10,20 +10,23 @@ from attncheck.properties.checked_case import CheckedCase, require
 from attncheck.properties.trials import address_space, spreading
 from attncheck.properties.trials.spreading import ALIGNMENT, rounded_up
 
+_LAYOUT_FIELDS = {x: f"layout_{x[:2]}" for x in ("q", "k", "v", "dout")} | {"out": "out_buffer"}
+
 
 def _stretch(along: str, bits: int, checked: CheckedCase, call: Call) -> str:
     """Stretch each operand that has that axis, and whose strides are free."""
     axes: dict[str, int] = {}
     tensors = call.tensors()
-    for name in (x for x in ("q", "k", "v", "dout") if x in tensors):
-        storage = call.translation.keys if name in "kv" else call.translation.queries
+    for name, (storage, _) in call.translation.operands.placed.items():
+        if name not in _LAYOUT_FIELDS:
+            continue
         axis = {"batch": 0, "heads": storage.head_axis, "tokens": storage.token_axis}[along]
         least = 2
         if axis == storage.token_axis:
             least = spreading.least_tokens(bits)
         elif storage.paged and not axis:
             least = spreading.least_blocks(bits)
-        is_free = checked.kernel.choices.allows(f"layout_{name[:2]}", "sliced")
+        is_free = checked.kernel.choices.allows(_LAYOUT_FIELDS[name], "sliced")
         exists = not (along == "batch" and storage.flat)
         if exists and is_free and least <= tensors[name].shape[axis] <= spreading.MOST_STEPS:
             axes[name] = axis
@@ -35,7 +38,7 @@ def _raise_pages(bits: int, checked: CheckedCase, call: Call) -> str:
     tensors = call.tensors()
     require(checked.case.paging != "none")
     require(checked.kernel.choices.allows("layout_k", "contiguous"))
-    pools = {name: tensors[name] for name in "kv" if name in tensors}
+    pools = {x: tensors[x] for x, y in call.translation.operands.placed.items() if y.storage.paged}
     shift = rounded_up(2**bits // max(x[0].numel() for x in pools.values()) + 1, ALIGNMENT)
     by_page = [name for name in tensors if name.endswith("_page_descale")]
     require(shift < 2**30 and not (by_page and shift * checked.case.heads_kv > 2**24))

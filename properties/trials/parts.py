@@ -9,7 +9,8 @@ from torch import Tensor
 
 from attncheck.properties.checked_case import CheckedCase, require
 from attncheck.properties.verdict.judge import Got
-from attncheck.reference.features import FEATURES
+from attncheck.reference.features import FEATURES, can_be_cut
+from attncheck.reference.features.masks.block_sparse import shape_of
 from attncheck.reference.problem import INPUTS, Problem
 from attncheck.reference.tensors import RESULTS
 
@@ -25,12 +26,15 @@ def part(
         tuple(len(range(length)[some]) for length in lengths[sequences])
         for lengths, some in ((case.lengths_q, queries), (case.lengths_k, keys))
     )
+    for axis, some in zip("bqk", (sequences, queries, keys), strict=True):
+        require(some == ALL or can_be_cut(case, axis))
     first_query, first_key = queries.start or 0, keys.start or 0
     queries = slice(first_query, first_query + max(lengths_q))
     keys = slice(first_key, first_key + max(lengths_k))
     sizes = {"batch": len(lengths_q), "seq_q": lengths_q, "seq_k": lengths_k}
     smaller = checked.varied(*(sizes | each for each in options))
-    along = {"batch": sequences, "row": queries, "key": keys}
+    along = {"batch": sequences, "row": queries, "key": keys, "draft": slice(smaller.max_q)}
+    along |= zip(("row block", "key block"), map(slice, shape_of(smaller)[2:]), strict=True)
 
     def cut(tensor: Tensor, slices: Iterable[slice]) -> Tensor:
         return tensor[tuple(x if n > 1 else ALL for x, n in zip(slices, tensor.shape, strict=True))]

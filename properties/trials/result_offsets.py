@@ -17,6 +17,7 @@ from attncheck.properties.checked_case import CheckedCase, require
 from attncheck.properties.expectations import memory
 from attncheck.properties.trials import address_space, spreading
 from attncheck.properties.verdict.result import Result
+from attncheck.reference.features import can_be_cut
 from attncheck.reference.fields import LAYOUT_FIELDS
 
 _MOST_HEADS = 65535  # in all copies. More would try a launch's grid, and not the offsets
@@ -64,7 +65,8 @@ def _results(bits: int, checked: CheckedCase) -> Result | None:
     case, device, is_huge = checked.case, checked.device.type, bits >= 31
     require(device == "cuda" or not is_huge)
     require(case.batch == 1 and case.varlen == case.paging == case.fp8 == "none")
-    require(not checked.is_random)
+    require(not checked.is_random and can_be_cut(case, "b"))
+    require(case.quantised == case.out_buffer == "none" and not case.append)
     # The whole of the last copy lies past 2^bits.
     copies = -(-(2**bits) // (case.heads_q * case.max_q * case.value_dim)) + 1
     key_elements = case.heads_kv * case.max_k * (case.head_dim + case.value_dim)

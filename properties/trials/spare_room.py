@@ -77,6 +77,9 @@ def _more_sequences(checked: CheckedCase, call: PaddedCall) -> str:
         {"batch": batch, "seq_q": seq_q, "seq_k": case.lengths_k + (n,) * more} for n in keys
     )
     length = lengths.affordable(checked, *options).lengths_k[-1]
+    require(
+        not length or not (case.append or case.cp_world_size > 1)
+    )  # that key is in a spare page
     call.add_sequences(more, length)
     return f"{count(more, 'spare sequence')} of {count(length, 'key')}"
 
@@ -107,6 +110,7 @@ def _padded(pad: _Pad, what: str, checked: CheckedCase, *, poisoned: bool = Fals
     case = checked.case
     require(case.varlen != "none" or (case.paging != "none" and pad is not _more_tokens))
     require(not checked.is_random)  # other shapes may draw another dropout mask
+    require(not case.has_functions)  # their tables may end where the sequences do
     checked.require_time()
     call = PaddedCall(checked.kernel, checked.problem, checked.observer, poisoned=poisoned)
     when = f"with {'NaN in ' * poisoned}{pad(checked, call)}"

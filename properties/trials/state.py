@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 
 import torch
@@ -18,27 +18,32 @@ from attncheck.properties.verdict.waiting import read_later
 from attncheck.reference.base_case import Changes
 from attncheck.reference.case import Case
 from attncheck.reference.features import BY_FIELD
+from attncheck.reference.features.feature import Feature
 from attncheck.reference.fields import LAYOUT_FIELDS, write_value
 from attncheck.reference.formats import DTYPES
+from attncheck.reference.tensors import GRADIENTS, RESULTS
 from attncheck.reference.wording import count
 
+_FORWARD = [name for name in RESULTS if name not in GRADIENTS]
 _REPEATS = 3  # of a kernel that declares that it is deterministic
 
 
 def _repeat(checked: CheckedCase) -> Result | None:
-    promised = {"none": (), "forward": ("out", "lse"), "both": checked.got}
+    promised = {"none": (), "forward": _FORWARD, "both": checked.got}
     names = [x for x in promised[checked.kernel.deterministic] if x in checked.got]
     for _ in range(_REPEATS if names else 1):
         got = checked.call().run()
         again = checked.kept({name: got[name] for name in names if name in got})
-        flags = [(_bits(checked.got[name]) != _bits(each)).any() for name, each in again.items()]
+        flags = [
+            (bits_of(checked.got[name]) != bits_of(each)).any() for name, each in again.items()
+        ]
         differs = read_later(torch.stack(flags)) if flags else None
         if differs and (failure := checked.later(partial(_other_bits, checked, again, differs))):
             return failure
     return checked.unchanged(got, "in a second call with the same inputs")
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def bits_of(tensor: Tensor) -> Tensor:
     return tensor.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
@@ -46,7 +51,7 @@ def _other_bits(checked: CheckedCase, got: Got, differs: Callable[[], Tensor]) -
     """Return a failure if a result has other bits than at first, in an element that is checked."""
     for name in itertools.compress(got, differs().tolist()):
         first, again = checked.got[name], got[name]
-        same = (_bits(first) == _bits(again)) | (first.isnan() & again.isnan())
+        same = (bits_of(first) == bits_of(again)) | (first.isnan() & again.isnan())
         if same.all():
             continue
         checked.expectation.confirm()
@@ -76,8 +81,12 @@ def _layouts(field: str, case: Case) -> list[Changes]:
     return [{field: each} for each in ("contiguous", "transposed") if is_used]
 
 
+def toggles_of(features: Iterable[Feature]) -> dict[str, Callable[[Case], list[Changes]]]:
+    return {x.name or x.field.replace("_", "-"): x.toggles for x in features if x.toggled}
+
+
 _ATTRIBUTES: dict[str, Callable[[Case], list[Changes]]] = {
-    **{x.name or x.field.replace("_", "-"): x.toggles for x in BY_FIELD.values() if x.toggled},
+    **toggles_of(x for x in BY_FIELD.values() if not x.needs_claim),
     "dtype": lambda x: [{"dtype": each} for each in DTYPES],
     "lengths": _lengths,
     # One size is another, though the number of tiles mostly stays.
@@ -99,7 +108,7 @@ def _has_the_same_inputs(first: Case, second: Case) -> bool:
     return {*changed} <= {*LAYOUT_FIELDS} and not any("broadcast" in each for each in layouts)
 
 
-def _sibling(options: Callable[[Case], list[Changes]], checked: CheckedCase) -> Result | None:
+def sibling(options: Callable[[Case], list[Changes]], checked: CheckedCase) -> Result | None:
     """Make another call between the two passes of this one, as another layer would."""
     case = checked.varied(*options(checked.case))
     is_laid_out_anew = not checked.is_random and _has_the_same_inputs(checked.case, case)
@@ -170,6 +179,7 @@ def _graph(checked: CheckedCase) -> Result | None:
             cause = error.__context__ or error
             return checked.failure("error", f"{headline(cause)}\nThat was in a graph's capture.")
     _refill(first, second)
+    second.watch_writes()
     checked.observer.on_pass(second, "replay")
     with checked.observer.around_pass():
         graph.replay()
@@ -188,7 +198,7 @@ def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
 TRIALS = {
     "repeat": Trial(_repeat, lambda checked: 0.5 if checked.kernel.deterministic == "none" else 1),
     **{
-        f"stale:{name}": Trial(partial(_sibling, options), 1 if name == "lengths" else 0.25)
+        f"stale:{name}": Trial(partial(sibling, options), 1 if name == "lengths" else 0.25)
         for name, options in _ATTRIBUTES.items()
     },
     "stale:contents": Trial(_contents, 0.7),

@@ -11,9 +11,10 @@ from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.layouts import ALIGNMENT
 from attncheck.properties.checked_case import CheckedCase, Trial, require
 from attncheck.properties.verdict.result import Result
+from attncheck.reference.features import spanning
 from attncheck.reference.noise import Noise
 from attncheck.reference.problem import INPUTS
-from attncheck.reference.tensors import GRADIENT_NAMES
+from attncheck.reference.tensors import GRADIENT_NAMES, GRADIENTS
 
 
 def _corner_of_a_larger_one(tensor: Tensor, filler: float) -> Tensor:
@@ -35,7 +36,7 @@ def _wider_table(checked: CheckedCase) -> Result | None:
     """Add spare columns, since a server sizes its table for the longest sequence it may meet."""
     case = checked.case
     require(case.paging == "block_table" and not checked.is_random)
-    require(case.mask == case.bias == "none")  # their width would no longer be the table's
+    require(not spanning(case, "k"))  # their width would no longer be the table's
     call = checked.call()
     table = call.arguments["block_table"]
     call.arguments["block_table"] = torch.cat([table, table[:, -1:].expand(-1, 3)], 1)
@@ -44,7 +45,7 @@ def _wider_table(checked: CheckedCase) -> Result | None:
 
 def _one_gradient(checked: CheckedCase) -> Result | None:
     require(names := [name for name in "qkv" if GRADIENT_NAMES[name] in checked.got])
-    require(not checked.is_random)
+    require(not checked.is_random and not checked.case.fp8_backward)
     name = names[Noise(checked.case.seed, checked.device).pick("gradient", len(names))]
     kernel = dataclasses.replace(checked.kernel, gradients=(name,))
     got = Call(kernel, checked.problem, checked.observer).run()
@@ -54,7 +55,7 @@ def _one_gradient(checked: CheckedCase) -> Result | None:
 
 def _inference(checked: CheckedCase) -> Result | None:
     """Ask for no gradient. Libraries choose other kernels when nothing is kept for backward."""
-    require(checked.got.keys() - {"out", "lse"} and not checked.is_random)
+    require(checked.got.keys() & GRADIENTS and not checked.is_random)
     case = checked.varied({"grad": False, "layout_do": "contiguous"})
     got = checked.call(dataclasses.replace(checked.problem, case=case, dout=None)).run()
     return checked.unchanged(got, "when no input required a gradient")

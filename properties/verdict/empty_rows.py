@@ -35,6 +35,8 @@ def undefined(case: Case, expectation: Expectation) -> dict[str, Expected]:
     if case.varlen != "none" or case.paging != "none":  # sequences may share one matrix of scores
         heads = heads.any(0, keepdim=True)
     for name, each in expectation.tensors.items():
+        if name.endswith("_cache"):
+            continue
         if RESULTS[name].side == "q":
             spoiled = each.chosen(empty)
         elif RESULTS[name].side == "k":

@@ -13,7 +13,7 @@ from attncheck.properties.verdict.measurement import RMS_LIMIT, WORST_LIMIT, Hea
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.expected import Expected
 from attncheck.reference.family import FAMILIES
-from attncheck.reference.tensors import TensorSpec
+from attncheck.reference.tensors import ROW_STATISTICS, TensorSpec
 
 _CLEARLY_INFORMATIVE = 4 * WORST_LIMIT  # zeros fail even if the whole sigma is 4 times the screen's
 
@@ -57,7 +57,7 @@ def _measurement(name: str, sums: ErrorSums, shape: torch.Size, case: BaseCase) 
     independent = FAMILIES[case.schema.op].independent_errors
     slack = independent(case, name, int(sums.live_rows), shape[-1]) ** -0.5
     # LSE's sigma already adds its errors as if all had one sign, so its mean may use all of it.
-    least_mean_limit = RMS_LIMIT if name == "lse" else measurement.MEAN_LIMIT
+    least_mean_limit = RMS_LIMIT if name in ROW_STATISTICS else measurement.MEAN_LIMIT
     return Measurement(
         worst=sums.worst,
         rms=sums.z_norm / count**0.5,

@@ -23,7 +23,8 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("partials", "input"): "16-bit partial results",
     ("flush_subnormals", True): "flushed subnormals",
     ("fp8_weight_scale", 1): "unscaled FP8 weights",
-    ("dequantised", True): "FP8 operands dequantised to 16 bits",
+    ("rotation", "input"): "a rotation in 16 bits",
+    ("dequantised", True): "operands dequantised to 16 bits",
     ("rounded_bias", True): "a bias rounded to the input dtype, as after a factor of log2(e)",
     ("prescaled", True): "a pre-scaled Q or K",
     ("rounding", "truncate"): "truncation",
@@ -110,9 +111,9 @@ def _matters(declared: Arithmetic, case: Case, key: str) -> bool:
     if key == "drifting_sums":
         return case.dtype == "fp32" and declared.matmul == "ieee"
     if key == "dequantised":
-        return case.fp8 != "none" and case.dtype != "fp32"
+        return (case.fp8 != "none" or bool(case.records)) and case.dtype != "fp32"
     if key == "fp8_weight_scale":
-        return case.format_of("q") != case.dtype
+        return case.format_of("q") != case.dtype or "q" in case.records
     return case.dtype != "fp32"
 
 

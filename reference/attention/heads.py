@@ -17,6 +17,8 @@ def heads_at_once(case: Case, elements: int | None = None) -> int:
     """Return how many KV heads to compute at a time."""
     if case.bias != "none" and case.has_gradients and "h" not in case.bias_dims:
         return case.heads_kv  # they all add to one gradient
+    if case.has_functions:  # they take the head's own number
+        return case.heads_kv
     rows = case.batch * case.group * max(case.max_q, case.max_k)
     fitting = max(1, (elements or PART_ELEMENTS) // (rows * max(case.head_dim, case.value_dim)))
     parts = -(-case.heads_kv // fitting)

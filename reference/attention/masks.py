@@ -38,13 +38,30 @@ class Visibility:
         shown = [each.visible(self._problem, Block(rows, keys)) for each in self.features]
         if self._is_ragged:
             shown += [self.queries_in_use[:, :, rows], self.keys_in_use[:, :, keys].mT]
-        if band.right is not None:
-            shown.append(key <= diagonal + band.right)
+        within = [key <= diagonal + band.right] if band.right is not None else []
         if band.left is not None:
             near = key >= diagonal - band.left
-            shown.append(near | (key < band.sinks) if band.sinks else near)
+            within.append(near | (key < band.sinks) if band.sinks else near)
+        for each in self.features if band.has_exceptions else ():
+            if (revealed := each.revealed(self._problem, Block(rows, keys))) is not None:
+                within = [rule | revealed for rule in within]
+        shown += within
         rules = [each for each in shown if each is not None] or [self.keys_in_use[:1, :, :1]]
         return reduce(torch.logical_and, rules).expand(-1, -1, diagonal.shape[2], len(key))
+
+    def reason(
+        self, batch: int, head: int, row: int, key: int, *, revealing: bool
+    ) -> tuple[str, str] | None:
+        """Return the words of the first feature that hides this key, or that reveals it."""
+        case, cell = self._problem.case, Block(slice(row, row + 1), slice(key, key + 1))
+        for feature in (each for each in self.features if each.reason):
+            said = (feature.revealed if revealing else feature.visible)(self._problem, cell)
+            if (
+                said is not None
+                and said.expand(case.batch, case.heads_q, 1, 1)[batch, head] == revealing
+            ):
+                return feature.reason
+        return None
 
     def keys_seen(self) -> Tensor:
         """Count the keys that each query sees, broadcastable to (batch, heads_q, queries, 1)."""

@@ -1,7 +1,8 @@
 """Attention and its gradients in float64, a block of query rows at a time.
 
-The order of operations: scale, score functions, score terms, mask, softmax with the sink logit in
-its denominator, dropout. A row that sees nothing gives 0, and its LSE is the sink logit or -inf.
+The order of operations: scale, score functions, score terms, a user's `score_mod`, mask, softmax
+with the sink logit in its denominator, dropout.
+A row that sees nothing gives 0, and its LSE is the sink logit or -inf.
 """
 
 import math
@@ -18,6 +19,7 @@ from attncheck.reference.attention.grouped import fold_heads, over_keys, over_qu
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.attention.sampling import sampled_rows
 from attncheck.reference.features.feature import ScoreFunction, ScoreTerm
+from attncheck.reference.features.functions.mods import Modified
 from attncheck.reference.problem import Problem, in_use
 
 
@@ -34,6 +36,7 @@ class Rows:
     raw: Tensor  # scale * q.k
     steps: list[tuple[ScoreFunction, Tensor, Tensor]]  # with the scores before and after each
     added: list[tuple[ScoreTerm, Tensor]]  # each with what it adds, 0 where hidden
+    modified: Modified | None  # by a user's function
     top: Tensor  # the row's largest logit, 0 if it has none
     shifted: Tensor  # the scores less that
     log_total: Tensor  # the log of the softmax's denominator, after that shift
@@ -64,7 +67,7 @@ class RowGradients:
     dout: Tensor
     dweights: Tensor
     delta: Tensor  # rowsum(dout * out), less any gradient of LSE
-    dscores: Tensor  # also the gradient of an unbroadcast bias
+    dscores: Tensor  # without a `score_mod`, also the gradient of an unbroadcast bias
     slopes: list[Tensor]  # of the score functions
     chain: Tensor | float  # d score / d (q.k)
     dproducts: Tensor  # the gradient of q.k
@@ -118,7 +121,10 @@ class Attention:
             steps.append((function, scores, scores := function.apply(case, scores)))
         terms = (x.term(problem, block, self.visibility.offsets(*block)) for x in self._terms)
         added = [torch.where(visible, term, 0) for term in terms]
-        scores = torch.where(visible, sum(added, scores), -torch.inf)
+        scores, modified = sum(added, scores), None
+        if case.score_mod:
+            scores = (modified := Modified(problem, block, scores, visible)).after
+        scores = torch.where(visible, scores, -torch.inf)
 
         top = scores.amax(-1, keepdim=True)
         if problem.sink_logits is not None:
@@ -143,6 +149,7 @@ class Attention:
             raw=raw,
             steps=steps,
             added=list(zip(self._terms, added, strict=True)),
+            modified=modified,
             top=top,
             shifted=shifted,
             log_total=total.log(),
@@ -162,6 +169,7 @@ class Attention:
             delta = delta - self.problem.dlse[:, :, block.rows].double()
         dscores = (dweights - delta).mul_(block.weights)
         slopes = [function.slope(self.case, *scores) for function, *scores in block.steps]
+        slopes += [block.modified.slope] if block.modified else []
         chain = math.prod(slopes, start=self.case.softmax_scale)
         return RowGradients(dout, dweights, delta, dscores, slopes, chain, dscores * chain)
 
@@ -186,7 +194,8 @@ class ResultSums:
         self.per_head.add("dk", over_queries(gradients.dproducts, block.q, heads), block.keys)
         self.per_head.add("dv", over_queries(block.applied, gradients.dout, heads), block.keys)
         if problem.bias is not None:
-            self._sums.add_like("dbias", gradients.dscores, problem.bias, block.place)
+            dbias = times(gradients.dscores, block.modified.slope if block.modified else 1.0)
+            self._sums.add_like("dbias", dbias, problem.bias, block.place)
         if problem.sink_logits is not None:
             self._sums.add("dsink", -(block.sink_weight * gradients.delta).sum((0, 2, 3)))
 

@@ -1,5 +1,8 @@
 """The error budget of the backward pass: from the errors of dS to dQ, dK, dV, dBias and dSink."""
 
+import copy
+import math
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -15,13 +18,24 @@ from attncheck.reference.budget.forward import RowErrors
 from attncheck.reference.budget.products import Terms, sum_variance, terms_of
 from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.budget.score_gradients import DsErrors
+from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
 
 
 class BackwardBudget:
-    def __init__(self, problem: Problem, roundings: Roundings, duplicates: DuplicateRows) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        roundings: Roundings,
+        duplicates: DuplicateRows,
+        operands: Mapping[str, Tensor],
+    ) -> None:
+        """`operands` has the variances of those of Q, K and V that have errors of their own."""
+        case, self._operands = problem.case, operands
+        if roundings.weights.unit >= FORMATS["e4m3fn"].unit:
+            roundings = copy.copy(roundings)
+            roundings.later_scale = max(roundings.later_scale, _fp8_ds_scale(problem, roundings))
         self._problem, self._roundings, self._duplicates = problem, roundings, duplicates
-        case = problem.case
         self._accumulator = roundings.arithmetic.gradient_accumulator
         self._prescale = case.softmax_scale if roundings.prescaled else 0.0
         self._by_row, self._sums = ByRow(case, torch.inf), Sums(case)
@@ -31,7 +45,8 @@ class BackwardBudget:
 
     def add(self, block: Rows, exact: RowGradients, row: RowErrors) -> None:
         roundings, duplicates = self._roundings, self._duplicates
-        ds = DsErrors(roundings, block, exact, row, duplicates.keys[..., block.keys])
+        of_v = self._operands["v"][:, :, block.keys] if "v" in self._operands else None
+        ds = DsErrors(roundings, block, exact, row, duplicates.keys[..., block.keys], of_v)
         self._add_dq_and_dk(block, exact, row, ds)
 
         applied, drift = block.applied, (ds.p_error + ds.p_lost) * block.dropout
@@ -67,12 +82,18 @@ class BackwardBudget:
         total = sum_variance(roundings, dq, over_keys(w, block.k), row.keys_seen, self._accumulator)
         if isinstance(block.dropout, Tensor):
             total += ds.near_equal_dropped_keys((block.dropout == 0) & block.visible, lost)
+        if "k" in self._operands:
+            total += over_keys(k_copies * w.square(), self._operands["k"][:, :, block.keys])
         if self._has_equal_keys:
             total += ds.equal_keys(k_copies)
         self._by_row.put("dq", total + delta_in_dq(from_delta, block.k), block.rows)
 
         errors, copies = (noise + from_delta.square(), drift), duplicates.queries[:, :, block.rows]
         dk = terms_of(roundings, self._over_queries, w, block.q, errors, copies, self._prescale)
+        if "q" in self._operands:
+            dk.noise.add_(
+                self._over_queries(copies * w.square(), self._operands["q"][:, :, block.rows])
+            )
         self._add_terms("dk", dk, block.keys)
         self._sums.add("dk_delta", self.delta_in_dk(from_delta, block.q), block.keys)
 
@@ -91,6 +112,11 @@ class BackwardBudget:
             "delta": ds.from_delta * (1 if along_keys else duplicates.agreement),
             "mass": exact.dscores.abs(),
         }
+        if block.modified:
+            slope, unsure = block.modified.slope, ds.uncertain_last_slope()
+            parts = {x: y * slope for x, y in parts.items()} | {"mass": parts["mass"] * slope.abs()}
+            parts["noise"] = parts["noise"] * slope + unsure.square()
+            parts["drift"] = parts["drift"] + unsure + lost
         for name, part in parts.items():
             self._sums.add_like(f"dbias_{name}", part, bias, block.place)
 
@@ -111,6 +137,16 @@ class BackwardBudget:
         for name in values.keys() & {"dbias", "dsink"}:
             variances[name] = totals.summed_variance(roundings, name, values[name], sums)
         return variances
+
+
+def _fp8_ds_scale(problem: Problem, roundings: Roundings) -> float:
+    """Return by how much dS may shrink before it is rounded to FP8, so that its largest fits.
+
+    No dS exceeds twice the longest row of dO times that of V.
+    """
+    longest = (float(x.norm(dim=3).amax()) for x in (problem["dout"].double(), problem.real("v")))
+    largest = 2 * math.prod(longest) * abs(problem.case.softmax_scale) / problem.case.keep_p
+    return largest * roundings.arithmetic.fp8_weight_scale / roundings.weights.largest
 
 
 def delta_in_dq(from_delta: Tensor, k: Tensor) -> Tensor:

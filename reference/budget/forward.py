@@ -10,6 +10,7 @@ from attncheck.reference.attention.masks import counted
 from attncheck.reference.attention.values import Rows
 from attncheck.reference.budget import products, totals
 from attncheck.reference.budget.duplicates import DuplicateRows
+from attncheck.reference.budget.operands import OperandErrors
 from attncheck.reference.budget.roundings import SCORE_REACH, Roundings
 from attncheck.reference.budget.scores import score_errors
 
@@ -29,10 +30,12 @@ class RowErrors:
     out_variance: Tensor
 
 
-def forward_errors(roundings: Roundings, block: Rows, duplicates: DuplicateRows) -> RowErrors:
+def forward_errors(
+    roundings: Roundings, block: Rows, duplicates: DuplicateRows, operands: OperandErrors
+) -> RowErrors:
     arithmetic, p, out = roundings.arithmetic, block.weights, block.out
     copies = duplicates.keys[..., block.keys]
-    scores, slopes = score_errors(roundings, block, duplicates)
+    scores, slopes = score_errors(roundings, block, duplicates, operands.in_scores(block))
     keys_seen = counted(block.visible, 3)
 
     # To first order a score's error e moves its weight by p * e. Scores so large that e nears
@@ -57,6 +60,7 @@ def forward_errors(roundings: Roundings, block: Rows, duplicates: DuplicateRows)
     errors = lost.square(), lost
     terms = products.terms_of(roundings, over_keys, applied, block.v, errors, copies, prescale)
     variance += products.sum_variance(roundings, terms, out, keys_seen, arithmetic.accumulator)
+    variance += operands.in_out(block, copies)
 
     lse = totals.lse_sigma(roundings, block.lse, moved_denominator(reach, scores) + row_scale)
     if roundings.scores.is_narrow:

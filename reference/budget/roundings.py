@@ -12,6 +12,7 @@ from torch import Tensor
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.case import Case
 from attncheck.reference.formats import FORMATS, FP8_FORMATS
+from attncheck.reference.quantisation.record import INTEGERS, records
 
 FP32 = FORMATS["fp32"].unit
 # A score's error is taken to reach this many sigmas when asking how large a weight could become.
@@ -55,14 +56,21 @@ class Roundings:
 
     def __init__(self, arithmetic: Arithmetic, case: Case) -> None:
         self.arithmetic, self.case = arithmetic, case
-        fp8_products = case.format_of("q") != case.dtype
+        formats = {x: case.format_of(x) for x in "qv"}
+        for given in (case.records, records(str(arithmetic.quantises))):
+            formats |= {name: record.format for name, record in given.items()}
+        fp8_products = formats["q"] in (*FP8_FORMATS, "e2m1")
         self.result = self.to("input")
         self.scores = self.to(arithmetic.scores)
         self.partials = self.to(arithmetic.partials)
-        fp8_weights = fp8_products and arithmetic.weights == "input"
-        self.weights = self.to(case.fp8 if fp8_weights else arithmetic.weights)
+        # Weights are multiplied by V in its format, if Q has shown that the kernel has such units.
+        fp8_weights = formats["q" if case.fp8 != "none" else "v"]
+        has_units = fp8_products or formats["q"] in INTEGERS
+        is_fp8 = has_units and fp8_weights in FP8_FORMATS and arithmetic.weights == "input"
+        self.weights = self.to(fp8_weights if is_fp8 else arithmetic.weights)
+        fp8_products = fp8_products or is_fp8
         matmul = arithmetic.matmul if case.dtype == "fp32" else "ieee"
-        self.dequantised = arithmetic.dequantised and case.fp8 != "none"
+        self.dequantised = arithmetic.dequantised and (case.fp8 != "none" or bool(case.records))
         self.prescaled = arithmetic.prescaled or self.dequantised or self.scores.is_narrow
         self.operand_unit, self.period = _MATMULS[matmul]
         self.sum_unit = 2.0 ** -(arithmetic.fp8_accumulator_bits + 1) if fp8_products else FP32

@@ -23,7 +23,13 @@ class DsErrors:
     """
 
     def __init__(
-        self, roundings: Roundings, block: Rows, exact: RowGradients, row: RowErrors, copies: Tensor
+        self,
+        roundings: Roundings,
+        block: Rows,
+        exact: RowGradients,
+        row: RowErrors,
+        copies: Tensor,
+        v_variance: Tensor | None = None,
     ) -> None:
         self._roundings, self._block, self._exact, self._row = roundings, block, exact, row
         p, dp = block.weights, exact.dweights
@@ -33,6 +39,8 @@ class DsErrors:
 
         dp_variance = products.dot_variance(roundings, exact.dout, block.v, dp) * block.dropout**2
         dp_variance += self.rounded_dweights()
+        if v_variance is not None:
+            dp_variance += over_keys(exact.dout.square(), v_variance.mT) * block.dropout**2
         by_key = p.square() * dp_variance
         in_delta = (copies * (self.weights_in_delta() + by_key)).sum(-1, keepdim=True)
         in_delta += totals.delta_variance(
@@ -99,6 +107,10 @@ class DsErrors:
             self._roundings.case.softmax_scale, self._exact.slopes, self._row.slopes
         )
         return self._reach * self._centred * errors
+
+    def uncertain_last_slope(self) -> Tensor:
+        """Return the drift that the slope of a `score_mod` gives the gradient of a bias."""
+        return self._reach * self._centred * self._row.slopes[-1]
 
     def underflow(self) -> Tensor:
         """Return what the scaled dS loses if it is subnormal when it is rounded."""

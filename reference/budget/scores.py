@@ -11,11 +11,16 @@ from attncheck.reference.budget.roundings import FAST_EXP, FP32, Roundings
 
 
 def score_errors(
-    roundings: Roundings, block: Rows, duplicates: DuplicateRows
+    roundings: Roundings, block: Rows, duplicates: DuplicateRows, of_operands: Tensor | float = 0.0
 ) -> tuple[Tensor, list[Tensor]]:
-    """Return the sigma of each score as it enters exp, and of each score function's slope."""
+    """Return the sigma of each score as it enters exp, and of each score function's slope.
+
+    `of_operands` is the variance that q.k has from errors in Q and K themselves.
+    """
     scale, total, slopes = roundings.case.softmax_scale, block.raw, []
     variance = scale**2 * dot_variance(roundings, block.q, block.k, block.raw / (scale or 1))
+    if isinstance(of_operands, Tensor):
+        variance += scale**2 * of_operands
     if roundings.prescaled:
         variance += prescaled_operands(roundings, block)
         variance += prescaled_underflow(roundings, block, duplicates.longest_key)
@@ -27,6 +32,10 @@ def score_errors(
     for feature, term in block.added:
         total = total + term
         variance += addition(roundings, term, total) + feature.errors(roundings, term)
+    if block.modified:
+        variance, slope = block.modified.errors(roundings, variance)
+        total = block.modified.after.nan_to_num(neginf=0)
+        slopes.append(slope)
     gap = (total - block.top).abs()
     variance += subtracted_maximum(block.top, gap)
     if roundings.scores.is_narrow:

@@ -43,8 +43,9 @@ _WIDEST_SPREAD = 4.5
 def is_screenable(roundings: Roundings) -> bool:
     """Return False where the terms that the screen leaves out are usually the largest."""
     has_fp8_products = roundings.sum_unit > FP32
-    is_flushed = roundings.arithmetic.flush_subnormals
-    return not (roundings.scores.is_narrow or has_fp8_products or is_flushed)
+    is_coarse = roundings.arithmetic.flush_subnormals or roundings.arithmetic.quantises != "none"
+    is_known = all(x.screened or not x.is_on(roundings.case) for x in FEATURES)
+    return is_known and not (roundings.scores.is_narrow or has_fp8_products or is_coarse)
 
 
 def needs_score_errors(roundings: Roundings) -> bool:

@@ -4,9 +4,28 @@ from attncheck.reference.base_case import Changes, features_of
 from attncheck.reference.case import OFF, Case
 from attncheck.reference.features import sizes
 from attncheck.reference.features.feature import Feature
-from attncheck.reference.features.masks import diagonal, mask
+from attncheck.reference.features.functions import mods
+from attncheck.reference.features.masks import (
+    block_sparse,
+    chunks,
+    diagonal,
+    mask,
+    ranges,
+    ranks,
+    trees,
+)
+from attncheck.reference.features.results import fp8_backward, max_logit, output
 from attncheck.reference.features.scores import alibi, bias, dropout, scale, sink_logits, softcap
-from attncheck.reference.features.storage import fp8, layouts, paging, splits, varlen
+from attncheck.reference.features.storage import (
+    append,
+    fp8,
+    layouts,
+    paging,
+    quantised,
+    rotary,
+    splits,
+    varlen,
+)
 from attncheck.reference.fields import LAYOUT_FIELDS
 from attncheck.reference.problem import Problem
 
@@ -33,6 +52,20 @@ FEATURES: tuple[Feature, ...] = (
     *map(layouts.Layout, LAYOUT_FIELDS),
     sizes.Gqa(),
     sizes.UnequalDims(),
+    chunks.Chunks(),
+    ranges.Ranges(),
+    trees.Tree(),
+    block_sparse.BlockSparse(),
+    mods.MaskMod(),
+    mods.ScoreMod(),
+    quantised.QuantisedOperands(),
+    append.Append(),
+    rotary.Rotary(),
+    output.OutBuffer(),
+    output.OutDtype(),
+    max_logit.MaxLogit(),
+    fp8_backward.Fp8Backward(),
+    ranks.Ranks(),
 )
 _GIVEN = {feature.field: feature for feature in FEATURES}
 # In the order of the case's fields. A new field comes last, and so disturbs no earlier draw.
@@ -67,3 +100,8 @@ def spanning(case: Case, axis: str) -> list[str]:
     """Return the keywords of the tensors, such as a mask, that have this axis of "bhqk" in full."""
     axes = (each.score_axes(case) for each in FEATURES if each.is_on(case))
     return [name for each in axes for name, spanned in each.items() if axis in spanned]
+
+
+def can_be_cut(case: Case, axis: str) -> bool:
+    """Return whether some of its sequences, queries or keys ("b", "q", "k") make a like problem."""
+    return all(axis in each.cuts(case) for each in FEATURES if each.is_on(case))

@@ -1,7 +1,12 @@
 """Drawing a whole case: a shape, a mix of features, layouts and values."""
 
+from contextlib import suppress
+
 from attncheck.reference.case import Case
-from attncheck.reference.features import BY_FIELD, sizes
+from attncheck.reference.errors import InputError
+from attncheck.reference.features import BY_FIELD, removals, sizes
+from attncheck.reference.features.feature import Feature
+from attncheck.reference.features.serving import Serving
 from attncheck.reference.features.storage.layouts import draw_layouts
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.reference.picker import Picker
@@ -23,12 +28,27 @@ def with_features(pick: Picker, case: Case, *, only_forced: bool = False) -> Cas
     for feature in _MIX:
         percent = (feature.crowded_percent if is_crowded else None) or feature.percent
         if feature.is_wanted(pick, case, 0 if only_forced else percent):
-            case = feature.draw(pick, case)
-    grad = pick.field("grad", (False, True, True, True))
+            case = _with(pick, case, feature)
+    grad = pick.field("grad", (False, True, True, True)) or case.fp8_backward
     case = case.replace(grad=grad or (only_forced and pick.choices.allows("grad", True)))
     if "sample_rows" in pick.choices.allowed:
         case = case.replace(sample_rows=pick.field("sample_rows", (None, 256)))
     return draw_values(pick, draw_layouts(pick, case))
+
+
+def _with(pick: Picker, case: Case, feature: Feature) -> Case:
+    """Draw a feature. A serving one gives way if it does not fit, or else the others give way."""
+    if not isinstance(feature, Serving):
+        return feature.draw(pick, case)
+    with suppress(InputError):
+        return feature.draw(pick, case)
+    if not pick.must_be_on(feature.field):
+        return case
+    for name, changes in removals(case).items():
+        if not pick.must_be_on(name):
+            with suppress(InputError):
+                return feature.draw(pick, case.replace(**changes))
+    raise pick.impossible(feature.field)
 
 
 def draw_values(pick: Picker, case: Case) -> Case:

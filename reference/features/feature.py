@@ -1,8 +1,8 @@
 """What a feature tells the rest of attncheck. `docs/adding-a-feature.md` shows how to write one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,8 +15,21 @@ from attncheck.reference.noise import Noise
 from attncheck.reference.picker import Picker
 from attncheck.reference.problem import Problem
 
+if TYPE_CHECKING:
+    from attncheck.reference.attention.values import Rows
+
 Limits = dict[str, Any]  # the entries of a `Choices`
 Keywords = dict[str, list[tuple[str, ...]]]  # each needs one keyword from each of its groups
+Tensors = dict[str, Tensor]
+READABLE_CODE = 64.0  # what a read-back puts in V
+
+
+class Slip(NamedTuple):
+    """A mistake with a feature, which a diagnosis names if the results fit it."""
+
+    fit: str  # what the results then fit
+    remedy: str
+    instead: Callable[[Problem], Problem]  # what the kernel computes when it is given a problem
 
 
 class Script(NamedTuple):
@@ -45,6 +58,10 @@ class Feature:
     shortcut: str | None = None  # a field of `Arithmetic` that matters only while it is on
     fused = False  # the fused reference computes it; otherwise its cases take the plain path
     miniature: Any = None  # its value in the small case that tests the fused reference
+    screened = True  # the screen's sigmas are lower bounds under it, and not far too low
+    needs_claim = False  # a parameter of its name that has a default is not enough to claim it
+    #: How a read-back ends "key 3, which ..." for a key that it hides or reveals, and for several.
+    reason: tuple[str, str] | None = None
 
     def __init__(self, field: str | None = None) -> None:
         self.field = field or self.field
@@ -99,6 +116,17 @@ class Feature:
         """Return its `tensor`. A stored case keeps its inputs, so these bits may never change."""
         raise NotImplementedError
 
+    def tensors(self, case: Case, noise: Noise, so_far: Callable[[], Problem]) -> Tensors:
+        """Return all that it adds to the problem, if that is more than its `tensor`."""
+        return {self.tensor: self.build(case, noise)} if self.tensor else {}
+
+    def cuts(self, case: Case) -> str:
+        """Return the axes of "bqk" along which a part of the problem is a problem like it."""
+        return "bqk"
+
+    def slips(self, case: Case) -> Iterator[Slip]:
+        yield from ()
+
     def score_axes(self, case: Case) -> dict[str, str]:
         """Return, for each keyword that may carry its tensor, the axes of "bhqk" that it spans."""
         return {}
@@ -114,6 +142,23 @@ class Feature:
     def visible(self, problem: Problem, block: Block) -> Tensor | None:
         """Return bools that broadcast to the block's scores and are False where it hides a key."""
         return None
+
+    def revealed(self, problem: Problem, block: Block) -> Tensor | None:
+        """Return bools that are True where a key is visible though it lies outside the band."""
+        return None
+
+    def operand_errors(self, problem: Problem, roundings: Roundings) -> Tensors:
+        """Return the variance that it gives each element of `q`, `k` or `v` before the products."""
+        return {}
+
+    def row_results(self, block: "Rows", score_sigmas: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return any further results that these rows have, each with its variance."""
+        return {}
+
+    def finish(
+        self, problem: Problem, roundings: Roundings, values: Tensors, variances: Tensors
+    ) -> None:
+        """Change or add to the results and their variances, once all the rows are done."""
 
     def script(self, case: Case, pieces: Script) -> Iterator[str]:
         """Yield the lines of plain torch by which a reproducer applies it to `scores`."""

@@ -81,7 +81,7 @@ def long_traits(case: Case) -> tuple[list[str], list[str]]:
     ]
     # Features can hide most of the keys, and special paths often take no feature.
     is_cut = case.align == "top_left" and (case.causal or case.window_right is not None)
-    is_cut |= case.window_left is not None or case.mask == "topk"
+    is_cut |= case.window_left is not None or case.mask == "topk" or bool(case.attention_chunk)
     kinds = ["some hidden" if is_cut else "all seen"]
     kinds += ["plain"] * (len(features_of(case) - {*LAYOUT_FIELDS}) <= 3 and not is_cut)
     traits = {

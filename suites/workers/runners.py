@@ -20,7 +20,7 @@ from attncheck.properties.selection import VALUES_ONLY, TrialSelection
 from attncheck.properties.signature.path import Signature
 from attncheck.properties.verdict.result import FATAL, Result, with_configuration
 from attncheck.reference.base_case import BaseCase
-from attncheck.reference.errors import Unavailable
+from attncheck.reference.errors import InputError, Unavailable
 from attncheck.reference.family import stored_case
 from attncheck.suites.workers import devices, exit_reports, kernel_transfer, slowness, worker
 from attncheck.suites.workers.supervised import Supervised
@@ -275,6 +275,8 @@ class Worker:
             raise
         if self._clock.fused:  # it left the GPU unusable
             result = replace(self._unanswered(case), kind="crash")
+        if isinstance(result, InputError):
+            raise result
         if not isinstance(result, Result):
             raise RuntimeError(f"in a worker, on {case}:\n{result}")
         if result.kind == "crash":

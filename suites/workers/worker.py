@@ -29,6 +29,7 @@ from attncheck.properties.observer import Observer
 from attncheck.properties.selection import TrialSelection
 from attncheck.properties.verdict.result import Result, with_configuration
 from attncheck.reference.base_case import BaseCase
+from attncheck.reference.features.functions.calling import FunctionError
 from attncheck.suites.workers import kernel_transfer
 
 # A kernel that is in one of these is compiling, or waiting for another process to.
@@ -121,6 +122,8 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
             else:
                 answer = request and _answer(setup, request, job, connection, clock)
                 connection.send((number, answer or _held_bytes(device)))
+        except FunctionError as error:
+            connection.send((number, error))
         except Exception:
             connection.send((number, traceback.format_exc()))
         if device.type == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:

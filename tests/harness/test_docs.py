@@ -55,11 +55,11 @@ def test_the_example_files_are_the_ones_shown():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("cases.md features.md", READERS),
-        ("features.md", keywords.KEYWORDS),
+        ("cases.md features.md serving.md", READERS),
+        ("features.md serving.md", keywords.KEYWORDS),
         ("cases.md", [*TRAITS, *fields.LAYOUTS, *fields.EXTREME_VALUES]),
         ("cases.md", [*fields.MODEL_VALUES, *strategies.__all__]),
-        ("kernels.md", contract._DEFAULTS),
+        ("kernels.md serving.md", contract._DEFAULTS),
         ("kernels.md", registry.REGISTERED.keys() - libraries.ADAPTERS.keys()),
         ("libraries.md", libraries.ADAPTERS),
         ("adiffs.md", [*entry._READERS, *entry.SYMPTOMS, *entry.FIGURES, *predicate.FACTS[-4:]]),

@@ -28,7 +28,7 @@ def digest(case, device):
     problem, hashed = inputs.build(Case.parse(case), device), hashlib.sha256()
 
     def record(q, k, v, **keywords):
-        given = {"q": q, "k": k, "v": v, "dout": problem.dout, **keywords}
+        given = {"q": q, "k": k, "v": v, **keywords, "dout": problem.dout}
         for name, value in sorted(given.items()):
             if isinstance(value, torch.Tensor):
                 strides = [

@@ -13,7 +13,7 @@ from attncheck.suites.suite import load
 
 TILED = registry.resolve("tiled", CPU)
 NARROWER = {
-    **{name: [off] for name, off in TILED.choices.schema.off.items()},
+    **{name: [off] for name, off in TILED.choices.schema.off.items() if "_mod" not in name},
     "dtype": ["bf16"],
     "batch": [1],
     "heads_q": range(1, 9),

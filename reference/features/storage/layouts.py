@@ -1,9 +1,12 @@
 """The memory layout of each operand."""
 
+from functools import partial
+
 from attncheck.reference.case import Case
 from attncheck.reference.features.feature import Form
 from attncheck.reference.fields import LAYOUT_FIELDS, LAYOUTS
 from attncheck.reference.picker import Picker
+from attncheck.reference.rules import against_layout
 
 _LAYOUTS = (*LAYOUTS, "transposed", "broadcast_heads")
 
@@ -16,7 +19,7 @@ def draw_layouts(pick: Picker, case: Case, percent: int = 60) -> Case:
     """Draw a layout for each operand. K and V often share one, as they do in use."""
     chosen = {}
     for name in LAYOUT_FIELDS:
-        options = _layouts_for(pick, name, batch_axis=case.has_batch_axis(name))
+        options = pick.options(name, _LAYOUTS, partial(_is_possible, case, name))
         if not options:
             raise pick.impossible(name)
         if name in ("layout_k", "layout_v") and case.heads_kv > 1:  # GQA, as `expand` spells it
@@ -32,10 +35,10 @@ def draw_layouts(pick: Picker, case: Case, percent: int = 60) -> Case:
     return case.replace(**chosen)
 
 
-def _layouts_for(pick: Picker, name: str, *, batch_axis: bool) -> list[str]:
-    return pick.options(name, _LAYOUTS, lambda each: batch_axis or each != "broadcast_batch")
+def _is_possible(case: Case, field: str, layout: str) -> bool:
+    return not against_layout(case, field, layout)
 
 
 def allow_no_batch_axis(pick: Picker) -> bool:
     """Return whether each operand is left with a layout when it is packed or paged."""
-    return all(_layouts_for(pick, name, batch_axis=False) for name in LAYOUT_FIELDS)
+    return all(pick.options(x, _LAYOUTS, "broadcast_batch".__ne__) for x in LAYOUT_FIELDS)

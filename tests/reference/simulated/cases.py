@@ -9,6 +9,7 @@ from attncheck import Arithmetic, Case
 from attncheck.reference.attention.values import Attention
 from attncheck.reference.budget.duplicates import DuplicateRows
 from attncheck.reference.budget.forward import forward_errors
+from attncheck.reference.budget.operands import OperandErrors
 from attncheck.reference.budget.roundings import SCORE_REACH, Roundings
 from attncheck.reference.budget.score_gradients import DsErrors
 
@@ -33,6 +34,7 @@ class Exact:
         attention = Attention(self.problem)
         (self.block,) = attention.blocks(self.case.max_q)
         self.duplicates = DuplicateRows(attention)
+        self.operands = OperandErrors(attention, self.roundings)
         self.back = attention.backward(self.block)
         self.p, self.out, self.scale = self.block.weights, self.block.out, self.case.softmax_scale
         self.centred = self.back.dweights - self.back.delta
@@ -41,7 +43,7 @@ class Exact:
 
     def ds_errors(self, scores=None, lse=None):
         """Return the terms of dS. Sigmas of the scores and LSE may replace the forward pass's."""
-        row = forward_errors(self.roundings, self.block, self.duplicates)
+        row = forward_errors(self.roundings, self.block, self.duplicates, self.operands)
         if scores is not None:
             reach = log_reach(self.p, scores)
             row = dataclasses.replace(row, scores=scores, lse=lse, log_reach=reach)

@@ -83,7 +83,7 @@ def delta_in_dk(term):
     dout = normal(1, 64, 1, 32).expand(-1, -1, 64, -1).to(BF16)
     x = Exact("heads_q=64 seq_q=64 seq_k=16 values=uniform scale=0.001", {"dout": dout})
     errors, sigma = _from_rounded_out(x, BF16)
-    budget = BackwardBudget(x.problem, x.roundings, x.duplicates)
+    budget = BackwardBudget(x.problem, x.roundings, x.duplicates, {})
     yield (x.p * errors).mT @ x.block.q, term(budget, x.p * sigma, x.block.q)
 
 

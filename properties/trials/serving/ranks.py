@@ -1,0 +1,48 @@
+"""Every rank's part, merged by the kernel's own LSEs, gives the whole."""
+
+import dataclasses
+import math
+
+import torch
+
+from attncheck.properties.checked_case import CheckedCase, Trial, require
+from attncheck.properties.trials.invariance import merged_expectation
+from attncheck.properties.verdict.judge import copied
+from attncheck.properties.verdict.result import Result
+
+_MOST_RANKS = 8
+_EMPTY = (
+    "A rank that has no key for a row must give an LSE of -inf or +inf there, "
+    "so that it gets no share."
+)
+
+
+def _merge(checked: CheckedCase) -> Result | None:
+    case, judge = checked.case, checked.judge
+    require(1 < case.cp_world_size <= _MOST_RANKS and "lse" in checked.got)
+    require(not (checked.is_random or case.sink_logits or case.is_sampled or case.append))
+    problem = dataclasses.replace(checked.problem, dout=None)
+    ranks = range(min(case.cp_world_size, -(-case.max_k // case.cp_interleave)))
+    parts = [dataclasses.replace(problem, case=case.replace(cp_rank=rank)) for rank in ranks]
+    require(all(not checked.within.refusal(each.case) for each in parts))
+    results = [copied(checked.call(each).run(backward=False)) for each in parts]
+    require(all("lse" in each for each in results))
+    checked.begin(checked.trial)
+    whole = dataclasses.replace(problem, case=case.replace(cp_world_size=1))
+    of_whole, owns = judge.expect(whole), [judge.expect(each) for each in parts]
+
+    lses = torch.stack([got["lse"] for got in results])
+    shares = lses.masked_fill(lses == math.inf, -math.inf).softmax(0)
+    shares = shares.masked_fill(of_whole.empty_rows, 0)
+    merged = {"out": (shares * torch.stack([got["out"] for got in results])).sum(0)}
+    result = judge.verdict(whole, merged, merged_expectation(of_whole, parts, owns))
+    if not result.failed:
+        return None
+    each_part = zip(parts, results, owns, strict=True)
+    wrong = [part.case for part, got, own in each_part if judge.verdict(part, got, own).failed]
+    checked.variant = wrong[0] if wrong else None
+    when = f"That was with all {len(parts)} ranks merged by their LSE. {_EMPTY * (not wrong)}"
+    return dataclasses.replace(result, message=f"{result.message}\n{when.strip()}")
+
+
+TRIALS = {"merge:ranks": Trial(_merge, 6)}

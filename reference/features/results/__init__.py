@@ -1,0 +1,1 @@
+"""Features that change which results a kernel gives, or how they are stored."""

@@ -1,0 +1,1 @@
+"""Operands that are stored as small codes, with a scale for each block."""
