@@ -99,14 +99,15 @@ def keys_from(work: Work, first: tl.tensor, query: tl.tensor, variant: Variant) 
         valid &= index >= 0
         outer = outer + tl.zeros_like(index)
         if work.sizes.page_size != 0:
-            outer, slot = _in_pages(work, index, valid)
+            outer, slot = in_pages(work, index, valid)
     elif variant.paged:
-        outer, slot = _in_pages(work, index, valid)
+        outer, slot = in_pages(work, index, valid)
     return Tokens(index, work.head_kv, outer, slot, valid, first)
 
 
 @triton.jit
-def _in_pages(work: Work, index: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def in_pages(work: Work, index: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the page of each key, and its slot there."""
     size = work.sizes.page_size
     return tl.load(work.call.pages + work.start_k + index // size, valid, 0), index % size
 
@@ -116,8 +117,15 @@ def element(
     matrix: Matrix, outer: tl.tensor, head: tl.tensor, row: tl.tensor = 0, key: tl.tensor = 0
 ) -> tl.tensor:
     """Return pointers into a matrix. The indices broadcast."""
-    offset = outer * unseal(matrix.outer) + head * unseal(matrix.head)
-    return matrix.pointer + (offset + row * unseal(matrix.row) + key * unseal(matrix.key))
+    return matrix.pointer + offset(matrix, outer, head, row, key)
+
+
+@triton.jit
+def offset(
+    matrix: Matrix, outer: tl.tensor, head: tl.tensor, row: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    start = outer * unseal(matrix.outer) + head * unseal(matrix.head)
+    return start + row * unseal(matrix.row) + key * unseal(matrix.key)
 
 
 @triton.jit

@@ -76,6 +76,11 @@ class Sizes(NamedTuple):
     has_bias: Any
     has_alibi: Any
     has_page_descales: Any
+    chunk: Any = 0  # 0 without chunks
+    ranges: Any = 0  # how many each sequence has
+    has_tree_mask: Any = False
+    block_rows: Any = 0  # 0 without a block mask
+    block_keys: Any = 0
 
 
 class Call(NamedTuple):
@@ -96,11 +101,19 @@ class Call(NamedTuple):
     sink_logits: Any
     qk_descale: Matrix  # q's times k's
     v_descale: Matrix
-    k_page_descale: Matrix
-    v_page_descale: Matrix
+    k_scales: Matrix  # by page, or in a variant with `token_scales` by token
+    v_scales: Matrix
     scale: Any
     softcap: Any  # 0 without a cap
     dropout_scale: Any  # 1 / (1 - p)
+    # Only the structured form has these, so that the others have no more arguments to pass.
+    ranges: Matrix | None = None  # (batch, range, end)
+    tree_mask: Matrix | None = None  # (batch, query, draft)
+    block_mask: Matrix | None = None
+
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        """Return the dtypes that tell its compilations apart. This runs on the host."""
+        return self.q.pointer.dtype, self.k.pointer.dtype
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the call's tensors by field name. This runs on the host."""
@@ -143,7 +156,11 @@ def operand(tensor: Tensor) -> Operand:
 
 def matrix(tensor: Tensor) -> Matrix:
     """Describe a tensor that has the leading axes of a `Matrix`. Axes of size 1 are broadcast."""
-    tensor = aligned(tensor)
+    return in_place(aligned(tensor))
+
+
+def in_place(tensor: Tensor) -> Matrix:
+    """Describe the tensor as `matrix` does, but never a copy of it."""
     steps = [step * (size > 1) for step, size in zip(tensor.stride(), tensor.shape, strict=True)]
     return Matrix(tensor, *map(seal, steps + [0] * (4 - len(steps))))
 

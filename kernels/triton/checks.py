@@ -17,18 +17,26 @@ def require(condition: bool, message: str) -> None:
         raise ValueError(message)
 
 
-def check_operands(q: Tensor, k: Tensor, v: Tensor, device: hardware.Hardware) -> None:
+def check_operands(
+    q: Tensor, k: Tensor, v: Tensor, device: hardware.Hardware, *, has_scales: bool
+) -> None:
     require(k.shape[:-1] == v.shape[:-1], "k and v may differ only in their last dim")
     require(q.shape[-1] == k.shape[-1], "q and k must have the same head dim")
     require(k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0, "q's heads must be a multiple of k's")
     require(k.dtype == v.dtype, "k and v must have the same dtype")
     halves = (torch.bfloat16, torch.float16)
     if k.element_size() == 1:
-        if k.dtype not in (FORMATS[name].dtype for name in device.fp8_formats):
+        if k.dtype == torch.int8:
+            if not has_scales:
+                raise Unsupported("INT8 keys and values need k_scales and v_scales")
+        elif k.dtype not in (FORMATS[name].dtype for name in device.fp8_formats):
             raise Unsupported(f"{device.architecture} has no {k.dtype}")
+        if has_scales and q.dtype not in halves:
+            raise Unsupported("keys with scales by token need a q of 16 bits")
         if q.dtype not in (*halves, k.dtype):
             raise Unsupported("FP8 keys need a q of 16 bits or of the same format")
     else:
+        require(not has_scales, "k_scales and v_scales are for INT8 or FP8 keys and values")
         require(
             q.dtype == k.dtype and q.dtype in (*halves, torch.float32),
             "q, k and v must all be bfloat16, float16 or float32, unless k and v are FP8",
@@ -45,7 +53,7 @@ class Optionals:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def _require_here(self, name: str, tensor: object) -> None:
+    def require_here(self, name: str, tensor: object) -> None:
         here = isinstance(tensor, Tensor) and tensor.device == self._device
         require(here, f"{name} must be a tensor on {self._device}")
 
@@ -54,7 +62,7 @@ class Optionals:
 
         None in `shape` stands for any size.
         """
-        self._require_here(name, tensor)
+        self.require_here(name, tensor)
         tensor = tensor[(None,) * (len(shape) - tensor.dim())]
         sizes = zip(tensor.shape, shape, strict=False)
         broadcasts = all(full is None or n in (1, full) for n, full in sizes)
@@ -81,7 +89,7 @@ class Optionals:
     ) -> Tensor:
         if tensor is None:
             return _absent(self._device, dtype).pointer  # type: ignore[no-any-return]
-        self._require_here(name, tensor)
+        self.require_here(name, tensor)
         require(length is None or tensor.shape == (length,), f"{name} must have shape ({length},)")
         return aligned(tensor.to(dtype).contiguous())
 

@@ -12,7 +12,10 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import Unavailable, brief
 from attncheck.reference.fields import PAGINGS, VARLENS
 from attncheck.reference.formats import DTYPES
+from attncheck.reference.quantisation.record import Quantised
 from attncheck.reference.tensors import DIFFERENTIABLE
+
+_MASKS = ("attention_chunk", "bidirectional_ranges", "tree_mask", "block_mask")
 
 
 def declared(device: torch.device) -> Kernel:
@@ -25,6 +28,7 @@ def declared(device: torch.device) -> Kernel:
             raise Unavailable(f"cannot start: {brief(error)}") from None
     found = hardware.of(device)
     dims = range(8, MAX_BACKWARD_DIM + 1)
+    codes = ["int8", *(each for each in found.fp8_formats if each == "e4m3fn")]
     return kernel(
         attention,
         dtypes=DTYPES,
@@ -49,5 +53,9 @@ def declared(device: torch.device) -> Kernel:
             "fp8_operands": ("kv", "qkv"),
             "shared_kv": (False, True),
             "bias_dtype": ("input", *DTYPES),
+            "rotary_dtype": ("fp32", "input"),
         },
+        claims=[*_MASKS, "k_new", "rotary_cos"],
+        padded_slots=True,
+        quantised=[None, *(dict.fromkeys("kv", Quantised(each, tokens=1)) for each in codes)],
     )

@@ -57,7 +57,7 @@ def attend(
     if variant.tail:
         q_tail = load(call.q, queries, variant.tail, variant.dim)
     scale, v_descale = call.scale, 1.0
-    if call.k.pointer.dtype.element_ty.is_fp8():
+    if call.k.pointer.dtype.element_ty.is_fp8() and not variant.token_scales:
         scale *= tl.load(element(call.qk_descale, work.batch, work.head_kv))
         v_descale = tl.load(element(call.v_descale, work.batch, work.head_kv))
     k = stream(call.k, work, work.start_k, work.length_k, variant.keys, variant)
@@ -123,8 +123,10 @@ def _visit(
         if variant.tail:
             k_tail = narrow(load(call.k, keys, variant.tail, variant.dim), dtype)
             products = dot(rows.q_tail, tl.trans(k_tail), products)
-        if variant.general and call.k.pointer.dtype.element_ty.is_fp8():
-            products *= _page_descales(work, call.k_page_descale, keys)[None, :]
+        if variant.token_scales:
+            products *= _token_scales(call.k_scales, keys)[None, :]
+        elif variant.general and call.k.pointer.dtype.element_ty.is_fp8():
+            products *= _page_descales(work, call.k_scales, keys)[None, :]
 
         scores, _ = score(work, products, rows.scale, pairs, visible, on_edge, variant)
         raised, top = raise_top(softmax, row_maxima(scores, rows.scale, variant))
@@ -133,7 +135,9 @@ def _visit(
         weights *= kept(work, pairs, variant)
 
         v = k if variant.shared_kv else narrow(fetch(rows.v, keys, variant), dtype)
-        if call.v.pointer.dtype.element_ty.is_fp8():
+        if variant.token_scales:
+            values = raised.weighted + _times_codes(work, keys, weights, v)
+        elif call.v.pointer.dtype.element_ty.is_fp8():
             values = raised.weighted + _times_fp8(work, rows, keys, weights, v, variant)
         else:
             values = dot(narrow(weights, dtype), v, raised.weighted)
@@ -150,7 +154,7 @@ def _times_fp8(
     if variant.general:
         # The weights carry each page's descale, relative to the largest. That takes more range
         # than FP8 has, so this product is in 16 bits.
-        by_key = _page_descales(work, work.call.v_page_descale, keys)
+        by_key = _page_descales(work, work.call.v_scales, keys)
         largest = tl.maximum(tl.max(tl.where(keys.valid, by_key, 0.0)), 2.0**-126)
         weights *= tl.where(keys.valid, by_key / largest * HALF_WEIGHT_SCALE, 0.0)[None, :]
         half: tl.constexpr = tl.float16 if dtype.is_fp8() else dtype
@@ -160,6 +164,24 @@ def _times_fp8(
     else:
         values = dot(narrow(weights, dtype), v)
     return values * rows.v_descale
+
+
+@triton.jit
+def _times_codes(work: Work, keys: Tokens, weights: tl.tensor, v: tl.tensor) -> tl.tensor:
+    """Return `weights @ v` in real values, where each token of V has a scale.
+
+    The codes are exact in 16 bits, so the weights carry the scales. Each row is rounded relative to
+    its own largest term, on which a hidden key has no effect.
+    """
+    terms = weights * _token_scales(work.call.v_scales, keys)[None, :]
+    unit = tl.maximum(tl.max(tl.abs(terms), 1) / HALF_WEIGHT_SCALE, 2.0**-126)
+    dtype: tl.constexpr = work.call.q.pointer.dtype.element_ty
+    return dot(narrow(terms * (1 / unit)[:, None], dtype), v) * unit[:, None]
+
+
+@triton.jit
+def _token_scales(scales: Matrix, keys: Tokens) -> tl.tensor:
+    return tl.load(element(scales, keys.outer, keys.head, keys.slot), keys.valid, 0.0)
 
 
 @triton.jit

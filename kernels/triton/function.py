@@ -5,12 +5,12 @@ import contextlib
 import torch
 from torch import Tensor
 
-from attncheck.kernels.triton import hardware, storage
+from attncheck.kernels.triton import hardware, serving, storage, writing
 from attncheck.kernels.triton.arguments import Call, Sizes, operand, vectorised
 from attncheck.kernels.triton.checks import Optionals, check_operands, require
 from attncheck.kernels.triton.launch import Attention, Plan
 from attncheck.kernels.triton.numbers import INTERPRETED
-from attncheck.kernels.triton.variants import MAX_LENGTH, Needs
+from attncheck.kernels.triton.variants import MAX_LENGTH, Needs, choose
 
 # A smaller scale, times the descales of FP8, could become 0, which only the general form takes.
 _LEAST_PLAIN_SCALE = 2.0**-20
@@ -53,11 +53,24 @@ def attention(
     v_descale: Tensor | None = None,
     k_page_descale: Tensor | None = None,
     v_page_descale: Tensor | None = None,
+    attention_chunk: int | None = None,
+    bidirectional_ranges: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_shape: tuple[int, int] | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(out, lse)`. The arguments are those of `docs/kernels.md`.
+    """Return `(out, lse)`. The arguments are those of `docs/kernels.md` and `docs/serving.md`.
 
     Without `seed`, dropout draws one from torch's generator. Without `num_splits`, the keys are
     split as far as it takes to fill the GPU. Lengths, page numbers and indices are trusted.
+    `k_new` and `v_new` are written into `k` and `v` in place.
     """
     require(align in ("bottom_right", "top_left"), "align must be bottom_right or top_left")
     require(page_layout in ("nhd", "hnd"), "page_layout must be nhd or hnd")
@@ -84,10 +97,11 @@ def attention(
             keys = storage.block_table(block_table, seqlens_k, page_size)
         else:
             keys = storage.csr(kv_indptr, kv_indices, kv_last_page_len, seqlens_k, page_size)
-        if any(each is not None for each in (max_seqlen_k, mask, bias)):
+        if any(each is not None for each in (max_seqlen_k, mask, bias, block_mask)):
             keys = storage.exactly_bounded(keys, max_seqlen_k)
     device = hardware.of(q.device)
-    check_operands(q, k, v, device)
+    by_token = k_scales is not None or v_scales is not None
+    check_operands(q, k, v, device, has_scales=by_token)
     require(queries.count == keys.count, "q and k must have the same number of sequences")
     batch, heads_q, heads_kv = queries.count, q.shape[1], k.shape[1]
 
@@ -108,13 +122,30 @@ def attention(
     if dropout_p and seed is None:
         seed = int(torch.randint(2**62, ()))
 
-    fp8, by_page = k.element_size() == 1, k_page_descale is not None or v_page_descale is not None
+    shared_kv, eight_bits = _starts_with(k, v), k.element_size() == 1
+    fp8 = eight_bits and not by_token
+    by_page = k_page_descale is not None or v_page_descale is not None
+    has_descales = by_page or k_descale is not None or v_descale is not None
+    require(not (by_token and has_descales), "give descales, or k_scales and v_scales, not both")
     require(bool(page_size) or not by_page, "page descales need paging")
     require(q_descale is None or q.element_size() == 1, "q_descale is for an FP8 q")
     descales = optional.descales(fp8, (batch, heads_kv), q=q_descale, k=k_descale, v=v_descale)
-    descales |= optional.descales(
+    scales = optional.descales(
         fp8 and by_page, (len(k), heads_kv), k_page=k_page_descale, v_page=v_page_descale
     )
+    k_by, v_by = scales.get("k_page"), scales.get("v_page")
+    if by_token:
+        is_nhd = bool(page_size) and page_layout == "nhd"
+        k_by, v_by = serving.token_scales(optional, k, k_scales, v_scales, is_nhd, shared_kv)
+    masks = serving.masks(
+        optional, scores, attention_chunk, bidirectional_ranges, tree_mask, block_mask, block_shape
+    )
+    new = serving.new_tokens(optional, q, k, v, k_new, v_new)
+    rotary = serving.rotary(optional, q, rotary_cos, rotary_sin, rotary_interleaved)
+    if rotary and keys.lengths is None and queries.lengths is None:
+        ends_with_keys = new is not None or align == "bottom_right"
+        reach = max(keys.longest * ends_with_keys, queries.longest * (align == "top_left"))
+        require(len(rotary.cos) >= reach, f"rotary_cos and rotary_sin need {reach} positions")
 
     scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
     extras = (mask, bias, topk_indices, alibi_slopes, softcap, by_page or None, dropout_p or None)
@@ -124,10 +155,12 @@ def attention(
         value_dim=v.shape[-1],
         rows=queries.longest * heads_q // heads_kv,
         fp32=q.dtype == torch.float32,
-        fp8=fp8,
+        eight_bits=eight_bits,
+        token_scales=by_token,
         general=scale < _LEAST_PLAIN_SCALE or any(each is not None for each in extras),
+        structured=bool(masks.sizes),
         paged=bool(page_size),
-        shared_kv=_starts_with(k, v),
+        shared_kv=shared_kv,
     )
     left, right = window[0], 0 if causal else window[1]
     sizes = Sizes(
@@ -155,35 +188,62 @@ def attention(
         has_bias=bias is not None,
         has_alibi=alibi_slopes is not None,
         has_page_descales=by_page,
+        **masks.sizes,
     )
-    q, k, v = map(vectorised, (q, k, v))
-    call = Call(
-        q=operand(q),
-        k=operand(k),
-        v=operand(v),
+    places = writing.Places(
         starts_q=optional.vector("the starts of q", queries.starts, torch.int32),
         starts_k=optional.vector("the starts of k", keys.starts, torch.int32),
         lengths_q=optional.vector("the lengths of q", queries.lengths, torch.int32),
         lengths_k=optional.vector("the lengths of k", keys.lengths, torch.int32),
         pages=optional.vector("the page table", keys.pages, torch.int32),
+    )
+    slopes = optional.vector("alibi_slopes", alibi_slopes, torch.float32, heads_q)
+
+    given_q = q
+    if new or rotary:  # this comes after the checks, and before any copy of the cache
+        writer = writing.Writer(places, sizes, batch, optional)
+        with _on(q.device):
+            if rotary:
+                q = writer.turned(q, rotary)
+            if new:
+                writer.append(new[0], k, descales.get("k"), k_by, rotary)
+            if new and not shared_kv:
+                writer.append(new[1], v, descales.get("v"), v_by, None)
+    q, k, v = map(vectorised, (q, k, v))
+    call = Call(
+        operand(q),
+        operand(k),
+        operand(v),
+        *places,
         topk_indices=optional.matrix(topk_indices, torch.int32),
         mask=optional.matrix(mask, torch.uint8),
         bias=optional.matrix(bias, torch.float32),
-        alibi_slopes=optional.vector("alibi_slopes", alibi_slopes, torch.float32, heads_q),
+        alibi_slopes=slopes,
         sink_logits=optional.vector("sink_logits", sink_logits, torch.float32),
         qk_descale=optional.matrix(descales["q"] * descales["k"] if fp8 else None, torch.float32),
         v_descale=optional.matrix(descales.get("v"), torch.float32),
-        k_page_descale=optional.matrix(descales.get("k_page"), torch.float32),
-        v_page_descale=optional.matrix(descales.get("v_page"), torch.float32),
+        k_scales=optional.matrix(k_by, torch.float32),
+        v_scales=optional.matrix(v_by, torch.float32),
         scale=scale,
         softcap=float(softcap or 0),
         dropout_scale=1 / (1 - float(dropout_p)),
     )
+    if choose(needs, "forward").structured:
+        call = call._replace(
+            ranges=optional.matrix(masks.ranges, torch.int32),
+            tree_mask=optional.matrix(masks.tree, torch.uint8),
+            block_mask=optional.matrix(masks.blocks, torch.uint8),
+        )
     has_gaps = queries.lengths is not None or (keys.lengths is not None and not page_size)
-    plan = Plan(call, sizes, needs, batch, device.processors, has_gaps)
-    with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
+    plan = Plan(call, sizes, needs, batch, device.processors, has_gaps, bool(new or rotary))
+    q = given_q if rotary else q  # so that a backward pass is refused, and not cut off unnoticed
+    with _on(q.device):
         out, lse = Attention.apply(q, k, v, bias, sink_logits, plan)  # type: ignore[no-untyped-call]
     return out, lse
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _starts_with(k: Tensor, v: Tensor) -> bool:

@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     batch: int
     processors: int
     has_gaps: bool  # some rows of the results may belong to no sequence
+    has_written: bool  # Q was turned, or tokens were appended
 
 
 class Attention(torch.autograd.Function):
@@ -76,7 +77,9 @@ class Attention(torch.autograd.Function):
         bias, sink_logits, out, lse, *saved = ctx.saved_tensors
         plan: Plan = ctx.plan
         needs, sizes = plan.needs, plan.sizes
-        if needs.paged or needs.fp8 or sizes.topk or needs.width > MAX_BACKWARD_DIM:
+        if plan.has_written or needs.token_scales:
+            raise Unsupported("append, RoPE and scales by token are forward only")
+        if needs.paged or needs.eight_bits or sizes.topk or needs.width > MAX_BACKWARD_DIM:
             raise Unsupported("paging, FP8, top-k and dims over 256 are forward only")
         call = plan.call.with_tensors(dict(zip(ctx.fields, saved, strict=True)))
         q, k, v = call.q.pointer, call.k.pointer, call.v.pointer
@@ -102,7 +105,7 @@ class Attention(torch.autograd.Function):
             wants_dscores=float(wants_dbias),
         )
         heads = plan.batch * sizes.heads_kv
-        arguments = (call, _sealed(sizes._replace(splits=1)), gradients)
+        arguments = (call, sealed(sizes._replace(splits=1)), gradients)
         variant = choose(needs, "dq")
         run(backward.along_keys, heads * -(-needs.rows // variant.rows), arguments, variant)
         variant = choose(needs, "dkdv")
@@ -139,11 +142,13 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
     partials = lse
     if splits > 1:
         partials = lse.new_empty(programs * splits, variant.rows, variant.dim + 2)
-    results = (_sealed(sizes._replace(splits=splits)), operand(out), _per_query(lse), partials)
+    results = (sealed(sizes._replace(splits=splits)), operand(out), _per_query(lse), partials)
     run(forward.attend, programs * splits, (plan.call, *results), variant)
     if splits > 1:
         # Merging reads neither Q, K nor V, nor has it a form, so one variant serves them all.
         call = plan.call.with_tensors(dict.fromkeys("qkv", out))
+        if variant.structured:
+            call = call._replace(ranges=None, tree_mask=None, block_mask=None)
         plain = Variant(rows=variant.rows, keys=0, warps=8, stages=1, dim=variant.dim)
         run(forward.merge_splits, programs, (call, *results), plain)
     return out, lse
@@ -159,8 +164,7 @@ def _launch(
     kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], variant: Variant
 ) -> None:
     triton.set_allocator(_scratch)  # tensor descriptors are built in global memory
-    q, k = arguments[0].q.pointer, arguments[0].k.pointer
-    key = (kernel.__name__, variant, q.dtype, k.dtype, q.device)
+    key = key_of(kernel, arguments, variant)
     if compiled := _COMPILED.get(key):
         compiled[grid](*arguments, constants(variant))
     else:
@@ -168,6 +172,11 @@ def _launch(
         compiled = kernel[grid](*arguments, constants(variant), **options)
         if not torch.version.hip:  # there, Triton also tells tensors under 2 GiB from the rest
             _COMPILED[key] = compiled
+
+
+def key_of(kernel: Any, arguments: tuple[Any, ...], variant: Variant) -> tuple[Any, ...]:
+    """Return all that a launch's compilation depends on."""
+    return kernel.__name__, variant, arguments[0].dtypes(), arguments[0].pages.device
 
 
 @functools.cache
@@ -180,7 +189,7 @@ def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
 
 
 @functools.lru_cache(1024)
-def _sealed(sizes: Sizes) -> Sizes:
+def sealed(sizes: Sizes) -> Sizes:
     return Sizes(*(seal(int(each)) for each in sizes))
 
 

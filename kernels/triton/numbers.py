@@ -9,6 +9,7 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
+_WHOLE = tl.constexpr(1.5 * 2**23)  # adding this in float32 leaves no fraction
 
 
 @triton.jit
@@ -26,6 +27,24 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         x = x.to(dtype)
     return x
+
+
+@triton.jit
+def to_codes(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return the INT8 or FP8 numbers that lie nearest to float32 `x`. They saturate."""
+    if dtype.is_int8():
+        codes = ((_clamp(x, -128.0, 127.0) + _WHOLE) - _WHOLE).to(dtype)
+    else:
+        largest: tl.constexpr = 448.0 if dtype.is_fp8e4nv() else 240.0
+        limit: tl.constexpr = 57344.0 if dtype.is_fp8e5() else largest
+        codes = narrow(_clamp(x, -limit, limit), dtype)
+    return codes
+
+
+@triton.jit
+def _clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
+    """Return `x` within the bounds. NaN stays NaN."""
+    return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
 @triton.jit

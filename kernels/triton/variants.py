@@ -1,8 +1,9 @@
 """The compiled variants, and which one a call gets. Nothing is tuned at run time.
 
 A variant depends on the dtypes, on the head dim rounded up to 64, 128, 256 or MLA's 576, and on
-one of five forms: prefill or decode, each dense or paged, or general. The general form has every
-other feature behind a run-time switch.
+one of six forms: prefill or decode, each dense or paged, general, or structured. The general form
+has other features behind run-time switches. The structured form is the general one with switches
+for chunks, ranges, trees and block masks too.
 """
 
 import functools
@@ -28,6 +29,8 @@ class Variant(NamedTuple):
     general: bool = False
     paged: bool = False  # the general form decides this at run time
     shared_kv: bool = False  # V is the tile of K that is already loaded
+    structured: bool = False  # it is general too
+    token_scales: bool = False  # each token of K and V has a scale
 
 
 Shape = tuple[int, int, int, int]  # rows, keys, warps, stages
@@ -61,8 +64,10 @@ class Needs(NamedTuple):
     value_dim: int
     rows: int  # queries times the heads of a group, in the longest sequence
     fp32: bool
-    fp8: bool
+    eight_bits: bool  # K and V are FP8 or INT8
+    token_scales: bool
     general: bool
+    structured: bool
     paged: bool
     shared_kv: bool
 
@@ -76,7 +81,9 @@ class Needs(NamedTuple):
 def choose(needs: Needs, step: str) -> Variant:
     """Return the variant for a step, which is `forward`, `dq` or `dkdv`."""
     wide = needs.width == MAX_VALUE_DIM
-    general = needs.general or needs.fp32 or (wide and not needs.paged)
+    # Scales by token have three forms: paged prefill, paged decode, and structured for the rest.
+    structured = needs.structured or (needs.token_scales and (needs.general or not needs.paged))
+    general = structured or needs.general or needs.fp32 or (wide and not needs.paged)
     if needs.fp32:
         form = "fp32"
     elif step != "forward":
@@ -86,7 +93,7 @@ def choose(needs: Needs, step: str) -> Variant:
     elif wide or needs.rows <= DECODE_ROWS:
         form = "decode"
     else:
-        form = "prefill fp8" if needs.fp8 else "prefill"
+        form = "prefill fp8" if needs.eight_bits else "prefill"
     tuned = HOPPER.get(form, {}) if needs.architecture == "sm90" else {}
     shape = tuned.get(needs.width) or PORTABLE[form][needs.width]
     return Variant(
@@ -97,4 +104,6 @@ def choose(needs: Needs, step: str) -> Variant:
         general=general,
         paged=needs.paged and not general,
         shared_kv=wide and needs.shared_kv,
+        structured=structured,
+        token_scales=needs.token_scales,
     )
