@@ -96,6 +96,9 @@ class Call(NamedTuple):
     pages: Any
     topk_indices: Matrix
     mask: Matrix
+    ranges: Matrix  # (batch, range, end)
+    tree_mask: Matrix  # (batch, query, draft)
+    block_mask: Matrix
     bias: Matrix
     alibi_slopes: Any
     sink_logits: Any
@@ -106,10 +109,6 @@ class Call(NamedTuple):
     scale: Any
     softcap: Any  # 0 without a cap
     dropout_scale: Any  # 1 / (1 - p)
-    # Only the structured form has these, so that the others have no more arguments to pass.
-    ranges: Matrix | None = None  # (batch, range, end)
-    tree_mask: Matrix | None = None  # (batch, query, draft)
-    block_mask: Matrix | None = None
 
     def dtypes(self) -> tuple[torch.dtype, ...]:
         """Return the dtypes that tell its compilations apart. This runs on the host."""

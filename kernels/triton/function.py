@@ -10,7 +10,7 @@ from attncheck.kernels.triton.arguments import Call, Sizes, operand, vectorised
 from attncheck.kernels.triton.checks import Optionals, check_operands, require
 from attncheck.kernels.triton.launch import Attention, Plan
 from attncheck.kernels.triton.numbers import INTERPRETED
-from attncheck.kernels.triton.variants import MAX_LENGTH, Needs, choose
+from attncheck.kernels.triton.variants import MAX_LENGTH, Needs
 
 # A smaller scale, times the descales of FP8, could become 0, which only the general form takes.
 _LEAST_PLAIN_SCALE = 2.0**-20
@@ -217,6 +217,9 @@ def attention(
         *places,
         topk_indices=optional.matrix(topk_indices, torch.int32),
         mask=optional.matrix(mask, torch.uint8),
+        ranges=optional.matrix(masks.ranges, torch.int32),
+        tree_mask=optional.matrix(masks.tree, torch.uint8),
+        block_mask=optional.matrix(masks.blocks, torch.uint8),
         bias=optional.matrix(bias, torch.float32),
         alibi_slopes=slopes,
         sink_logits=optional.vector("sink_logits", sink_logits, torch.float32),
@@ -228,12 +231,6 @@ def attention(
         softcap=float(softcap or 0),
         dropout_scale=1 / (1 - float(dropout_p)),
     )
-    if choose(needs, "forward").structured:
-        call = call._replace(
-            ranges=optional.matrix(masks.ranges, torch.int32),
-            tree_mask=optional.matrix(masks.tree, torch.uint8),
-            block_mask=optional.matrix(masks.blocks, torch.uint8),
-        )
     has_gaps = queries.lengths is not None or (keys.lengths is not None and not page_size)
     plan = Plan(call, sizes, needs, batch, device.processors, has_gaps, bool(new or rotary))
     q = given_q if rotary else q  # so that a backward pass is refused, and not cut off unnoticed

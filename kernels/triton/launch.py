@@ -147,8 +147,6 @@ def _forward(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
     if splits > 1:
         # Merging reads neither Q, K nor V, nor has it a form, so one variant serves them all.
         call = plan.call.with_tensors(dict.fromkeys("qkv", out))
-        if variant.structured:
-            call = call._replace(ranges=None, tree_mask=None, block_mask=None)
         plain = Variant(rows=variant.rows, keys=0, warps=8, stages=1, dim=variant.dim)
         run(forward.merge_splits, programs, (call, *results), plain)
     return out, lse
