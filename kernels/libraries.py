@@ -82,6 +82,7 @@ AOTRITON = Library("torch", "torch for ROCm", "AMD", has_run=False)
 # The name `aiter` on PyPI is another project's.
 AITER = Library("aiter.ops.mha", "AITER, from github.com/ROCm/aiter", "AMD", has_run=False)
 TORCH_ON_A_GPU = Library("torch.nn.attention.flex_attention", "torch 2.9 or later", "any")
+FLEX_MODS = dataclasses.replace(TORCH_ON_A_GPU, has_run=False)
 TORCH_VARLEN = Library("torch.nn.attention.varlen", "torch 2.11 or later", "any")
 TORCH = Library("torch", "torch", None)
 JAX = Library("jax", "pip install jax", None)
@@ -96,6 +97,7 @@ _TABLE = {
         ("flex", "flex:dynamic", "FlexAttention, compiled for any length"),
         ("flex-static", "flex:static", "FlexAttention, compiled for each shape"),
     ],
+    FLEX_MODS: [("flex-mods", "flex:mods", "FlexAttention, with a score_mod and a mask_mod")],
     JAX: [("jax-xla", "jax_attention:xla", "JAX's dot_product_attention, XLA")],
     JAX_CUDA: [("jax-cudnn", "jax_attention:cudnn", "JAX's dot_product_attention, cuDNN")],
     FLASHINFER: [

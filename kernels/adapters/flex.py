@@ -35,6 +35,8 @@ _DECLARED: dict[str, Any] = {
     "devices": "cuda",  # on a CPU it has no backward pass and no LSE
     "versions": {"torch": torch.__version__},
 }
+_HEADS, _REACH = 8, 64  # later heads use the table again, and farther keys take its ends
+_TABLE = (torch.arange(_HEADS * (2 * _REACH + 1)) * 37 % 101 - 50).float().view(_HEADS, -1) / 32
 
 
 @attncheck.kernel(
@@ -98,6 +100,59 @@ def static(
     score_mod = _score_mod(rows, softcap, bias, alibi_slopes)
     mask_mod = _mask_mod(rows, causal, window, sink_tokens, mask)
     return _attend(q, k, v, scale, score_mod, mask_mod, rows.block_axes(mask), is_dynamic=False)
+
+
+def _bent(table: Tensor, score: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    """Add a bias for the head and the distance, and bend the sum. Its slope stays above 1/2."""
+    shifted = score + table[h % _HEADS, (i - j).clamp(-_REACH, _REACH) + _REACH]
+    return shifted / 2 + 2 * torch.tanh(shifted / 2)
+
+
+def bent(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    """This is the declared score_mod. A fused kernel cannot move the table, so it calls `_bent`."""
+    return _bent(_TABLE.to(score.device), score, h, i, j)
+
+
+def banded(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    """Show a band and every third block of keys, so that blocks are full, partial and empty."""
+    return ((i - j).abs() <= 5 + 70 * (h % 3)) | ((j // 128 + b) % 3 == 1)
+
+
+@attncheck.kernel(
+    **_DECLARED | {"gradients": ["q", "k", "v"], "accepts": {"shared_kv": [False, True]}},
+    score_mod=bent,
+    mask_mod=banded,
+    compiles_for=[
+        *("dtype", "head_dim", "value_dim", "batch", "heads_q", "heads_kv", "scale", "grad"),
+        *("shared_kv", "layout_q", "layout_k", "layout_v"),
+    ],
+    cases_per_configuration=1500,
+)
+def mods(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window,
+    align: str,
+    sink_tokens: int,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Run `bent` and `banded` on top of the features that need no compilation of their own."""
+    rows, table = _Rows(q, k, align, None, None, None, None), _TABLE.to(q.device)
+    before = _score_mod(rows, softcap, None, alibi_slopes)
+    shown = _mask_mod(rows, causal, window, sink_tokens, None)
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return _bent(table, before(score, b, h, i, j), h, i, j)
+
+    def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return shown(b, h, i, j) & banded(b, h, i, j)
+
+    return _attend(q, k, v, scale, score_mod, mask_mod, (len(q), rows.heads), is_dynamic=True)
 
 
 class _Rows:

@@ -93,6 +93,58 @@ def test_flex_draws_many_lengths_in_one_configuration(flex):
     assert len({x.max_k for x in cases}) > 3
 
 
+MODS = "dtype=fp32 batch=2 heads_q=10 heads_kv=5 head_dim=16 score_mod=true mask_mod=true"
+
+
+@pytest.mark.slow
+def test_flex_mods_pass_and_compile_once_past_the_ends_of_the_table(flex):
+    graphs = []
+    for case in (
+        "seq_q=9 seq_k=140 causal=true softcap=1 alibi=true",
+        "seq_q=100 seq_k=270 window_left=90 window_right=70 sink_tokens=2 values=peaked",
+        "seq_q=70 seq_k=130 align=top_left window_left=2",
+    ):
+        result = judge(flex.mods, f"{MODS} {case}")
+        require_pass(result)
+        assert not result.unchecked
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert graphs[0] == graphs[-1] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "tensor", "change"),
+    [
+        ("score_mod", "out", lambda mod: lambda score, b, h, i, j: mod(score, b, h // 2, i, j)),
+        ("score_mod", "out", lambda mod: lambda score, b, h, i, j: mod(score, b, h, i, j + 1)),
+        ("score_mod", "dq", lambda mod: lambda x, *at: mod(x.detach(), *at) + (x - x.detach())),
+        ("mask_mod", "out", lambda mod: lambda b, h, i, j: mod(b, h, i, j + 1)),
+        ("mask_mod", "out", lambda mod: lambda b, h, i, j: mod(b * 0, h, i, j)),
+    ],
+    ids=["kv head", "next distance", "no slope", "next key", "first sequence"],
+)
+def test_flex_mods_with_a_changed_function_are_rejected(flex, monkeypatch, name, tensor, change):
+    def attend(q, k, v, scale, score_mod, mask_mod, *others, sound=flex._attend, **options):
+        mods = {"score_mod": score_mod, "mask_mod": mask_mod}
+        mods[name] = change(mods[name])
+        return sound(q, k, v, scale, *mods.values(), *others, **options)
+
+    monkeypatch.setattr(flex, "_attend", attend)
+    result = judge(flex.mods, f"{MODS} seq_q=9 seq_k=140")
+    assert (result.status, result.tensor) == ("fail", tensor), result.message
+
+
+def test_flex_mods_have_full_partial_and_empty_blocks(flex):
+    blocks = flex.create_block_mask(flex.banded, 1, 1, 128, 384, device="cpu")
+    assert (blocks.full_kv_num_blocks.item(), blocks.kv_num_blocks.item()) == (1, 1)
+
+
+def test_flex_mods_draw_both_functions_in_one_configuration(flex):
+    cases = list(itertools.islice(drawn(flex.mods), 20))
+    assert all(x.score_mod and x.mask_mod for x in cases)
+    assert len({(x.dtype, x.batch, x.heads_q, x.head_dim, x.scale) for x in cases}) == 1
+
+
 def test_lower_right():
     kernel = load("sdpa_lower_right").attention
     require_pass(tried(kernel, "heads_q=2 heads_kv=1 seq_q=5 seq_k=9 causal=true", "memory"))
