@@ -1,9 +1,11 @@
 """Short ways to run one case, and to derive a broken kernel from a sound one."""
 
 import dataclasses
+import functools
 
 import torch
 
+import attncheck
 from attncheck import Case
 from attncheck.kernels import registry, tiled
 from attncheck.properties import inputs
@@ -39,6 +41,23 @@ def tiled_with(change=lambda arguments: {}, finish=lambda out, lse: (out, lse)):
         return finish(*tiled.attention(**arguments | change(arguments)))
 
     return dataclasses.replace(tiled.attention, function=function)
+
+
+def tiled_like(kernel):
+    """`tiled`, with that kernel's functions and promises."""
+    is_invariant, functions = kernel.batch_invariant != "none", kernel.functions._asdict()
+    own = {"quantises": kernel.arithmetic.quantises, "smoothed": kernel.arithmetic.smoothed}
+    promised = ("deterministic", "batch_invariant", "rejects_bad_metadata")
+    function = functools.partial(tiled.attention, batch_invariant=is_invariant, **functions)
+    return attncheck.kernel(
+        function,
+        arithmetic=dataclasses.replace(tiled.attention.arithmetic, **own),
+        quantised=[
+            *{*tiled.attention.choices.allowed["quantised"], *kernel.choices.allowed["quantised"]}
+        ],
+        **functions,
+        **{name: getattr(kernel, name) for name in promised},
+    )
 
 
 def scaled_gradient(tensor, factor):

@@ -15,6 +15,7 @@ from attncheck.kernels.faults import (  # noqa: F401 - importing a module lists 
     padded,
     races,
     roundings,
+    serving,
     stale,
     strides,
     tiles,

@@ -21,13 +21,16 @@ PLANTED: dict[str, Planted] = {}
 
 
 def planted(
-    fault_class: str, library: str | None = None, **declarations: Any
+    fault_class: str,
+    library: str | None = None,
+    maker: Callable[..., Kernel] = kernel,
+    **declarations: Any,
 ) -> Callable[[Function], Kernel]:
     """Return a decorator like `@kernel`, which also lists the kernel in `PLANTED`."""
 
     def declare(function: Function) -> Kernel:
         address = f"{__package__}:{function.__name__}"
-        declared = dataclasses.replace(kernel(function, **declarations), address=address)
+        declared = dataclasses.replace(maker(function, **declarations), address=address)
         PLANTED[declared.name] = Planted(declared, fault_class, library)
         return declared
 

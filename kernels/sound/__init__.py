@@ -11,6 +11,16 @@ from attncheck.kernels.sound import (  # noqa: F401 - each lists its kernels
     storage,
 )
 from attncheck.kernels.sound.catalogue import SOUND
+from attncheck.kernels.sound.serving import (  # noqa: F401 - likewise
+    append,
+    functions,
+    invariance,
+    masks,
+    quantised,
+    ranks,
+    rejection,
+    results,
+)
 
 __all__ = ["SOUND"]
 

@@ -12,11 +12,13 @@ DIMS = (8, 16, 40, 64, 128)
 SOUND: dict[str, Kernel] = {}
 
 
-def sound(**declarations: Any) -> Callable[[Function], Kernel]:
+def sound(
+    maker: Callable[..., Kernel] = kernel, **declarations: Any
+) -> Callable[[Function], Kernel]:
     """Return a decorator like `@kernel`, which also lists the kernel in `SOUND`."""
 
     def declare(function: Function) -> Kernel:
-        declared = kernel(function, **{"head_dims": DIMS, **declarations})
+        declared = maker(function, **{"head_dims": DIMS, **declarations})
         address = f"{__package__}:{declared.name}"
         SOUND[declared.name] = dataclasses.replace(declared, address=address)
         return SOUND[declared.name]

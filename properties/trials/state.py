@@ -34,16 +34,14 @@ def _repeat(checked: CheckedCase) -> Result | None:
     for _ in range(_REPEATS if names else 1):
         got = checked.call().run()
         again = checked.kept({name: got[name] for name in names if name in got})
-        flags = [
-            (bits_of(checked.got[name]) != bits_of(each)).any() for name, each in again.items()
-        ]
+        flags = [(_bits(checked.got[name]) != _bits(each)).any() for name, each in again.items()]
         differs = read_later(torch.stack(flags)) if flags else None
         if differs and (failure := checked.later(partial(_other_bits, checked, again, differs))):
             return failure
     return checked.unchanged(got, "in a second call with the same inputs")
 
 
-def bits_of(tensor: Tensor) -> Tensor:
+def _bits(tensor: Tensor) -> Tensor:
     return tensor.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
@@ -51,7 +49,7 @@ def _other_bits(checked: CheckedCase, got: Got, differs: Callable[[], Tensor]) -
     """Return a failure if a result has other bits than at first, in an element that is checked."""
     for name in itertools.compress(got, differs().tolist()):
         first, again = checked.got[name], got[name]
-        same = (bits_of(first) == bits_of(again)) | (first.isnan() & again.isnan())
+        same = (_bits(first) == _bits(again)) | (first.isnan() & again.isnan())
         if same.all():
             continue
         checked.expectation.confirm()

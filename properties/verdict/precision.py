@@ -104,6 +104,8 @@ def fitting(
 
 
 def _matters(declared: Arithmetic, case: Case, key: str) -> bool:
+    if case.has_fp8_out and key in (*ACCUMULATING, "flush_subnormals", "rounding"):
+        return False  # the output's own rounding and underflow would pass for evidence of these
     if key == "matmul":
         return case.dtype == "fp32" and declared.matmul != "tf32"
     if key in ("merged_splits", "differentiated_maximum"):

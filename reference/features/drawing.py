@@ -16,6 +16,8 @@ _MIX = sorted((x for x in BY_FIELD.values() if x.percent), key=lambda x: not x.d
 # In this percentage of cases, what moves the edges of the mask is far more likely. That is where
 # kernels skip tiles, and where most faults that need several features lie.
 _CROWDED = 30
+# A kernel's serving features share this percentage, so that each comes often if it has few.
+_SERVING, _SERVING_SHARE = [x.field for x in _MIX if x.needs_claim], 90
 
 
 def draw_case(pick: Picker) -> Case:
@@ -25,8 +27,11 @@ def draw_case(pick: Picker) -> Case:
 def with_features(pick: Picker, case: Case, *, only_forced: bool = False) -> Case:
     """Return the plain case with a mix of features, or those that cannot be off, and values."""
     is_crowded = pick.chance(_CROWDED)
+    optional = sum(pick.may_be_on(x) and not pick.must_be_on(x) for x in _SERVING)
     for feature in _MIX:
         percent = (feature.crowded_percent if is_crowded else None) or feature.percent
+        if feature.needs_claim:
+            percent = max(percent, _SERVING_SHARE // max(optional, 2))
         if feature.is_wanted(pick, case, 0 if only_forced else percent):
             case = _with(pick, case, feature)
     grad = pick.field("grad", (False, True, True, True)) or case.fp8_backward

@@ -84,7 +84,7 @@ def tightest_scales(record: Quantised, values: Tensor) -> Tensor:
     if record.has_zero_points:
         return (largest_in_blocks(record, values) + largest_in_blocks(record, -values)) * (1 / high)
     reach = min(high - record.zero_point, record.zero_point - low)
-    return largest_in_blocks(record, values.abs()) * (1 / max(reach, 1))
+    return largest_in_blocks(record, values.abs()).mul(1 / max(reach, 1))
 
 
 def in_scale_format(record: Quantised, scales: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ The figures are those of FlashAttention 2.8.4's and AOTriton 0.12b's tests.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -18,12 +18,15 @@ from attncheck.properties import inputs
 from attncheck.properties.calling.call import Call
 from attncheck.properties.calling.raised import result_of_raising
 from attncheck.properties.check import Setup
+from attncheck.properties.checked_case import with_functions
 from attncheck.properties.readback import dropout
 from attncheck.properties.selection import TrialSelection
 from attncheck.properties.verdict.result import Result
+from attncheck.reference.attention.blocks import Block
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.case import Case
 from attncheck.reference.features.feature import ScoreFunction
+from attncheck.reference.features.functions.calling import Steps, mapped
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem, in_use
 from attncheck.reference.tensors import GRADIENT_NAMES, RESULTS
@@ -59,7 +62,7 @@ class Peer:
 
     def check_case(self, setup: Setup, case: Case, selection: TrialSelection) -> Result:
         kernel, device, _, observer = setup
-        problem = inputs.build(self._with_its_inputs(kernel, case), device)
+        problem = with_functions(kernel, inputs.build(self._with_its_inputs(kernel, case), device))
         result = partial(Result, kernel=kernel.name, case=problem.case)
         if not kernel.empty_rows and Visibility(problem).has_empty_rows():
             return result(status="declined")
@@ -83,7 +86,11 @@ class Peer:
     def check_fault(self, setup: Setup, case: Case, selection: TrialSelection) -> Result:
         """Check a planted fault. It is not caught if the rule fails a sound kernel there too."""
         result = self.check_case(setup, case, selection)
-        sound, case = setup._replace(kernel=tiled.attention), cast(Case, result.case)
+        functions, case = setup.kernel.functions, cast(Case, result.case)
+        function = partial(tiled.attention, **functions._asdict())
+        sound = setup._replace(
+            kernel=replace(tiled.attention, function=function, functions=functions)
+        )
         if result.kind == "wrong" and self.check_case(sound, case, selection).failed:
             return Result(kernel=setup.kernel.name, case=case, status="uninformative")
         return result
@@ -121,6 +128,10 @@ def _attention(problem: Problem, dtype: torch.dtype) -> dict[str, Tensor]:
         distances = visibility.offsets(slice(None)).abs()
         scores = scores - (problem.alibi_slopes[:, None, None] * distances).to(dtype)
     visible = visibility.visible(slice(None))
+    if case.score_mod:
+        scores = mapped(
+            problem, "score_mod", Block(slice(None)), Steps(exact=False), scores.where(visible, 0)
+        ).to(dtype)
     sink = scores.new_full((1,), -torch.inf) if not case.sink_logits else leaves["sink_logits"]
     # The sink is one more column. A row that sees nothing gives it all the weight.
     sink = torch.where(visible.any(3, keepdim=True), sink[:, None, None], 0)

@@ -10,6 +10,7 @@ from attncheck import Case, InputError
 from attncheck.kernels import registry
 from attncheck.kernels.faults import PLANTED, memory
 from attncheck.kernels.sound import SOUND
+from attncheck.suites.fitting import fitted
 
 CLASSES = {
     "mask geometry",
@@ -27,6 +28,8 @@ CLASSES = {
     "undeclared roundings",
     "faint wrong answers",
     "spare room in buffers",
+    *("structured masks", "users' functions", "append, rope, output buffers", "quantisation"),
+    *("other results", "ranks and merges", "batch invariance", "inconsistent metadata"),
 }
 FAULTS_OF_LIBRARIES = {
     "Composable Kernel": 3,
@@ -66,17 +69,14 @@ def test_a_misspelt_name_gets_a_suggestion():
 
 
 def as_claimed(kernel, text):
-    """The case, without the masks that the kernel does not have."""
-    case = Case.parse(text)
-    masks = (("causal", False), ("window_left", None))
-    return case.replace(
-        **{x: off for x, off in masks if not kernel.choices.allows(x, getattr(case, x))}
-    )
+    """The case, without the masks that the kernel does not have, and in a form that it takes."""
+    return fitted(kernel, Case.parse(text))
 
 
-@pytest.mark.parametrize(
-    "name", [x for x in PLANTED if x != "epsilon_in_denominator"]
-)  # no trigger
+NO_TRIGGER = ("epsilon_in_denominator", "merge_multiplies_nan_by_0")
+
+
+@pytest.mark.parametrize("name", [x for x in PLANTED if x not in NO_TRIGGER])
 def test_a_fault_is_sound_away_from_its_trigger(name):
     result = judge(PLANTED[name].kernel, as_claimed(PLANTED[name].kernel, PLAIN))
     assert result.status == "pass", result.message

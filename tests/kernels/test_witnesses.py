@@ -1,15 +1,13 @@
 """Each planted fault is caught on its witness, where a sound kernel passes."""
 
 import contextlib
-import dataclasses
 import tomllib
 from pathlib import Path
 
 import pytest
-from judging import CPU
+from judging import CPU, tiled_like
 
 from attncheck import Case
-from attncheck.kernels import tiled
 from attncheck.kernels.faults import PLANTED
 from attncheck.properties.selection import selection_of
 from attncheck.suites.workers import timeouts
@@ -33,7 +31,6 @@ def test_a_planted_fault_is_caught(name, monkeypatch):
     assert (result.status, result.kind) == ("fail", witness["kind"]), result.message
     assert result.trial == witness.get("trial")
 
-    sound = dataclasses.replace(tiled.attention, deterministic=kernel.deterministic)
-    result = InProcess(sound, CPU).check(result.case, selection)
+    result = InProcess(tiled_like(kernel), CPU).check(result.case, selection)
     assert result.status == "pass", result.message
     assert selection.names <= {*result.trials}

@@ -9,7 +9,6 @@ import torch
 from attncheck.properties.checked_case import CheckedCase, Trial, require
 from attncheck.properties.trials import lengths
 from attncheck.properties.trials.parts import ALL, part
-from attncheck.properties.trials.state import bits_of
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.features import can_be_cut
 from attncheck.reference.noise import Noise
@@ -63,6 +62,31 @@ def _crowded(checked: CheckedCase) -> Result | None:
     return _compared(checked, crowd, (chosen, 0), larger.batch - case.batch + chosen, when)
 
 
+def _beside_a_longer_one(checked: CheckedCase) -> Result | None:
+    """Add a sequence with far more keys, by which a kernel may choose its splits."""
+    problem, case, chosen = checked.problem, checked.case, _sequence(checked)
+    require(can_be_cut(case, "b") and can_be_cut(case, "k") and case.fp8_scale != "page")
+    require(case.mask == case.bias == "none")
+    queries = (*case.lengths_q, case.max_q)
+    options = (
+        {"batch": case.batch + 1, "seq_q": queries, "seq_k": (*case.lengths_k, n * case.max_k + 1)}
+        for n in _COPIES
+    )
+    larger = lengths.affordable(checked, *options)
+    sequences = torch.arange(larger.batch, device=checked.device) % case.batch
+    keys = torch.arange(larger.max_k, device=checked.device) % case.max_k
+    tensors: dict[str, Any] = {"descales": {x: y[sequences] for x, y in problem.descales.items()}}
+    for name, spec in INPUTS.items():
+        if spec.side and (tensor := getattr(problem, name)) is not None:
+            tensor = tensor.float()[sequences]
+            tensors[name] = (tensor[:, :, keys] if spec.side == "k" else tensor).to(
+                problem[name].dtype
+            )
+    other = dataclasses.replace(problem, case=larger, **tensors)
+    when = f"beside a sequence of {larger.max_k:,} keys"
+    return _compared(checked, other, (chosen, 0), chosen, when)
+
+
 def _last_queries(is_decode: bool, checked: CheckedCase) -> Result | None:
     """Make the last step of a decode, or the last chunk of a chunked prefill."""
     case, chosen = checked.case, _sequence(checked, least_queries=2)
@@ -103,7 +127,7 @@ def _compared(
     for name in (x for x in ("out", "lse") if x in got and x in checked.got):
         own = (sequence, ALL, slice(first, first + rows))
         ours, theirs = checked.got[name][own], got[name][place, :, :rows]
-        differs = (bits_of(ours) != bits_of(theirs)) & ~(ours.isnan() & theirs.isnan())
+        differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())  # a zero's sign is free
         differs &= checked.expectation.tensors[name].sigma[own].isfinite()
         if differs.any():
             largest = float((ours.double() - theirs.double())[differs].abs().max())
@@ -116,6 +140,7 @@ def _compared(
 TRIALS = {
     "batch-invariance:alone": Trial(_alone, 4),
     "batch-invariance:crowded": Trial(_crowded, 4),
+    "batch-invariance:longer": Trial(_beside_a_longer_one, 4),
     "batch-invariance:decode": Trial(partial(_last_queries, True), 3),
     "batch-invariance:last-chunk": Trial(partial(_last_queries, False), 2),
     "batch-invariance:first-chunk": Trial(_first_queries, 2),

@@ -1,0 +1,1 @@
+"""Sound kernels with serving features. Each is the twin of some planted faults."""
