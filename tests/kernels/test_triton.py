@@ -243,7 +243,7 @@ def test_offsets_past_32_bits(axis, keywords):
 @pytest.mark.parametrize("target", triton_compile.TARGETS)
 def test_each_kernel_compiles_and_fits(target):
     built = {line.split()[1] for line in compiling("triton_compile.py", target).splitlines()}
-    assert built == {"attend", "merge_splits", "along_keys", "along_queries"}
+    assert built == {"attend", "merge_splits", "along_keys", "along_queries", "write_rows"}
 
 
 @pytest.mark.slow
