@@ -10,11 +10,11 @@ from attncheck.reference.errors import InputError, brief
 from attncheck.reference.features import FEATURES
 from attncheck.reference.features.feature import Limits
 from attncheck.reference.features.serving import Serving
-from attncheck.reference.features.storage.quantised import USUAL
 from attncheck.reference.fields import Reader, flag
 from attncheck.reference.quantisation.record import read_quantised, records
 
 Read = Callable[[str, Reader], Any]  # it reads one declaration, and names it in an error
+_ALL_KEYWORDS = ["qkv:int8:zero:descale"]  # a kernel that takes any record needs what this one does
 _AS_FIELDS = ("quantised", "rotary", "rotary_dtype", "out_dtype", "max_logit")
 
 
@@ -58,19 +58,17 @@ def limits_of(parameters: Parameters, values: Choices, accepts: Choices, read: R
             raise InputError("padded_slots needs k_new and v_new")
         limits["padded_slots"] = (False, True)
     limits |= {name: True for name in ("mask_mod", "score_mod") if read(name, read_function)}
-    if "quantised" not in limits | accepts.allowed:
-        if "quantised" in named:
-            limits["quantised"] = ("none", *USUAL)
-        elif scales := sorted(x for x in named if x.endswith("_scales")):
-            example = f'{{"{scales[0][0]}": attncheck.Quantised("int8", tokens=1)}}'
-            raise InputError(f"it names {scales[0]}, so it must declare quantised={example}")
+    is_said = "quantised" in {*limits, *accepts.allowed, *named}
+    if not is_said and (scales := sorted(x for x in named if x.endswith("_scales"))):
+        example = f'{{"{scales[0][0]}": attncheck.Quantised("int8", tokens=1)}}'
+        raise InputError(f"it names {scales[0]}, so it must declare quantised={example}")
     return Choices(limits)
 
 
 def with_records(choices: Choices, named: frozenset[str], *, has_fp8: bool) -> Choices:
     """Check that the kernel can be told its quantisations. `has_fp8` says that it declares FP8."""
     is_shared, texts, limits = not choices.allows("shared_kv", False), [], Limits()
-    for text in choices.allowed["quantised"]:
+    for text in choices.allowed.get("quantised", _ALL_KEYWORDS):
         found = dict(records(text))
         for name, record in found.items():
             needs = [f"{name}_scales"] * (not record.tail) + [f"{name}_descale"] * record.descale
@@ -88,4 +86,5 @@ def with_records(choices: Choices, named: frozenset[str], *, has_fp8: bool) -> C
         texts.append(
             read_quantised({"v": found["k"], **found} if is_shared and "k" in found else found)
         )
-    return choices | Choices(limits | {"quantised": texts})
+    limits |= {"quantised": texts} if "quantised" in choices.allowed else {}
+    return choices | Choices(limits)

@@ -20,6 +20,7 @@ from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.expected import Expectation
+from attncheck.reference.features.functions.calling import FunctionError
 from attncheck.reference.problem import Problem
 from attncheck.reference.tensors import GRADIENTS
 
@@ -105,8 +106,11 @@ class CheckedCase:
         raise NotApplicable
 
     def built(self, case: Case) -> Problem:
-        """Return the inputs of another case."""
-        return with_functions(self.kernel, self.judge.source.built(case, self.device))
+        """Return the inputs of another case, unless it lies beyond a user's function."""
+        try:
+            return with_functions(self.kernel, self.judge.source.built(case, self.device))
+        except FunctionError:
+            raise NotApplicable from None
 
     def call(self, problem: Problem | None = None, *, poisoned: bool = False) -> Call:
         self.require_time()

@@ -52,9 +52,6 @@ def tiled_like(kernel):
     return attncheck.kernel(
         function,
         arithmetic=dataclasses.replace(tiled.attention.arithmetic, **own),
-        quantised=[
-            *{*tiled.attention.choices.allowed["quantised"], *kernel.choices.allowed["quantised"]}
-        ],
         **functions,
         **{name: getattr(kernel, name) for name in promised},
     )

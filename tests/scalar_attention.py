@@ -18,6 +18,10 @@ def diagonal(case, b, i):
     return i if case.align == "top_left" else i + case.lengths_k[b] - case.lengths_q[b]
 
 
+def ranges(problem, b):
+    return problem.bidirectional_ranges[b, 0].tolist()
+
+
 def seen_keys(problem, b, h, i):
     case = problem.case
     everything, here = range(case.lengths_k[b]), diagonal(case, b, i)
@@ -28,6 +32,18 @@ def seen_keys(problem, b, h, i):
         keys &= set(range(here + 1))
     elif case.window_right is not None:
         keys &= set(range(here + case.window_right + 1))
+    for first, last in [] if case.bidirectional_ranges == "none" else ranges(problem, b):
+        if first <= here <= last:
+            keys |= set(range(first, last + 1)) & set(everything)
+    if size := case.attention_chunk:
+        keys &= set(range(here // size * size, here // size * size + size))
+    if problem.tree_mask is not None:
+        prefix = case.lengths_k[b] - case.lengths_q[b]
+        keys -= {prefix + n for n in range(case.lengths_q[b]) if not problem.tree_mask[b, 0, i, n]}
+    if problem.block_mask is not None:
+        blocks = problem.block_mask[b, h, i // case.block_rows]
+        keys &= {j for j in everything if blocks[j // case.block_keys]}
+    keys &= {j for j in everything if j // case.cp_interleave % case.cp_world_size == case.cp_rank}
     if problem.mask is not None:
         keys &= {j for j in everything if at(problem.mask, b, h, i, j)}
     if problem.topk_indices is not None:
@@ -59,7 +75,7 @@ def rows(case):
     return [(b, h, i) for b, n in enumerate(case.lengths_q) for h in heads for i in range(n)]
 
 
-def row(problem, x, b, h, i):
+def row(problem, x, b, h, i, score_mod=lambda score, *indices: score):
     """One query's output and LSE."""
     case = problem.case
     g, logits = h // case.group, {}
@@ -73,7 +89,7 @@ def row(problem, x, b, h, i):
             logit += x["bias", tuple(n % size for n, size in sizes)]
         if case.alibi:
             logit -= mpf(problem.alibi_slopes[h].item()) * abs(j - diagonal(case, b, i))
-        logits[j] = logit
+        logits[j] = score_mod(logit, b, h, i, j)
     total = sum(map(mpmath.exp, logits.values()))
     if case.sink_logits:
         total += mpmath.exp(x["sink_logits", (h,)])
@@ -87,9 +103,9 @@ def row(problem, x, b, h, i):
     return out, mpmath.log(total)
 
 
-def loss(problem, x):
+def loss(problem, x, *score_mod):
     return sum(
         value * problem.dout[(*index, d)].item()
         for index in rows(problem.case)
-        for d, value in enumerate(row(problem, x, *index)[0])
+        for d, value in enumerate(row(problem, x, *index, *score_mod)[0])
     )

@@ -16,6 +16,7 @@ from attncheck.properties import inputs
 from attncheck.reference.budget import earlier_budgets
 from attncheck.reference.expected import expect
 from attncheck.reference.noise import Noise
+from attncheck.reference.problem import Functions
 
 FILE = Path(__file__).with_suffix(".safetensors")
 CPU = torch.device("cpu")
@@ -86,7 +87,19 @@ CASES = {
         "dtype=fp16 fp8=e5m2 paging=block_table page_size=8 fp8_scale=page values=tiny",
         {"dequantised": True},
     ),
+    "turned": ("append=true rotary=half rotary_dim=2", {"rotation": "input"}),
+    "requantised": ("append=true rotary=interleaved quantised=kv:int8:1xall", {}),
+    "scaled weights": ("dtype=fp16 quantised=v:int8:1xall values=tiny", {}),
+    "quantised inside": ("values=ties", {"quantises": "qk:int8:16xall+v:int4", "smoothed": "k"}),
+    "fp8 output": ("out_dtype=e4m3fn max_logit=true", {}),
+    "fp32 output": ("out_dtype=fp32", {"weights": "fp32"}),
+    "fp8 backward": ("fp8=e4m3fn fp8_operands=qkv fp8_backward=true", {}),
+    "score_mod": ("dtype=fp32 score_mod=true bias=normal", {}),
 }
+
+
+def squashed(score, b, h, i, j):
+    return 3 * torch.tanh(score / 3) + (i - j) / 8
 
 
 def computed(name):
@@ -95,6 +108,7 @@ def computed(name):
     case = Case(**SIZES | dict(each.split("=") for each in text.split()))
     keep = Noise(0, CPU).chance("keep", case.shape_of("bhqk"), 1 - case.dropout_p)
     problem = dataclasses.replace(inputs.build(case, CPU), keep=keep if case.dropout_p else None)
+    problem = dataclasses.replace(problem, functions=Functions(score_mod=squashed))
     arithmetic = dataclasses.replace(earlier_budgets(Arithmetic())[1], **declared)
     return {
         f"{name}/{tensor}/{part}": numbers.contiguous()

@@ -8,7 +8,7 @@ import torch
 
 from attncheck.adiffs.entry import Entry
 from attncheck.kernels.contract import Kernel
-from attncheck.kernels.keywords import KEYWORDS
+from attncheck.kernels.keywords import CLAIMABLE, KEYWORDS
 from attncheck.properties.autotuning import pins
 from attncheck.properties.selection import PROPERTIES, members, property_of
 from attncheck.properties.triage.causes import Cause
@@ -21,6 +21,8 @@ from attncheck.reference.family import TENSORS
 from attncheck.reference.wording import count, for_a_log, listing, paragraph, table
 from attncheck.running.plan import Plan
 from attncheck.suites.search.tally import Tally
+
+_BUILT_IN = ("mask_mod", "score_mod", "batch_invariant")  # declarations, and options of `tiled`
 
 
 def opening(plan: Plan) -> str:
@@ -202,10 +204,12 @@ def caveats(tally: Tally) -> list[str]:
         # It is ordinary to have no LSE at all, or none with a gradient.
         if name != LSE_GRADIENT and (name != "lse" or tally.tensors["lse"]):
             notes.append(f"{name} not checked in {count(cases, 'case')}: {reason}")
-    for name in tally.kernel.unused_parameters:
+    for name in (x for x in tally.kernel.unused_parameters if x not in _BUILT_IN):
         nearest = difflib.get_close_matches(name, KEYWORDS, n=1)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
-        notes.append(f"{name} is not a keyword of the contract, so it kept its default{hint}")
+        note = f"{name} is not a keyword of the contract, so it kept its default{hint}"
+        unclaimed = f'{name} has a default, which it kept; to test it, declare claims=["{name}"]'
+        notes.append(unclaimed if name in CLAIMABLE else note)
     return [paragraph(f"{tally.kernel.name}: {note}", ()) for note in notes]
 
 

@@ -27,6 +27,8 @@ def sentences(
 
     for name, changes in removals(case).items():
         plainer = kernel.changed(case, changes)
+        if plainer and name in features_of(plainer):
+            continue  # the kernel always has it, and has only been given its first form
         if not plainer or plainer.size > max(4 * case.size, 2**16):
             continue
         if time.monotonic() >= deadline:

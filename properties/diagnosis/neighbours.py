@@ -6,6 +6,7 @@ with the same features, at least one of which fails as it stands.
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Call
-from attncheck.properties.checked_case import CheckedCase, without_unused_backward
+from attncheck.properties.checked_case import CheckedCase, NotApplicable, without_unused_backward
 from attncheck.properties.readback import dropout
 from attncheck.properties.verdict.judge import Got, copied
 from attncheck.reference.attention.masks import Visibility
@@ -68,13 +69,11 @@ def _witnesses(checked: CheckedCase) -> Iterator[tuple[Problem, Got]]:
     for roomy in [each for each in starts if each][: len(_ROOMY_LENGTHS)] or [case]:
         for each in changes:
             roomy = kernel.changed(roomy, each) or roomy
-        problem = checked.built(roomy)
-        if kernel.empty_rows or not Visibility(problem).has_empty_rows():
-            try:
+        with suppress(Unsupported, NotApplicable):
+            problem = checked.built(roomy)
+            if kernel.empty_rows or not Visibility(problem).has_empty_rows():
                 got = copied(Call(kernel, problem, checked.observer).run())
                 yield dropout.with_keep(kernel, problem, checked.observer), got
-            except Unsupported:
-                continue
 
 
 def _fits(checked: CheckedCase, neighbour: Neighbour, problem: Problem, got: Got) -> bool:

@@ -268,9 +268,8 @@ class _FurtherCalls:
             changes += [{"bias": "normal"}] * (case.bias == "lowest")
         for each in changes:
             case = checked.kernel.changed(case, each) or case
-        if case == checked.case:
+        if case == checked.case or not (new := _tried(lambda: checked.built(case))):
             return checked.problem
-        new = checked.built(case)
         new = dataclasses.replace(new, dout=None if checked.problem.dout is None else new.dout)
         return (
             _tried(lambda: dropout.with_keep(checked.kernel, new, checked.observer))

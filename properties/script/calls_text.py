@@ -170,7 +170,7 @@ def comparing(kernel: Kernel, wrong: Wrong, data: Data, *, computes: bool) -> It
     yield "place = tuple(map(int, torch.unravel_index(errors.abs().argmax(), errors.shape)))"
     yield "found, right = got[place].item(), wanted[place].item()"
     yield f'print(f"{tensor}{{list(place)}}: got {{found:.7g}}, expected {{right:.7g}}")'
-    live = "errors[(got != 0) | (wanted != 0)]"
+    live = "errors[((got != 0) | (wanted != 0)) & sigma.isfinite()]"
     name, figure, limit = "largest", "errors.abs().max()", WORST_LIMIT
     if not is_local and measured.rms > measured.rms_limit:
         name, figure, limit = "RMS", f"{live}.square().mean().sqrt()", measured.rms_limit

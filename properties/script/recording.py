@@ -1,8 +1,9 @@
 """The calls in which a failure showed."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -45,7 +46,7 @@ class Wrong(NamedTuple):
 
 class Recording:
     def __init__(self, setup: check.Setup, case: Case, failure: Result) -> None:
-        self._setup, kernel = setup, setup.kernel
+        self._setup, self._trial, kernel = setup, failure.trial, setup.kernel
         self.passes: list[Pass] = []
         if failure.kind in FATAL:  # it cannot be run, so this is what would be
             case = failure.variant if isinstance(failure.variant, Case) else case
@@ -74,6 +75,8 @@ class Recording:
     def first_wrong(self, calls: Sequence[Call]) -> Wrong:
         kernel, observer = self._setup.kernel, self._setup.observer
         judge = check.judge_of(kernel)
+        if self._trial == "merge:ranks" and judge.empty_lse is None:  # the merge needs this one
+            judge = replace(judge, empty_lse=-math.inf)
         for call, got in [(x, copied(x.results())) for x in calls if x.given]:
             call.problem = dropout.with_keep(kernel, call.problem, observer)
             expectation = judge.expect(without_unused_backward(call.problem, got))

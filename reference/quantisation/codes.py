@@ -53,7 +53,8 @@ def _offsets(record: Quantised, zero_points: Tensor | None, dim: int) -> Tensor 
 def encoded(record: Quantised, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
     """Return the codes of all but the tail, as float64. A value beyond its scale saturates."""
     dim = (part := scaled_part(record, values)).shape[3]
-    return nearest(record, part / by_channel(record, scales, dim) + _offsets(record, zeros, dim))
+    part = part / by_channel(record, scales, dim)
+    return nearest(record, part + _offsets(record, zeros, dim) if record.zero_point else part)
 
 
 def decoded(record: Quantised, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:

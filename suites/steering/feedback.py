@@ -52,7 +52,7 @@ class Feedback:
         """Return the signature of a case that has been checked, or an empty one if none is due."""
         number = (unit.number or 0) * unit.is_drawn
         is_due = number < ALL_WATCHED or number // _LATER_WATCHED % _LATER_WATCHED == 0
-        has_run = result.measurements and not result.failed
+        has_run = result.measurements and result.status not in ("fail", "uninformative")
         if not (has_run and is_due and self._may_watch) or result.case in self._tally.mishaps:
             return {}
         if (offer := self._scouted.get(runner)) and offer.case == result.case:

@@ -13,6 +13,7 @@ from attncheck.properties.calling import layouts
 from attncheck.properties.calling.call import Call
 from attncheck.properties.observer import UNOBSERVED
 from attncheck.reference import fields
+from attncheck.reference.features.storage.quantised import USUAL
 from attncheck.reference.noise import Noise
 
 # A stored case keeps its inputs for good. Add entries to this file; never change one.
@@ -55,6 +56,10 @@ def test_the_digests_cover_every_recipe():
     assert {case.values for case in cases} == {*fields.MODEL_VALUES, *fields.EXTREME_VALUES}
     assert {case.mask for case in cases} == set(fields.MASKS)
     assert {case.bias for case in cases} == set(fields.BIASES)
+    assert {case.bidirectional_ranges for case in cases} == set(fields.RANGES)
+    assert {case.tree_mask for case in cases} == set(fields.TREES)
+    assert {case.block_mask for case in cases} == set(fields.BLOCK_MASKS)
+    assert {case.quantised for case in cases} >= set(USUAL)
     assert {case.layout_k for case in cases} == set(fields.LAYOUTS)
 
 

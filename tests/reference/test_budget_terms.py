@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from simulated import gradients, scores, softmax, sums, totals
+from simulated import gradients, operands, scores, softmax, sums, totals
 from test_stored_budget import terms
 
 from attncheck.properties.verdict.measurement import RMS_LIMIT, WORST_LIMIT
@@ -18,7 +18,7 @@ PAGE = Path(__file__).parents[2] / "docs/budget.md"
 TERMS = {each.id: each.values[1] for each in terms()}
 SIMULATIONS = {
     name: each
-    for home in (scores, softmax, sums, gradients, totals)
+    for home in (scores, softmax, sums, gradients, totals, operands)
     for name, each in inspect.getmembers(home, inspect.isgeneratorfunction)
 }
 LEAST_RMS, LEAST_WORST = 1 / 7, 1 / 3

@@ -8,15 +8,27 @@ import stored_budget
 import torch
 from safetensors.torch import load_file
 
-from attncheck.reference.budget import backward, forward, products, score_gradients, scores, totals
+from attncheck.reference.budget import (
+    backward,
+    forward,
+    operands,
+    products,
+    quantising,
+    score_gradients,
+    scores,
+    totals,
+)
 from attncheck.reference.features import FEATURES
 from attncheck.reference.features.feature import ScoreFunction, ScoreTerm
+from attncheck.reference.features.results import output
+from attncheck.reference.features.storage import rotary
 
 STORED = load_file(stored_budget.FILE)
 HOMES = [products, scores, forward, score_gradients, backward, totals]
 HOMES += [
     inspect.getmodule(each) for each in FEATURES if isinstance(each, ScoreFunction | ScoreTerm)
 ]
+HOMES += [operands, quantising, rotary, output]
 NUMBERS = (torch.Tensor, float, torch.Tensor | float)
 
 

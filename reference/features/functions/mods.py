@@ -86,16 +86,17 @@ class MaskMod(_BuiltIn):
 
 
 class ScoreMod(_BuiltIn):
-    """It comes after the terms that are added. Where it makes 0 into -inf, it hides the key."""
+    """It comes after the terms that are added. Where 1 and -1 both give -inf, it hides the key."""
 
     field = "score_mod"
 
     def visible(self, problem: Problem, block: Block) -> Tensor:
         rows, keys = indices(problem, block)
         shape = (problem.case.batch, problem.case.heads_q, len(rows), len(keys))
-        zeros = torch.zeros((), dtype=torch.float64, device=keys.device).expand(shape)
+        ones = torch.ones((), dtype=torch.float64, device=keys.device).expand(shape)
         with torch.no_grad():
-            return mapped(problem, self.field, block, Steps(), zeros) != -math.inf
+            up, down = (mapped(problem, self.field, block, Steps(), x) for x in (ones, -ones))
+        return (up != -math.inf) | (down != -math.inf)
 
 
 class Modified:
@@ -140,7 +141,7 @@ class Modified:
         changes += [self._change(self._before, Steps(nudge=each)) for each in enumerate(units)]
         of_scores, of_slopes = torch.stack(changes).square().sum(0)
         # A slope such as 1 - tanh^2 cancels, and then keeps the error that it has where it is 1.
-        cancelled = 4 * max(units, default=0) * self.slope.abs().amax(3, keepdim=True).clamp_min(1)
+        cancelled = 2 * max(units, default=0) * self.slope.abs().amax(3, keepdim=True).clamp_min(1)
         return of_scores, of_slopes.sqrt() + cancelled
 
 

@@ -42,7 +42,7 @@ class QuantisedOperands(Serving):
         return {}  # the declaration says which keywords it needs
 
     def claimed(self, named: frozenset[str]) -> Limits:
-        return {"quantised": "none"}
+        return {} if "quantised" in named else {"quantised": "none"}
 
     def rooms(self, case: Case) -> Iterator[Changes]:
         """Yield the case as it is, and then with whole blocks, whole bytes and room for a tail."""
