@@ -36,6 +36,7 @@ class Checks(NamedTuple):
     draw_long: Callable[[Picker], BaseCase] | None = None
     #: What kinds of length such a case has, and what else about its shape they should meet.
     long_traits: Callable[[Any], tuple[list[str], list[str]]] = lambda case: ([], [])
+    is_longest: Callable[[Any], bool] = lambda case: False  # of those, which few cases can afford
     #: It draws the small case with a long sum that has this number.
     draw_long_sum: Callable[..., BaseCase] | None = None
     long_fields: Sequence[str] = ()  # a run makes each very long once; `draw` does so on request
@@ -55,6 +56,7 @@ _ATTENTION = Checks(
     cost=long_axes.cost,
     draw_long=long_axes.draw_long_keys,
     long_traits=long_axes.long_traits,
+    is_longest=lambda case: case.max_k > long_axes.RUNGS[-1],
     draw_long_sum=long_axes.draw_long_sum,
     long_fields=sizes.LONG_FIELDS,
     halvings=steps.halvings,

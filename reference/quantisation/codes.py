@@ -75,7 +75,7 @@ def largest_in_blocks(record: Quantised, values: Tensor) -> Tensor:
     length, dim = part.shape[2:]
     tokens, dims = min(record.tokens or length, length), min(record.dims or dim, dim)
     tiles = pad(part, (0, -dim % dims, 0, -length % tokens))
-    peaks = tiles.unflatten(3, (-1, dims)).amax(4).unflatten(2, (-1, tokens)).amax(3)
+    peaks = tiles.reshape(*tiles.shape[:2], -1, tokens, tiles.shape[3] // dims, dims).amax((3, 5))
     return peaks.repeat_interleave(tokens, 2)[:, :, :length]
 
 
@@ -85,13 +85,13 @@ def tightest_scales(record: Quantised, values: Tensor) -> Tensor:
     if record.has_zero_points:
         return (largest_in_blocks(record, values) + largest_in_blocks(record, -values)) * (1 / high)
     reach = min(high - record.zero_point, record.zero_point - low)
-    return largest_in_blocks(record, values.abs()).mul(1 / max(reach, 1))
+    return largest_in_blocks(record, values.abs()) * (1 / max(reach, 1))
 
 
 def in_scale_format(record: Quantised, scales: Tensor) -> Tensor:
     """Return float32 scales over 0 that the format holds. A power of 2 is the next one up."""
     if record.scale == "e8m0":
         scales = scales.clamp(2.0**-126, 2.0**126)
-        return torch.div(scales, torch.frexp(scales).mantissa).float()
+        return (scales / torch.frexp(scales).mantissa).float()
     held = FORMATS[record.scale]
     return held.rounded(scales.clamp_min(held.smallest_normal)).float()

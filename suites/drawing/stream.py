@@ -35,6 +35,9 @@ _HYPOTHESIS_PAGES = 10
 _TRIES = 50 * PAGE  # draws to fill a page
 # Cases with long keys on each steered page but the first, and the later pages that share one.
 _LONG_AT_FIRST, _PAGES_FOR_A_LONG_ONE = 3, 4
+_AIMED_LONG_FROM = (
+    8  # the page from which they favour the features that the longest keys still lack
+)
 _CANDIDATES = 24  # from which a long case or a configuration is chosen
 _MOST_MISSES = 50  # draws in a row that a predicate refuses, before they keep near its cases
 _CHOSEN_CONFIGURATIONS = 20  # later ones are left to chance
@@ -149,9 +152,15 @@ class Stream:
         if not (draw and most and page):
             return
 
+        is_aimed = _AIMED_LONG_FROM <= page < STEERED_PAGES
+        rare = self._long.rarest(possible_labels(choices)) * is_aimed
+        parents = choices.schema.qualifiers
+        rare += [parents[name].parent for name in rare if name in parents]
+
         def candidates() -> Iterator[BaseCase]:
             for _ in range(5 * _CANDIDATES):
-                wanted = [x for x in choices.schema.labels if generator.random() < 0.1]
+                shares = ((x, 0.6 if x in rare else 0.1) for x in choices.schema.labels)
+                wanted = [x for x, share in shares if generator.random() < share]
                 cases = self._plain(generator, choices, wanted, draw)
                 yield from (each for each in cases if self._checks.cost(each) <= most)
 
@@ -159,7 +168,7 @@ class Stream:
             yield from itertools.islice(candidates(), page % _PAGES_FOR_A_LONG_ONE == 0)
             return
         for _ in range(_LONG_AT_FIRST):
-            if best := self._long.best_of(itertools.islice(candidates(), _CANDIDATES)):
+            if best := self._long.best_of(itertools.islice(candidates(), _CANDIDATES), rare):
                 yield best
 
     def _choices_for(self, page: int) -> Choices:

@@ -243,6 +243,7 @@ def test_a_dropped_kernel_is_missed_though_another_has_its_files_name(fresh):
 
 STRONG = {
     "deterministic": True,
+    "rejects_bad_metadata": True,
     "cuda_graphs": True,
     "empty_lse": 0.0,
     "arithmetic": {"weights": "fp32"},
@@ -254,6 +255,7 @@ STRONG = {
     [
         ({"arithmetic": {"scores": "input"}}, "arithmetic.scores=input"),
         ({"deterministic": "forward"}, "deterministic=forward"),
+        ({"rejects_bad_metadata": False}, "rejects_bad_metadata=false"),
         ({"cuda_graphs": False}, "cuda_graphs=false"),
         ({"empty_lse": None}, "empty_lse=none"),
         ({"empty_rows": False}, "empty_rows=false"),
@@ -279,6 +281,15 @@ def test_a_weaker_declaration_blocks_until_it_is_accepted(weaker, declares, fres
     write(**STRONG)
     fresh("run --like v2 --out stronger")
     assert fresh("gate stronger --baseline v2")[0] == 0
+
+
+def test_less_batch_invariance_is_a_weaker_declaration(fresh):
+    write(batch_invariant="tokens", exempt=["batch-invariance"])
+    assert fresh(FIRST)[0] == 0
+    write(batch_invariant=True, exempt=["batch-invariance"])
+    assert fresh("run --like v1 --out v2")[0] == 0
+    code, out, _ = fresh("gate v2 --baseline v1")
+    assert (code, "batch_invariant=sequences (was tokens)" in out) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_a_run_of_two_kernels_shares_and_says_so(command):
 @pytest.mark.slow
 def test_the_fused_path_on_a_cpu_falls_back_and_a_resumed_run_remembers(command, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    line = "run --kernel tiled --device cpu --reference fused --cases 3 --in-process --out run"
+    line = "run --kernel sdpa-math --device cpu --reference fused --cases 3 --in-process --out run"
     for status, out, _ in (command(line), command("run --resume --out run")):
         assert status == 0
         assert "in 3 cases the reference took the plain path, since" in out

@@ -12,7 +12,7 @@ from attncheck.kernels import faults, tiled
 from attncheck.kernels.sound import SOUND
 from attncheck.properties.check import Setup, check_case
 from attncheck.properties.selection import PROPERTIES, TrialSelection, property_of
-from attncheck.properties.trials import TRIALS
+from attncheck.properties.trials import TRIALS, serving
 
 DENSE = "batch=2 heads_q=4 heads_kv=2 seq_q=9 seq_k=40 head_dim=32"
 PAGED = "heads_q=2 seq_q=3 seq_k=30,5,17 head_dim=32 paging=block_table page_size=8"
@@ -178,7 +178,7 @@ def test_every_trial_can_be_made_and_accepts_tiled(device):
     results = [tried("tiled", case, device=device) for case in cases]
     assert [each.message for each in results] == [""] * len(cases)
     made = {trial for each in results for trial in each.trials}
-    rare = {"graphs", "offsets:results-31", "offsets:results-32"}
+    rare = {"graphs", "offsets:results-31", "offsets:results-32", *serving.TRIALS}
     assert {*TRIALS} - made <= {*rare, *(x for x in TRIALS if "32" in x and device != CPU)}
     assert {*map(property_of, TRIALS), "inputs", "autotune"} == {*PROPERTIES}
 
@@ -187,7 +187,8 @@ def test_every_trial_can_be_made_and_accepts_tiled(device):
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_kernels_hold_every_property(name):
     kernel, selection = SOUND[name], TrialSelection(most=4)
-    small = (x for x in drawn(kernel, 3, "stress") if x.scores < 3000 and x.head_dim <= 64)
+    widest = max(64, min(kernel.choices.allowed["head_dim"]))
+    small = (x for x in drawn(kernel, 3, "stress") if x.scores < 3000 and x.head_dim <= widest)
     results = [
         check_case(Setup(kernel, CPU), case, selection) for case in itertools.islice(small, 8)
     ]

@@ -21,7 +21,6 @@ from attncheck.reference.attention import heads
 from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.budget.screen import is_screenable, screen
 from attncheck.reference.expected import Expected, expect
-from attncheck.reference.features import FEATURES
 
 CASES = strategies.cases(max_elements=2**14)
 ARITHMETICS = st.sampled_from(
@@ -81,8 +80,9 @@ def test_the_quick_path_gives_the_plain_paths_verdict(case, arithmetic, data):
 
 @pytest.mark.parametrize("kernel", [tiled.attention, sound.online])
 def test_the_screen_settles_nearly_every_case_of_a_sound_kernel(kernel):
-    cases = [x for x, _ in zip(drawn(kernel), range(90), strict=False) if x.scores < 30_000]
-    cases = [x for x in cases if all(each.screened or not each.is_on(x) for each in FEATURES)]
+    cases = [x for x, _ in zip(drawn(kernel), range(240), strict=False) if x.scores < 30_000]
+    cases = [x for x in cases if is_screenable(Roundings(kernel.arithmetic, x))]
+    cases = [x for x in cases if x.format_of("q") == x.dtype]  # FP8 weights leave it no margin
     results = [check_case(Setup(kernel, CPU, SEARCHING), each) for each in cases]
     ways = [each.reference for each in results if each.status == "pass"]
     assert ways.count("screened") > 0.85 * len(ways) > 30
