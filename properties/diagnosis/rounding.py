@@ -263,6 +263,10 @@ class _FurtherCalls:
             {"heads_q": case.heads_q * copies, "heads_kv": case.heads_kv * copies},
             {"dtype": dtype or case.dtype},
         ]
+        # Codes that are rounded on their way into a cache would pass for any other rounding.
+        changes += [{"append": False}] * (
+            case.append and (case.fp8, case.quantised) != ("none",) * 2
+        )
         if values:
             changes += [{"values": values}, {"scale": None}]
             changes += [{"bias": "normal"}] * (case.bias == "lowest")
