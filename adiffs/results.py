@@ -234,8 +234,12 @@ class ResultTable:
         if not names:
             return np.ones(len(self.cases), bool)
         selection = TrialSelection(names=members(names))
-        made = set(filter(selection.has, {*itertools.chain(*self._trials)}))
+        made = set(filter(selection.has, self.trials))
         return np.array([not made.isdisjoint(each) for each in self._trials], bool)
+
+    @property
+    def trials(self) -> set[str]:
+        return {*itertools.chain(*self._trials)}
 
     def trials_of(self, row: int) -> tuple[str, ...]:
         return self._trials[row]

@@ -248,7 +248,9 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
 
     accepts, values = read("accepts", _accepted), serving.declared_values(declared, read)
     claims = read("claims", _each(choice(*keywords.CLAIMABLE)))
-    parameters = keywords.read_signature(function, serving.switched_on(claims, values, accepts))
+    implied = ("k_new",) * read("padded_slots", fields.flag)
+    switched_on = serving.switched_on((*claims, *implied), values, accepts)
+    parameters = keywords.read_signature(function, switched_on)
     named = parameters.named
     for keyword in (each for each in claims if each not in named):
         raise InputError(f"claims: it has no parameter {keyword}")

@@ -59,6 +59,8 @@ def limits_of(parameters: Parameters, values: Choices, accepts: Choices, read: R
         limits["padded_slots"] = (False, True)
     limits |= {name: True for name in ("mask_mod", "score_mod") if read(name, read_function)}
     is_said = "quantised" in {*limits, *accepts.allowed, *named}
+    if [*limits.get("quantised", ())] == ["none"]:  # only optional scales can then do without
+        is_said = all(x in parameters.optional for x in named if x.endswith("_scales"))
     if not is_said and (scales := sorted(x for x in named if x.endswith("_scales"))):
         example = f'{{"{scales[0][0]}": attncheck.Quantised("int8", tokens=1)}}'
         raise InputError(f"it names {scales[0]}, so it must declare quantised={example}")

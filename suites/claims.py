@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from attncheck.properties.selection import members
+from attncheck.kernels.contract import Kernel
+from attncheck.properties.selection import members, property_of
 from attncheck.reference.base_case import DEFAULT_OP, BaseCase, Schema
 from attncheck.reference.choices import Allowed, Choices, describe
 from attncheck.reference.family import FAMILIES
@@ -19,6 +20,12 @@ PROMISES = {
     "lse_gradient": "lse-gradient",
     "rejects_bad_metadata": "reject-or-be-right",
 }
+_DECLARED = (
+    *("deterministic", "cuda_graphs", "empty_rows", "empty_lse", "gradients", "lse_gradient"),
+    *("layout", "align", "lse_base", "interleaved", "exclusive_window", "scaled_sinks"),
+    *("batch_invariant", "out_layout", "rejects_bad_metadata"),
+)
+_OF_TOKENS = [f"batch-invariance:{each}" for each in ("decode", "last-chunk", "first-chunk")]
 _MOST_LISTED = 12  # new values of one field that are each a claim
 
 
@@ -95,6 +102,12 @@ def new_claims(old: Choices, new: Choices) -> Iterator[Claim]:
             yield Claim(field, now, before)
 
 
+def declarations(kernel: Kernel) -> dict[str, str]:
+    """Return those that limit no case, as a run records them."""
+    declared = {name: write_value(getattr(kernel, name)) for name in _DECLARED}
+    return declared | ({"gradients": "any"} if kernel.gradients is None else {})
+
+
 def new_properties(old: About, new: About) -> frozenset[str]:
     """Return the properties that ask more of the kernel than they did of the earlier one."""
     before, now = old.get("declared", {}), new.get("declared", {})
@@ -117,6 +130,26 @@ def determinism(declared: Mapping[str, str]) -> int:
 def invariance(declared: Mapping[str, str]) -> int:
     """Return how much a result's bits are declared not to depend on."""
     return {"sequences": 1, "tokens": 2}.get(declared.get("batch_invariant", "none"), 0)
+
+
+def untried_promises(
+    declared: Mapping[str, str], exempt: Iterable[str], trials: Collection[str]
+) -> list[str]:
+    """Return the declarations that only a trial can test, where none of these trials did."""
+    owed = {
+        "batch_invariant": (invariance(declared) > 0, ["batch-invariance"]),
+        'batch_invariant="tokens"': (invariance(declared) > 1, _OF_TOKENS),
+        "rejects_bad_metadata": (
+            declared.get("rejects_bad_metadata") == "true",
+            ["reject-or-be-right"],
+        ),
+    }
+    met = {*trials, *map(property_of, trials), *members(exempt)}
+    return [
+        declaration
+        for declaration, (is_made, names) in owed.items()
+        if is_made and met.isdisjoint(names) and property_of(names[0]) not in members(exempt)
+    ]
 
 
 def unreached(claims: Choices, kinds: Iterable[str]) -> list[str]:

@@ -70,6 +70,9 @@ def reservations(results: ResultTable, comparisons: Sequence[Comparison]) -> Ite
         exempt=about.get("exempt", ()),
         properties=() if ["all"] in asked else [*dict.fromkeys(itertools.chain(*asked))],
         untried=sorted(set.intersection(*({*each.get("untried", ())} for each in summaries))),
+        untried_promises=claims.untried_promises(
+            about.get("declared", {}), about.get("exempt", ()), results.trials
+        ),
         left_out=min(each.get("left_out", 0) for each in summaries),
         retried=sum(each.get("retried", 0) for each in summaries),
         mishaps=sum(each.get("mishaps", 0) for each in summaries),

@@ -10,7 +10,7 @@ from attncheck.properties.verdict.result import TESTED
 from attncheck.properties.verdict.tested import Extent, owed, reserved, why_untested
 from attncheck.reference.family import stored_case
 from attncheck.reference.wording import count, listing
-from attncheck.suites.claims import claims_of, unreached
+from attncheck.suites.claims import claims_of, unreached, untried_promises
 from attncheck.suites.combinations import Combinations, labels_of
 from attncheck.suites.runs.run_folder import RunFolder
 
@@ -141,7 +141,10 @@ class SessionRun:
 
     def _reservations(self, name: str) -> list[str]:
         about, kernel = self.folder.header["kernels"][name], self._kernels[name]
-        claims = claims_of(about)
+        claims, trials = (
+            claims_of(about),
+            {x for test in kernel.tests.values() for x in test.trials},
+        )
         return Extent(
             counts=kernel.counts,
             tensors=kernel.tensors,
@@ -150,4 +153,5 @@ class SessionRun:
             left_out=kernel.left_out,
             properties=self.folder.header["properties"] or (),
             untried=kernel.untried,
+            untried_promises=untried_promises(about["declared"], about["exempt"], trials),
         ).reservations()

@@ -5,21 +5,13 @@ from typing import Any
 
 from attncheck.kernels import sources
 from attncheck.kernels.contract import Kernel
-from attncheck.reference.fields import write_value
-from attncheck.suites import files
+from attncheck.suites import claims, files
 from attncheck.suites.drawing.claim_cases import refused_by_predicates
-
-_DECLARED = (
-    *("deterministic", "cuda_graphs", "empty_rows", "empty_lse", "gradients", "lse_gradient"),
-    *("layout", "align", "lse_base", "interleaved", "exclusive_window", "scaled_sinks"),
-    *("batch_invariant", "out_layout", "rejects_bad_metadata"),
-)
 
 
 def record_of_kernel(kernel: Kernel) -> dict[str, Any]:
     """Return the part of its table in `run.json` that depends on the kernel alone."""
     file = sources.file_of(kernel)
-    declared = {name: write_value(getattr(kernel, name)) for name in _DECLARED}
     return {
         "op": kernel.op,
         "address": kernel.address,
@@ -29,7 +21,7 @@ def record_of_kernel(kernel: Kernel) -> dict[str, Any]:
         "arithmetic": dataclasses.asdict(kernel.arithmetic),
         "versions": kernel.versions,
         "exempt": list(kernel.exempt),
-        "declared": declared | ({"gradients": "any"} if kernel.gradients is None else {}),
+        "declared": claims.declarations(kernel),
         "claims": kernel.choices.written(),
         "refused": [*map(str, refused_by_predicates(kernel))] or None,
     }

@@ -147,7 +147,9 @@ def attention(
 
     dtype = torch.bfloat16 if q.element_size() == 1 else q.dtype
     out_dtype = out_dtype or (dtype if out is None else out.dtype)
-    whole_lengths = keys.lengths if cp_seqlens_k is None else cp_seqlens_k.long()
+    whole_lengths = (
+        cp_seqlens_k.long() if cp_seqlens_k is not None and cp_world_size > 1 else keys.lengths
+    )
     prefix, ranks = whole_lengths - queries.lengths, (cp_world_size, cp_rank, cp_interleave)
     rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, dtype)
     if k_new is not None and v_new is not None:

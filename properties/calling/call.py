@@ -12,10 +12,10 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.arguments import Translation
 from attncheck.properties.calling.written import Written
 from attncheck.properties.observer import Observer
-from attncheck.reference.errors import Unsupported, brief
+from attncheck.reference.errors import Unsupported, brief, unknown
 from attncheck.reference.formats import FORMATS
 from attncheck.reference.problem import Problem
-from attncheck.reference.tensors import DIFFERENTIABLE, GRADIENT_NAMES, ROW_STATISTICS
+from attncheck.reference.tensors import DIFFERENTIABLE, GRADIENT_NAMES, RESULTS, ROW_STATISTICS
 
 # How torch refuses a tensor that needs a gradient, as `.numpy()` and `out=` do ...
 _FORWARD_ONLY = ("requires grad",)
@@ -206,6 +206,8 @@ class Call:
         forms, found = self.forms(), {"out": returned}
         if isinstance(returned, Mapping):
             found = {"out": None, **returned}
+            if strays := [x for x in found if x not in RESULTS]:
+                raise Malformed("shape", "out", str(unknown("result", str(strays[0]), RESULTS)))
         elif isinstance(returned, tuple | list) and 2 <= len(returned) <= 2 + (
             "max_logit" in forms
         ):

@@ -65,6 +65,8 @@ class PaddedCall(Call):
             self._append(name, count, self.arguments[name][-1])  # one for all may stay so
         for name in spanning(case, "b"):
             self._append(name, count, INPUTS[name].spare if name in INPUTS else 0)
+        if case.cp_world_size == 1:
+            self._append("cp_seqlens_k", count, keys)
         for name in self.translation.operands.dense_scales:
             self._append(name, count, 1)
 

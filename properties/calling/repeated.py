@@ -15,7 +15,7 @@ class RepeatedCall(Call):
     def __init__(self, kernel: Kernel, problem: Problem, observer: Observer, copies: int) -> None:
         super().__init__(kernel, problem, observer)
         self._copies, repeated = copies, spanning(problem.case, "b")
-        for name in self.tensors().keys() & {"q", "k", "v", "dout", *repeated}:
+        for name in self.tensors().keys() & {"q", "k", "v", "dout", "cp_seqlens_k", *repeated}:
             self.arguments[name] = self.arguments[name].expand(
                 copies, *self.arguments[name].shape[1:]
             )

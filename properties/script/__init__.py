@@ -110,7 +110,10 @@ def _body(setup: Setup, case: Case, failure: Result, data: Data) -> Iterator[str
         passes = steps(wrong.call, *company)
         if not company and wrong.tensor not in GRADIENTS:
             passes = passes[:1]
-        yield from calls_text.making(passes, wrong.call, failure.trial, device.type)
+        making = calls_text.making(passes, wrong.call, failure.trial, device.type)
+        yield from (
+            calls_text.refusable(making) if failure.broken == "reject-or-be-right" else making
+        )
         yield ""
         computes = not case.score_mod and failure.broken != "reject-or-be-right"
         yield from calls_text.comparing(kernel, wrong, data, computes=computes)

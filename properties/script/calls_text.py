@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -106,6 +106,14 @@ def making(steps: Sequence[Pass], judged: Call, trial: str | None, device: str) 
         if step.direction == "backward" and (fitted := _fitted_dout(step.call)):
             yield fitted
         yield running(step, *names[step.call])
+
+
+def refusable(lines: Iterable[str]) -> Iterator[str]:
+    """Yield the lines, of which the last is a call that the kernel may refuse."""
+    *before, call = lines
+    yield from before
+    yield f"try:\n    {call}\nexcept Exception as error:"
+    yield '    print("The kernel refused, as it may:", repr(error))\n    return False'
 
 
 def _fitted_dout(call: Call) -> str | None:

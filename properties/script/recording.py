@@ -75,7 +75,7 @@ class Recording:
     def first_wrong(self, calls: Sequence[Call]) -> Wrong:
         kernel, observer = self._setup.kernel, self._setup.observer
         judge = check.judge_of(kernel)
-        if self._trial == "merge:ranks" and judge.empty_lse is None:  # the merge needs this one
+        if self._trial in ("merge:ranks", "merge:empty") and judge.empty_lse is None:
             judge = replace(judge, empty_lse=-math.inf)
         for call, got in [(x, copied(x.results())) for x in calls if x.given]:
             call.problem = dropout.with_keep(kernel, call.problem, observer)

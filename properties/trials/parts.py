@@ -11,6 +11,7 @@ from attncheck.properties.checked_case import CheckedCase, require
 from attncheck.properties.verdict.judge import Got
 from attncheck.reference.features import FEATURES, can_be_cut
 from attncheck.reference.features.masks.block_sparse import shape_of
+from attncheck.reference.features.storage.append import new_slots
 from attncheck.reference.problem import INPUTS, Problem
 from attncheck.reference.tensors import RESULTS
 
@@ -18,7 +19,12 @@ ALL = slice(None)
 
 
 def part(
-    checked: CheckedCase, sequences: slice, queries: slice, keys: slice, *options: dict[str, Any]
+    checked: CheckedCase,
+    sequences: slice,
+    queries: slice,
+    keys: slice,
+    *options: dict[str, Any],
+    keeps_diagonals: bool = False,
 ) -> Problem:
     """Return that part. The first of the `options` that is allowed changes its case further."""
     problem, case = checked.problem, checked.case
@@ -27,7 +33,7 @@ def part(
         for lengths, some in ((case.lengths_q, queries), (case.lengths_k, keys))
     )
     for axis, some in zip("bqk", (sequences, queries, keys), strict=True):
-        require(some == ALL or can_be_cut(case, axis))
+        require(some == ALL or can_be_cut(case, axis, in_place=keeps_diagonals and not some.start))
     first_query, first_key = queries.start or 0, keys.start or 0
     queries = slice(first_query, first_query + max(lengths_q))
     keys = slice(first_key, first_key + max(lengths_k))
@@ -51,7 +57,13 @@ def part(
     parts |= {x.tensor: None for x in FEATURES if x.tensor and not x.is_on(smaller)}
     parts["descales"] = {x: cut(y, (sequences, ALL, pages)) for x, y in problem.descales.items()}
     parts["dout"] = parts.get("dout") if smaller.grad else None
-    return dataclasses.replace(problem, case=smaller, **parts)
+    found = dataclasses.replace(problem, case=smaller, **parts)
+    if case.append and case.rotary != "none" and first_query:
+        require("k_cache" in checked.got)
+        written = checked.got["k_cache"][sequences, :, keys].to(found.k.dtype)
+        # The keys that are no longer new are as the kernel turned them.
+        found = dataclasses.replace(found, k=torch.where(new_slots(found), found.k, written))
+    return found
 
 
 def put_back(whole: Got, got: Got, sequence: int, query: int) -> Got:

@@ -55,6 +55,7 @@ class Extent:
     exempt: Sequence[str] = ()
     properties: Sequence[str] = ()  # if only these were asked for
     untried: Sequence[str] = ()  # those of them that applied to no case
+    untried_promises: Sequence[str] = ()  # declarations that no trial put to the test
     left_out: int = 0  # fixed cases, by `--cases`
     timed_out: bool = False
     retried: int = 0  # cases that were run again after their worker was killed or ran out of memory
@@ -80,6 +81,9 @@ class Extent:
             f"exempt from {listing(self.exempt)}": self.exempt,
             f"no property but {listing(self.properties)}": {*self.properties} - {"all"},
             f"{listing(self.untried)} applied to no case": self.untried,
+            f"no trial of the declared {listing(self.untried_promises, 'or')}": (
+                self.untried_promises and not {*self.properties} - {"all"}
+            ),
         }
         return [phrase for phrase, holds in phrases.items() if holds]
 

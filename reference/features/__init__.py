@@ -102,6 +102,10 @@ def spanning(case: Case, axis: str) -> list[str]:
     return [name for each in axes for name, spanned in each.items() if axis in spanned]
 
 
-def can_be_cut(case: Case, axis: str) -> bool:
-    """Return whether some of its sequences, queries or keys ("b", "q", "k") make a like problem."""
-    return all(axis in each.cuts(case) for each in FEATURES if each.is_on(case))
+def can_be_cut(case: Case, axis: str, *, in_place: bool = False) -> bool:
+    """Return whether some of its sequences, queries or keys ("b", "q", "k") make a like problem.
+
+    They stay `in_place` if they keep their indices, and the queries their diagonals.
+    """
+    letters = {axis, axis.upper() * in_place}
+    return all(letters & {*each.cuts(case)} for each in FEATURES if each.is_on(case))

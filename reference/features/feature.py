@@ -121,7 +121,10 @@ class Feature:
         return {self.tensor: self.build(case, noise)} if self.tensor else {}
 
     def cuts(self, case: Case) -> str:
-        """Return the axes of "bqk" along which a part of the problem is a problem like it."""
+        """Return the axes of "bqk" along which a part of the problem is a problem like it.
+
+        A capital allows only a part from the axis's start, in which each query keeps its diagonal.
+        """
         return "bqk"
 
     def slips(self, case: Case) -> Iterator[Slip]:

@@ -11,7 +11,7 @@ from attncheck.properties.triage.causes import Cause
 from attncheck.properties.verdict.result import STATUSES, TESTED, Result
 from attncheck.properties.verdict.tested import Extent, is_accurate, owed, why_untested
 from attncheck.reference.base_case import BaseCase
-from attncheck.suites.claims import unreached
+from attncheck.suites.claims import declarations, unreached, untried_promises
 from attncheck.suites.combinations import Combinations, labels_of
 from attncheck.suites.runs.paths import PathNumbers, Paths
 
@@ -82,6 +82,9 @@ class Tally:
             exempt=self.kernel.exempt,
             properties=self.asked,
             untried=self.untried,
+            untried_promises=untried_promises(
+                declarations(self.kernel), self.kernel.exempt, self._trials
+            ),
             left_out=self.left_out,
             timed_out=self.timed_out,
             retried=self.retried.total(),

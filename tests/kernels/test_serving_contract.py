@@ -81,6 +81,7 @@ def test_a_name_or_a_declaration_claims_just_its_feature(parameters, declaration
         ("rotary_cos, rotary_sin", {"rotary": "neox"}, "unknown value 'neox'"),
         ("rotary_cos, rotary_sin", {"rotary": ["half", "interleaved"]}, "name rotary_interleaved"),
         ("scale", {"padded_slots": True}, "needs k_new"),
+        ("k_scales", {"quantised": {}}, "must declare quantised"),
         ("scale", {"out_dtype": "e4m3fn"}, "can only express"),
         ("scale", {"mask_mod": "causal"}, "mask_mod: expected a function"),
         ("scale", {"batch_invariant": "always"}, "batch_invariant: unknown value"),

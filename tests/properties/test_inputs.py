@@ -30,6 +30,8 @@ def digest(case, device):
 
     def record(q, k, v, **keywords):
         given = {"q": q, "k": k, "v": v, **keywords, "dout": problem.dout}
+        if keywords["cp_world_size"] == 1:  # it only repeats the lengths
+            del given["cp_seqlens_k"]
         for name, value in sorted(given.items()):
             if isinstance(value, torch.Tensor):
                 strides = [

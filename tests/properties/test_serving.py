@@ -122,20 +122,9 @@ def test_each_fault_has_a_reproducer(name):
     def sound(*operands, **keywords):
         if case.out_dtype == "fp32":  # as it declares, it does not round the weights
             operands = [each.float() for each in operands]
-        try:
-            return tiled_like(kernel)(*operands, **told | keywords)
-        except ValueError:
-            raise Refused from None
+        return tiled_like(kernel)(*operands, **told | keywords)
 
-    if witness.get("trial", "").endswith("narrow-table"):
-        with pytest.raises(Refused):
-            shows(kernel, failure, sound)
-    else:
-        assert shows(kernel, failure, sound) == [True, False]
-
-
-class Refused(Exception):
-    pass
+    assert shows(kernel, failure, sound) == [True, False]
 
 
 def changed(**changes):
@@ -359,3 +348,91 @@ def test_adiffs_the_gate_and_the_report_know_the_new_fields_and_results(command)
     assert (code, "known" in out) == (0, True)
     assert command("gate second --baseline first")[0] == 0
     assert command("report second --format md")[0] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, None])
+def test_a_fill_with_the_lowest_float_leaves_the_budget_tight(dtype):
+    def causal(score, b, h, i, j):
+        return torch.where(i >= j, score, torch.finfo(dtype or score.dtype).min)
+
+    assert judge(with_functions(score_mod=causal), "seq_q=64").status == "pass"
+    assert judge(attncheck.kernel(with_functions(), score_mod=causal), "seq_q=64").failed
+
+
+@pytest.mark.parametrize("fields", ["cp_world_size=2 append=true", "cp_world_size=12"])
+@pytest.mark.parametrize(
+    ("fill", "is_sound"), [(-torch.inf, True), (torch.inf, True), (-1e4, True), (0, False)]
+)
+def test_a_rank_without_keys_gets_no_share_where_ranks_are_not_merged(fields, fill, is_sound):
+    def function(q, k, v, **keywords):
+        out, lse = tiled.attention(q, k, v, **keywords)
+        return out, lse.masked_fill(lse.isinf(), fill)
+
+    kernel = dataclasses.replace(tiled.attention, function=function, empty_lse=None)
+    result = tried(kernel, f"seq_q=24 causal=true cp_rank=1 {fields} grad=false", "merge")
+    assert (result.failed, "merge:empty" in result.trials) == (not is_sound, True)
+    assert is_sound or shows(kernel, result, tiled.attention) == [True, False]
+
+
+@pytest.mark.parametrize("case", [DENSE, PAGED, "seq_q=5 seq_k=41"])
+def test_one_rank_is_told_its_lengths(case):
+    def function(q, k, v, **keywords):
+        lengths, own = keywords["cp_seqlens_k"], keywords["seqlens_k"]
+        assert keywords["cu_seqlens_q"] is not None or lengths.shape == (len(q),)
+        assert own is None or keywords["cp_world_size"] > 1 or lengths.equal(own)
+        return tiled.attention(q, k, v, **keywords)
+
+    kernel = dataclasses.replace(tiled.attention, function=function)
+    assert tried(kernel, case, "all").status == "pass"
+
+
+def test_a_misspelt_result_is_named():
+    def attention(q, k, v):
+        return dict(zip(("out", "LSE"), tiled.attention(q, k, v), strict=True))
+
+    assert "LSE" in judge(attncheck.kernel(attention), "seq_q=4").message
+
+
+@pytest.mark.parametrize(
+    ("fields", "functions", "trials"),
+    [
+        ("append=true", {}, "alone crowded decode last-chunk first-chunk"),
+        ("append=true rotary=half", {}, "alone crowded decode last-chunk first-chunk"),
+        ("attention_chunk=13", {}, "alone crowded decode last-chunk first-chunk"),
+        ("", {"score_mod": lambda s, b, h, i, j: s - (i - j + b).abs() / 8}, "alone first-chunk"),
+    ],
+)
+def test_batch_invariance_is_tried_with_other_features(fields, functions, trials):
+    declared = attncheck.kernel(tiled.attention, batch_invariant="tokens", **functions)
+    sound = partial(tiled.attention, batch_invariant=True, **functions)
+
+    def broken(q, k, v, **keywords):
+        out, lse = sound(q, k, v, **keywords)
+        return out, lse * (1 + 2.0**-23 * (q.shape[2] < 5))
+
+    results = [
+        tried(dataclasses.replace(declared, function=x), f"{PAGED} {fields}", "batch-invariance")
+        for x in (sound, broken)
+    ]
+    assert [each.failed for each in results] == [False, True], results[0].message
+    assert [each.partition(":")[2] for each in results[0].trials] == trials.split()
+
+
+PROMISING = """
+import attncheck
+from attncheck.kernels import tiled
+
+@attncheck.kernel(rejects_bad_metadata=True, batch_invariant="tokens", accepts={"seq_q": 1})
+def decode(q, k, v, *, k_new, v_new):
+    return tiled.attention(q, k, v, k_new=k_new, v_new=v_new, batch_invariant=True)
+"""
+
+
+@pytest.mark.slow
+def test_a_declaration_that_got_no_trial_is_in_the_verdict(command):
+    Path("promising.py").write_text(PROMISING)
+    said = 'no trial of the declared batch_invariant="tokens" or rejects_bad_metadata'
+    line = "run --kernel promising.py:decode --device cpu --cases 25 --in-process"
+    assert said in " ".join(command(f"{line} --out first")[1].split())
+    assert said in " ".join(command("gate first --baseline first")[1].split())
+    assert "no trial of" not in command(f"{line} --property values")[1]

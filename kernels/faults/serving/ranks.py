@@ -22,7 +22,7 @@ def rank_is_left_out_of_the_position(
     causal: bool,
     cp_world_size: int,
     cp_rank: int,
-    cp_seqlens_k: Tensor | None,
+    cp_seqlens_k: Tensor,
 ) -> Results:
     """Every rank masks its keys as if it were the first."""
     return twin.attend(q, k, v, scale, causal, twin.places(k, cp_world_size, 0, 1), cp_seqlens_k)
@@ -38,7 +38,7 @@ def empty_rank_has_an_lse_of_0(
     causal: bool,
     cp_world_size: int,
     cp_rank: int,
-    cp_seqlens_k: Tensor | None,
+    cp_seqlens_k: Tensor,
 ) -> Results:
     """A row that sees none of this rank's keys gets an LSE of 0, and so a share in the merge."""
     j = twin.places(k, cp_world_size, cp_rank, 1)

@@ -18,7 +18,7 @@ def places(k: Tensor, ranks: int, rank: int, run: int) -> Tensor:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, j: Tensor, whole: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, j: Tensor, whole: Tensor
 ) -> Results:
     diagonal = dense.positions(q, k.shape[2], whole)[0]
     return dense.attend(dense.scores_of(q, k, scale), (j <= diagonal) | (not causal), v, q.dtype)
@@ -35,7 +35,7 @@ def one_rank(
     cp_world_size: int,
     cp_rank: int,
     cp_interleave: int,
-    cp_seqlens_k: Tensor | None,
+    cp_seqlens_k: Tensor,
 ) -> Results:
     """It has every W-th key, every W-th run of keys, or one slice."""
     j = places(k, cp_world_size, cp_rank, cp_interleave)

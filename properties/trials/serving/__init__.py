@@ -14,4 +14,5 @@ TRIALS = {
     **blocks.TRIALS,
     **batch_invariance.TRIALS,
     **rejection.TRIALS,
+    "merge:empty": ranks.EMPTY_ROWS,
 }

@@ -28,13 +28,16 @@ def _sequence(checked: CheckedCase, least_queries: int = 1) -> int:
     case = checked.case
     require(checked.kernel.batch_invariant != "none" and not checked.is_random)
     pairs = enumerate(zip(case.lengths_q, case.lengths_k, strict=True))
-    return _pick(checked, "invariant", [n for n, (q, k) in pairs if q >= least_queries and k])
+    fit = [
+        n for n, (q, k) in pairs if q >= least_queries and k and (n == 0 or can_be_cut(case, "b"))
+    ]
+    return _pick(checked, "invariant", fit)
 
 
 def _alone(checked: CheckedCase) -> Result | None:
     require(checked.case.batch > 1)
     chosen = _sequence(checked)
-    alone = part(checked, slice(chosen, chosen + 1), ALL, ALL, {})
+    alone = part(checked, slice(chosen, chosen + 1), ALL, ALL, {}, keeps_diagonals=True)
     return _compared(checked, alone, (chosen, 0), 0, "in a call of its own")
 
 
@@ -110,7 +113,7 @@ def _first_queries(checked: CheckedCase) -> Result | None:
     reach = kept if case.align == "top_left" else keys - queries + kept
     require(0 < reach <= keys)
     sequences = slice(chosen, chosen + 1) if case.batch > 1 else ALL
-    step = part(checked, sequences, slice(kept), slice(reach), {})
+    step = part(checked, sequences, slice(kept), slice(reach), {}, keeps_diagonals=True)
     when = f"with only its first {count(kept, 'query', 'queries')}, and their keys, in the call"
     return _compared(checked, step, (chosen, 0), 0, when)
 

@@ -11,6 +11,7 @@ from attncheck.properties.verdict.judge import copied
 from attncheck.properties.verdict.result import Result
 
 _MOST_RANKS = 8
+_NO_SHARE = -5000.0  # an LSE below this gets none. Some kernels mark an empty row with -1e4
 _EMPTY = (
     "A rank that has no key for a row must give an LSE of -inf or +inf there, "
     "so that it gets no share."
@@ -45,4 +46,24 @@ def _merge(checked: CheckedCase) -> Result | None:
     return dataclasses.replace(result, message=f"{result.message}\n{when.strip()}")
 
 
+def _empty_rows(checked: CheckedCase) -> Result | None:
+    """Look at this rank alone. That takes no further call, and serves cases that are not merged."""
+    case, judge, got = checked.case, checked.judge, checked.got
+    require(case.cp_world_size > 1 and "lse" in got and judge.empty_lse is None)
+    require(not (checked.is_random or case.is_sampled or case.padded_slots))
+    empty = checked.expectation.empty_rows & checked.expectation.tensors["lse"].sigma.isinf()
+    require(empty.any())
+    shared = empty & ~((got["lse"] < _NO_SHARE) | (got["lse"] == math.inf))
+    problem = dataclasses.replace(checked.problem, dout=None)
+    whole = dataclasses.replace(problem, case=case.replace(cp_world_size=1))
+    if not shared.any() or not (shared & ~judge.expect(whole).empty_rows).any():
+        return None
+    strict = dataclasses.replace(judge, empty_lse=-math.inf)
+    result = strict.verdict(problem, {x: got[x] for x in ("out", "lse")}, strict.expect(problem))
+    return dataclasses.replace(result, message=f"{result.message}\n{_EMPTY}")
+
+
 TRIALS = {"merge:ranks": Trial(_merge, 6)}
+EMPTY_ROWS = Trial(
+    _empty_rows, lambda checked: math.inf if checked.case.cp_world_size > 1 else 1e-9
+)

@@ -20,6 +20,7 @@ from attncheck.reference.picker import Picker
 from attncheck.reference.problem import Problem, diagonals
 
 _REACH = 3.0  # sigmas by which a score is moved, so that a jump nearby counts
+_LOWEST = torch.finfo(torch.float32).min
 _LIBRARY_ROUNDINGS = 4  # of a function such as exp or sin
 _ARITHMETIC = ("add", "sub", "mul", "div", "to", "float", "half", "bfloat16")
 
@@ -43,7 +44,7 @@ class _BuiltIn(Serving):
         return {}
 
     def cuts(self, case: Case) -> str:
-        return ""
+        return "BQK"
 
     def slips(self, case: Case) -> Iterator[Slip]:
         name = self.field
@@ -118,6 +119,8 @@ class Modified:
             if after.requires_grad and self._problem.dout is not None:
                 (slope,) = torch.autograd.grad(after.sum(), leaf, materialize_grads=True)
         after = torch.where(self._visible, after.detach().double(), 0)
+        # A fill of `finfo(score.dtype).min` is lower in float64 than any kernel's can be.
+        after = torch.where(after.isfinite(), after.clamp_min(_LOWEST), after)
         return after, torch.where(self._visible & after.isfinite(), slope, 0)
 
     def _change(self, scores: Tensor, steps: Steps) -> Tensor:

@@ -30,7 +30,7 @@ class Chunks(Serving):
         return {self.field: pick.on(self.field, (*(x for x in _SIZES if x < keys), *edges))}
 
     def cuts(self, case: Case) -> str:
-        return "bq"
+        return "bqK"
 
     def visible(self, problem: Problem, block: Block) -> Tensor:
         (diagonal, keys), size = positions(problem, block), int(self.value(problem.case))

@@ -45,7 +45,7 @@ class Ranks(Serving):
 
     def arguments(self, problem: Problem, named: frozenset[str]) -> dict[str, Any]:
         case, lengths = problem.case, None
-        if self.is_on(case):
+        if "cp_seqlens_k" in named:  # one rank has all the keys
             lengths = torch.tensor(case.lengths_k, dtype=torch.int32).to(problem.q.device)
         numbers = {x: getattr(case, x) for x in (self.field, "cp_rank", "cp_interleave")}
         return numbers | {"cp_seqlens_k": lengths}
@@ -54,7 +54,7 @@ class Ranks(Serving):
         return {"cp_seqlens_k": "b"}
 
     def cuts(self, case: Case) -> str:
-        return "bq"
+        return "bqK"
 
     def visible(self, problem: Problem, block: Block) -> Tensor:
         return is_own(problem.case, indices(problem, block)[1]).view(1, 1, 1, -1)

@@ -47,7 +47,8 @@ class Append(Serving):
         return with_keys_enough(case)
 
     def cuts(self, case: Case) -> str:
-        return "b"
+        """A token may be attended to as given, and a cache of codes later holds it rounded."""
+        return "bqK" if case.fp8 == case.quantised == "none" else "b"
 
     def operand_errors(self, problem: Problem, roundings: Roundings) -> Tensors:
         return {name: _in_the_cache(problem, roundings, name) for name in "kv"}

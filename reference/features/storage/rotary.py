@@ -68,7 +68,7 @@ class Rotary(Serving):
         return tables | {"rotary_interleaved": problem.case.rotary == "interleaved"}
 
     def cuts(self, case: Case) -> str:
-        return "bq"
+        return "bqK"
 
     def elements(self, case: Case) -> int:
         return 3 * (case.max_k + case.max_q) * case.turned_dim
