@@ -14,6 +14,15 @@ from attncheck.reference.features import BY_FIELD, FEATURES
 KEYWORDS = {name: needs for feature in FEATURES for name, needs in feature.keywords().items()}
 #: Released kernels may have optional parameters of these names, which mean something else.
 CLAIMABLE = {name: x.field for x in FEATURES if x.needs_claim for name in x.keywords()}
+# Libraries' names whose nearest keyword by spelling is the wrong one.
+_SYNONYMS = {
+    **dict.fromkeys(("softmax_scale", "sm_scale"), "scale"),
+    **dict.fromkeys(("logits_soft_cap", "logit_cap"), "softcap"),
+    **dict.fromkeys(("cache_seqlens", "seqused_k"), "seqlens_k"),
+    **dict.fromkeys(("sinks", "s_aux"), "sink_logits"),
+    "sliding_window": "window",
+    "page_table": "block_table",
+}
 
 
 class Parameters(NamedTuple):
@@ -51,7 +60,9 @@ def read_signature(function: Callable[..., Any], declared: Collection[str] = ())
                 raise InputError(f"{parameter.name} is passed by name, but is positional-only")
             named.add(parameter.name)
         elif parameter.default is parameter.empty:
-            raise unknown("keyword", parameter.name, KEYWORDS)
+            meant = _SYNONYMS.get(parameter.name)
+            hinted = InputError(f"unknown keyword {parameter.name!r}; did you mean {meant}?")
+            raise hinted if meant else unknown("keyword", parameter.name, KEYWORDS)
         else:
             unused.append(parameter.name)
     for keyword in sorted(named):

@@ -58,4 +58,8 @@ def _describe(error: BaseException) -> str:
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
     frames = traceback.extract_tb(error.__traceback__)
     outside = [f"{x.filename}:{x.lineno}" for x in frames if not x.filename.startswith(ours)]
-    return headline(error) + (f"\nRaised at {outside[-1]}." if outside else "")
+    causes = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    lines = [headline(error), *(f"Caused by {headline(x)}" for x in causes[1:][-1:])]
+    return "\n".join([*lines, *(f"Raised at {x}." for x in outside[-1:])])

@@ -246,3 +246,15 @@ def plain(q, k, v):
 def test_bad_declarations_name_their_cause(function, declarations, message):
     with pytest.raises(InputError, match=message):
         attncheck.kernel(function, **declarations)
+
+
+def test_a_librarys_name_for_a_keyword_gets_the_right_hint():
+    with pytest.raises(InputError, match=r"did you mean scale\?"):
+        attncheck.kernel(lambda q, k, v, softmax_scale: q)
+
+
+def test_a_chained_error_keeps_its_cause():
+    def attention(q, k, v):
+        raise RuntimeError("at 12:4") from ValueError("arange's range must be a power of 2")
+
+    assert "Caused by ValueError: arange's" in judge(attncheck.kernel(attention), "seq_q=2").message
