@@ -22,7 +22,14 @@ from attncheck.properties.verdict.result import FATAL, Result, with_configuratio
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import InputError, Unavailable
 from attncheck.reference.family import stored_case
-from attncheck.suites.workers import devices, exit_reports, kernel_transfer, slowness, worker
+from attncheck.suites.workers import (
+    build_locks,
+    devices,
+    exit_reports,
+    kernel_transfer,
+    slowness,
+    worker,
+)
 from attncheck.suites.workers.supervised import Supervised
 from attncheck.suites.workers.timeouts import TimeoutPolicy
 
@@ -32,6 +39,7 @@ _FROM_OUTSIDE = {signal.SIGTERM, *(getattr(signal, x, None) for x in ("SIGKILL",
 _MOST_EXCUSED_KILLS = 3  # more are no accident: the system may be ending a leak
 _FUSED_FAILED = "the fused path crashed or hung"
 KILLED = "its worker was killed from outside"
+_BUILD_KILLED = "another worker was killed in a build that it may have waited for"
 
 
 # It hears the result of values that passed, and then the name of each trial that is begun.
@@ -225,7 +233,12 @@ class Worker:
         self, case: BaseCase, selection: TrialSelection, limit: float, *, waits: bool = True
     ) -> Result:
         """Run the case, again if its worker is killed. If that keeps happening, it is a crash."""
+        removals = build_locks.removals()
         result = self._attempt(case, selection, limit, waits=waits)
+        if result.kind == "error" and build_locks.removals() > removals:
+            self.retire()
+            limit = self._timeouts.limit(first_call=True, hurried=False)
+            result = replace(self._attempt(case, selection, limit), retried=_BUILD_KILLED)
         while self._was_killed and self._excused_kills < _MOST_EXCUSED_KILLS:
             self._excused_kills += 1
             again = self._attempt(

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from attncheck.reference.errors import Unavailable
-from attncheck.suites.workers import exit_reports, processes, worker
+from attncheck.suites.workers import build_locks, exit_reports, processes, worker
 from attncheck.suites.workers.timeouts import TICK, Deadline, TimeoutPolicy
 
 _MOST_LOG_BYTES, _TAIL_BYTES = 2**24, 2**14
@@ -36,6 +37,7 @@ class Supervised:
         self.clock: Any = RawValue(worker.Clock)
         self._timeouts = timeouts
         self._live: _Live | None = None
+        self._locks: list[Path] = []  # that it held when it was killed
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no hole
         self._stopped = False
@@ -79,6 +81,7 @@ class Supervised:
         """Make the process print its stack and exit."""
         if self._live and self._live.process.pid:
             with contextlib.suppress(ProcessLookupError):
+                self._locks = build_locks.held_by(self._live.process.pid)
                 os.kill(self._live.process.pid, signal.SIGABRT)
 
     def end(self, seconds: float = 0) -> int | None:
@@ -87,8 +90,12 @@ class Supervised:
             return None
         self._live = None
         status = processes.exit_status(live.process, seconds)
+        if status is None:
+            self._locks += build_locks.held_by(live.process.pid or 0)
         _kill_with_its_children(live.process)
         processes.exit_status(live.process, 30)  # until then it may hold the GPU's memory
+        build_locks.remove(self._locks)
+        self._locks = []
         live.connection.close()
         return status
 

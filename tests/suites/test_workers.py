@@ -24,7 +24,7 @@ from unruly import assert_blamed, eventually, is_bad, small_suite, stored
 import attncheck
 from attncheck import Case
 from attncheck.kernels import registry
-from attncheck.suites.workers import devices, exit_reports, runners, timeouts
+from attncheck.suites.workers import build_locks, devices, exit_reports, runners, timeouts
 
 UNRULY = unruly.__file__
 
@@ -332,3 +332,45 @@ def test_an_interrupted_wait_does_not_shift_the_answers(monkeypatch):
             worker.check(Case(seq_q=9))
         monkeypatch.undo()
         assert worker.check(Case(seq_q=2)).case == Case(seq_q=2)
+
+
+BUILDER = """
+import time
+from pathlib import Path
+
+def attention(q, k, v):
+    held = [open(x, "x") for x in ("build/lock_mha", "build/mha/build/lock")]
+    time.sleep(60)
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_builder_leaves_none_of_its_locks(command):
+    Path("builder.py").write_text(BUILDER)
+    Path("build/mha/build").mkdir(parents=True)
+    Path("build/lock_of_another").touch()
+    code, out, _ = command(
+        "replay seq_q=1 --kernel builder.py:attention --device cpu --timeout 0.5"
+    )
+    assert (code, "did not return" in out) == (1, True)
+    assert [each.name for each in Path("build").rglob("lock*")] == ["lock_of_another"]
+
+
+WAITER = """
+from pathlib import Path
+from attncheck.kernels import tiled
+
+def attention(q, k, v):
+    if not Path("built").exists():
+        Path("built").touch()
+        raise ImportError("the module was not built")
+    return tiled.attention(q, k, v)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("removed", "code"), [(1, 0), (0, 1)])
+def test_a_case_that_waited_for_a_killed_build_is_run_again(command, monkeypatch, removed, code):
+    Path("waiter.py").write_text(WAITER)
+    monkeypatch.setattr(build_locks, "removals", lambda: removed * Path("built").exists())
+    assert command("replay seq_q=4 --kernel waiter.py:attention --device cpu")[0] == code
