@@ -21,6 +21,8 @@ class Library:
     install: str  # what to do if it is not
     gpu: str | None  # NVIDIA, AMD or any; None if a CPU will do
     has_run: bool = True  # its adapters have been run on hardware
+    hint: str = ""  # what may help if it is there and cannot be imported
+    on_rocm: "Library | None" = None  # if it differs there
 
     def require(self, device: torch.device) -> None:
         vendor = "AMD" if torch.version.hip else "NVIDIA"
@@ -38,13 +40,17 @@ class Adapter:
     place: str  # file:function, in `adapters/`
 
     def __call__(self, device: torch.device) -> Kernel:
-        self.library.require(device)
+        library = (torch.version.hip and self.library.on_rocm) or self.library
+        library.require(device)
         file, _, function = self.place.partition(":")
         try:
             module = importlib.import_module(f"attncheck.kernels.adapters.{file}")
         except Exception as error:
             why = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-            raise Unavailable(f"cannot import {self.library.module}: {why}") from None
+            why = "; ".join(filter(None, [why, library.hint]))
+            raise Unavailable(f"cannot import {library.module}: {why}") from None
+        if needs := getattr(module, "NEEDS", {}).get(function):
+            raise Unavailable(f"needs {needs}")
         found: Kernel = getattr(module, function)
         return dataclasses.replace(found, source=f"{module.__file__}:{function}")
 
@@ -64,11 +70,24 @@ def _is_installed(module: str) -> bool:
     return spec is not None
 
 
-_FLASHINFER = "pip install flashinfer-python, or amd-flashinfer on ROCm"
-FLASHINFER = Library("flashinfer", _FLASHINFER, "any")
 FLASHINFER_CUDA = Library("flashinfer", "pip install flashinfer-python", "NVIDIA")
+FLASHINFER = dataclasses.replace(
+    FLASHINFER_CUDA,
+    gpu="any",
+    on_rocm=Library("flashinfer", "amd-flashinfer, from github.com/ROCm/flashinfer", "AMD"),
+)
+_FLASH_ATTENTION_2 = "pip install flash-attn --no-build-isolation"
 FLASH_ATTENTION_2 = Library(
-    "flash_attn_2_cuda", "pip install flash-attn --no-build-isolation", "any", has_run=False
+    "flash_attn_2_cuda",
+    _FLASH_ATTENTION_2,
+    "any",
+    has_run=False,
+    on_rocm=Library(
+        "flash_attn.flash_attn_interface",  # the Triton build has no extension
+        _FLASH_ATTENTION_2,
+        "AMD",
+        hint="for its Triton build, set FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE",
+    ),
 )
 FLASH_ATTENTION_3 = Library(
     "flash_attn_interface", "a build of hopper/ in FlashAttention's source", "NVIDIA", has_run=False
@@ -81,7 +100,12 @@ TILEGYM = Library("tilegym", "pip install 'tilegym[tileiras]'", "NVIDIA")
 AOTRITON = Library("torch", "torch for ROCm", "AMD", has_run=False)
 # The name `aiter` on PyPI is another project's.
 AITER = Library("aiter.ops.mha", "AITER, from github.com/ROCm/aiter", "AMD", has_run=False)
-TORCH_ON_A_GPU = Library("torch.nn.attention.flex_attention", "torch 2.9 or later", "any")
+TORCH_ON_A_GPU = Library(
+    "torch.nn.attention.flex_attention",
+    "torch 2.9 or later",
+    "any",
+    hint="it needs torch 2.9 or later",
+)
 FLEX_MODS = dataclasses.replace(TORCH_ON_A_GPU, has_run=False)
 TORCH_VARLEN = Library("torch.nn.attention.varlen", "torch 2.11 or later", "any")
 TORCH = Library("torch", "torch", None)

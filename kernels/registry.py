@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from attncheck.kernels import sdpa, tiled
+from attncheck.kernels.architecture import architecture
 from attncheck.kernels.containment import contained
 from attncheck.kernels.contract import Function, Kernel, kernel
 from attncheck.kernels.libraries import ADAPTERS
@@ -74,6 +75,14 @@ def _spelled(name: str) -> str:
 
 def resolve(given: str | Function, device: torch.device) -> Kernel:
     """Return the kernel for a function, registered name, `file.py:name` or `module:name`."""
+    found = _found(given, device)
+    if torch.version.hip and architecture(device) == "gfx90a":  # its matrix instructions do so
+        flushing = dataclasses.replace(found.arithmetic, flush_subnormals=True)
+        return dataclasses.replace(found, arithmetic=flushing)
+    return found
+
+
+def _found(given: str | Function, device: torch.device) -> Kernel:
     if not isinstance(given, str):
         found = kernel(given)
         aliases = found.aliases or _aliases(given) or _aliases(found.function)

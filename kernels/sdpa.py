@@ -90,6 +90,7 @@ def flash(device: torch.device) -> Kernel:
     adapter = partial(
         _adapter,
         SDPBackend.FLASH_ATTENTION,
+        on_gpu=device.type == "cuda",
         gradients=("q", "k", "v"),
         arithmetic=Arithmetic(normalised_weights=False),
     )
@@ -102,6 +103,7 @@ def efficient(device: torch.device) -> Kernel:
     dims = range(8, MAX_HEAD_DIM + 1, 8)
     return _adapter(
         SDPBackend.EFFICIENT_ATTENTION,
+        on_gpu=device.type == "cuda",
         dtypes=DTYPES,
         head_dims=dims,
         value_dims=dims,
@@ -126,7 +128,9 @@ def cudnn(device: torch.device) -> Kernel:
     )
 
 
-def _adapter(backend: SDPBackend, **declarations: Any) -> Kernel:
+def _adapter(backend: SDPBackend, *, on_gpu: bool = False, **declarations: Any) -> Kernel:
+    lse_base = _rocm_lse_base() if torch.version.hip and on_gpu else "e"
+
     def attention(
         q: Tensor,
         k: Tensor,
@@ -149,7 +153,7 @@ def _adapter(backend: SDPBackend, **declarations: Any) -> Kernel:
             out = scaled_dot_product_attention(
                 q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=q.shape[1] > k.shape[1]
             )
-        lse = results[1] if results else None
+        lse = results[1] if results and lse_base else None
         if lse is None or not lse.numel():  # some compute it only when a gradient is wanted
             return out, None
         # cuDNN adds an axis of size 1, and the efficient backend pads the rows.
@@ -160,7 +164,18 @@ def _adapter(backend: SDPBackend, **declarations: Any) -> Kernel:
         backend=backend.name, joined=_JOINED * (backend == SDPBackend.MATH)
     )
     declarations.setdefault("deterministic", "forward")
-    return kernel(attention, align="top_left", cuda_graphs=True, **declarations)
+    return kernel(
+        attention, align="top_left", cuda_graphs=True, lse_base=lse_base or "e", **declarations
+    )
+
+
+def _rocm_lse_base() -> str | None:
+    """Return the base of AOTriton's LSE, which goes by its release, or None if that is unknown."""
+    try:
+        from attncheck.kernels.adapters.aotriton_sdpa import attention
+    except ImportError:
+        return None
+    return attention.lse_base
 
 
 class _Watch(Watcher):

@@ -45,9 +45,22 @@ def spread(batch, heads, **descales):
     return {name: x.expand(batch, heads) for name, x in descales.items() if x is not None}
 
 
+def require_strides(name, tensor):
+    """Batch prefill's rule for K and V."""
+    strides, sizes = tensor.stride(), tensor.shape
+    for axis in range(tensor.ndim - 1):
+        is_aligned = strides[axis] * tensor.element_size() % 16 == 0
+        if not is_aligned or strides[axis] < sizes[axis + 1] * strides[axis + 1]:
+            raise RuntimeError(f"{name} page stride must be larger, or aligned")
+
+
 # fmt: off
 class Later:
-    """AITER with sinks, pages of several keys and FP8 descales."""
+    """AITER with sinks, pages of several keys, FP8 descales, and block tables that work."""
+
+    @staticmethod
+    def cmdGenFunc_mha_varlen_fwd(q, k, v, max_seqlen_q, logits_soft_cap, block_table=None):
+        assert (q.dtype, logits_soft_cap, block_table is None) == (torch.float16, 0, False)
 
     @staticmethod
     def flash_attn_func(
@@ -88,6 +101,8 @@ class Later:
         kv_block_descale=None, sink_ptr=None, sink_size=0,
     ):
         batch = len(cu_seqlens_q) - 1
+        require_strides("K", k)
+        require_strides("V", v)
         if k.ndim == 3:
             k, v, kv_last_page_lens = k[:, None], v[:, None], kv_indptr.new_ones(batch)
         scales = spread(
@@ -153,12 +168,9 @@ def loaded(place, architecture="gfx942", library=Later, environment=()):
         _version=types.SimpleNamespace(__version__="0.1"),
         dtypes=types.SimpleNamespace(fp8=FORMATS.get(architecture)),
     )
-    gpu = types.SimpleNamespace(gcnArchName=f"{architecture}:sramecc+:xnack-")
     with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ, environment):
         patch.setitem(sys.modules, "aiter", package)
         patch.setitem(sys.modules, "aiter.ops", types.SimpleNamespace(mha=library))
-        patch.setattr(torch.cuda, "current_device", lambda: 0)
-        patch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
         spec.loader.exec_module(module)
     return getattr(module, function)
 

@@ -35,6 +35,7 @@ def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
     for results in read_results(runs, Adiffs()):
         subjects.add(f"{results.kernel} on {results.architecture}")
         lines += _of_results(results)
+        release = release or results.abouts[0].get("versions", {}).get("aotriton")
     if len(subjects) > 1:
         raise InputError(
             f"a list is for one kernel and GPU, and these are {', '.join(sorted(subjects))}"
@@ -46,12 +47,13 @@ def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
             by_test[test] = _worse(by_test.get(test, line), line)
         else:
             left_out += 1
+    written = [text for line in by_test.values() for text in line.written(release)]
     note = (
-        f"{count(len(by_test), 'line')}; {count(left_out, 'case')} cannot be written as a test id."
+        f"{count(len(written), 'line')}; {count(left_out, 'case')} cannot be written as a test id."
     )
     if bare := lines.count(None):
         note += f" No entry covers {bare:,} of the suite's cases, such as those that were OOM."
-    return "".join(f"{line}\n" for line in by_test.values()), note
+    return "".join(f"{text}\n" for text in written), note
 
 
 def _of_results(results: ResultTable) -> Iterator[Line]:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from attncheck.adiffs.versions import Versions
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, brief, unknown
 
@@ -46,11 +47,18 @@ class Line:
         return cls(_case(match[1].lower(), match[2].split("-")), _value(match[3]))
 
     def __str__(self) -> str:
-        value = self.value
+        return self.written()[0]
+
+    def written(self, release: str | None = None) -> list[str]:
+        """Return it under each id that a default run may look up. AOTriton ignores any other."""
+        value, test = self.value, str(identifier(self.case))
+        has_moved = release and Versions.read({"x": ">=0.14a0"}).hold({"x": release})
+        path = f"{'modules/flash/tests' if has_moved else 'test'}/test_backward.py"
         if not isinstance(value, str):
             out, *gradients = (value.get(name, 0.0) for name in TENSORS)
             value = json.dumps({"adiff": out, "grads_adiff": gradients})
-        return f"test/test_backward.py::{identifier(self.case)} (call)\t{value}"
+        tests = (test, test.replace("[V3-", "[Split-"))
+        return [f"{path}::{each} (call)\t{value}" for each in tests]
 
 
 def identifier(case: Case) -> str | None:

@@ -25,6 +25,25 @@ if os.environ.get("ENABLE_CK") == "0":
 Window = tuple[int | None, int | None]
 
 
+def _takes_tables() -> bool:
+    """Ask the function that names the module to build. It builds nothing itself."""
+    if (generator := getattr(mha, "cmdGenFunc_mha_varlen_fwd", None)) is None:
+        return False  # releases before 0.1.5 have the same fault in another function
+    parameters = inspect.signature(generator).parameters.values()
+    given: dict[str, Any] = {x.name: 0 for x in parameters if x.default is x.empty}
+    given |= dict.fromkeys(("q", "k", "v", "block_table"), torch.ones(1, dtype=torch.float16))
+    try:
+        generator(**given)
+    except UnboundLocalError:
+        return False
+    return True
+
+
+_NO_TABLES = f"another AITER: {_version.__version__} raises UnboundLocalError on any block table"
+#: What each function that cannot be used needs.
+NEEDS = {} if _takes_tables() else {"paged": _NO_TABLES}
+
+
 def _declarations(function: Callable[..., Any], **accepts: Any) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     if len(parameters["window_size"].default) < 3:
@@ -33,16 +52,13 @@ def _declarations(function: Callable[..., Any], **accepts: Any) -> dict[str, Any
         accepts["sink_logits"] = False
     if os.environ.get("CK_TILE_ATTENTION_LOGITS_SOFT_CAP_DEFAULT") == "1":  # softsign, not tanh
         accepts["softcap"] = "none"
-    architecture = torch.cuda.get_device_properties(torch.cuda.current_device()).gcnArchName
     return {
         "layout": "bshd",
         "head_dims": range(1, 257),
         "value_dims": range(1, 257),
         "accepts": accepts,
         # Every conversion to bfloat16 truncates, and so does that of the weights to float16.
-        "arithmetic": attncheck.Arithmetic(
-            rounding="truncate", flush_subnormals=architecture.startswith("gfx90a")
-        ),
+        "arithmetic": attncheck.Arithmetic(rounding="truncate"),
         "deterministic": "forward",
         "devices": "cuda",
         "compiles_for": ["dtype", "causal", "alibi"],
@@ -137,6 +153,10 @@ def paged(
     block_table: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
     """Pass the varlen function a block table, so it runs split-KV kernels, with no backward."""
+    dims, has_window = (q.shape[-1], v.shape[-1]), any(window)
+    is_plain = alibi_slopes is None and not (has_window or softcap)
+    if is_plain and q.dtype == torch.bfloat16 and dims in ((128, 128), (192, 128)):
+        raise attncheck.Unsupported("AITER would run an assembly kernel, which ignores the table")
     options = _options(scale, causal, window, sink_tokens, sink_logits, alibi_slopes)
     options["logits_soft_cap"] = _cap(softcap, alibi_slopes)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k

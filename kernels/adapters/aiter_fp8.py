@@ -153,10 +153,12 @@ def _by_page(factors: Tensor, indptr: Tensor, indices: Tensor, pages: int) -> Te
 
 @contextlib.contextmanager
 def _declining(page_size: int) -> Iterator[None]:
-    """Decline a larger page that has no kernel in this revision of Composable Kernel."""
+    """Decline strides that AITER refuses, and a larger page for which it has no kernel."""
     try:
         yield
     except RuntimeError as error:
+        if str(error).startswith(("K ", "V ")) and "stride must be" in str(error):
+            raise attncheck.Unsupported(str(error).partition("\n")[0]) from None
         if page_size > 1 and str(error).startswith("invalid argument for"):
             why = f"Composable Kernel built no such kernel for pages of {page_size}"
             raise attncheck.Unsupported(why) from None

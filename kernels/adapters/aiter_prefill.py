@@ -36,18 +36,12 @@ def _accepts() -> dict[str, Any]:
     return accepts
 
 
-def _architecture() -> str:
-    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).gcnArchName)
-
-
 @attncheck.kernel(
     head_dims=range(8, 129, 8),
     gradients=[],
     accepts=_accepts(),
     # Every conversion to bfloat16 truncates, and so does that of the weights to float16.
-    arithmetic=attncheck.Arithmetic(
-        rounding="truncate", flush_subnormals=_architecture().startswith("gfx90a")
-    ),
+    arithmetic=attncheck.Arithmetic(rounding="truncate"),
     devices="cuda",
     compiles_for=["dtype", "causal", "alibi"],
     compiles_with=["window_left", "window_right", "softcap", "dropout_p"],
@@ -104,10 +98,12 @@ def prefill(
 
 @contextlib.contextmanager
 def _declining(page_size: int) -> Iterator[None]:
-    """Decline a larger page that has no kernel in this revision of Composable Kernel."""
+    """Decline strides that AITER refuses, and a larger page for which it has no kernel."""
     try:
         yield
     except RuntimeError as error:
+        if str(error).startswith(("K ", "V ")) and "stride must be" in str(error):
+            raise attncheck.Unsupported(str(error).partition("\n")[0]) from None
         if page_size > 1 and str(error).startswith("invalid argument for"):
             why = f"Composable Kernel built no such kernel for pages of {page_size}"
             raise attncheck.Unsupported(why) from None

@@ -19,9 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attncheck
 
-# Without this, torch refuses the architectures that AOTriton calls experimental.
-os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
-
 _OPERATORS = ("_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention")
 # Errors by which torch says that neither backend does a case. Any other is a failure.
 _REFUSALS = (
@@ -31,49 +28,45 @@ _REFUSALS = (
 )
 
 
-def _release() -> tuple[int, int]:
+def _release() -> tuple[int, ...]:
     """Return AOTriton's release, from its file name or header, since torch does not report it."""
+    numbers = r"(\d+)\.(\d+)(?:\.(\d+))?"
     if given := os.environ.get("ATTNCHECK_AOTRITON_VERSION"):
-        if not (found := re.fullmatch(r"(\d+)\.(\d+)(\.\d+)?b?", given.strip().lower())):
+        if not (found := re.fullmatch(rf"{numbers}(?:b|tp)?", given.strip().lower())):
             raise ImportError(f"ATTNCHECK_AOTRITON_VERSION must be like 0.11b, got {given!r}")
-        return int(found[1]), int(found[2])
+        return tuple(map(int, found.groups("0")))
     home = Path(torch.__file__).parent
     loaded, header = Path("/proc/self/maps"), home / "include/aotriton/config.h"
-    in_a_name = r"libaotriton\w*\.so\.(\d+)\.(\d+)"
-    in_the_header = (
-        r"define AOTRITON_VERSION_MAJOR\s+(\d+)\s+#define AOTRITON_VERSION_MINOR\s+(\d+)"
-    )
-    for pattern, text in (
-        (in_a_name, loaded.read_text(errors="replace") if loaded.exists() else ""),
-        (in_a_name, " ".join(each.name for each in home.glob("lib/libaotriton*"))),
-        (in_the_header, header.read_text() if header.exists() else ""),
+    for names in (
+        loaded.read_text(errors="replace") if loaded.exists() else "",
+        " ".join(each.name for each in home.glob("lib/libaotriton*")),
     ):
-        if found := re.search(pattern, text):
-            return int(found[1]), int(found[2])
+        if versions := re.findall(rf"libaotriton\w*\.so\.{numbers}", names):
+            return max(tuple(int(x or 0) for x in each) for each in versions)  # some are links
+    text = header.read_text() if header.exists() else ""
+    macros = dict(re.findall(r"define\s+AOTRITON_VERSION_(\w+)\s+(\d+)", text))
+    if {"MAJOR", "MINOR"} <= macros.keys():
+        return tuple(int(macros.get(each, 0)) for each in ("MAJOR", "MINOR", "PATCH"))
     # A guess would apply another release's known problems.
     raise ImportError("AOTriton's release was not found; set ATTNCHECK_AOTRITON_VERSION, as 0.11b")
 
 
-def _declarations() -> dict[str, Any]:
-    major, minor = _release()
-    architecture = torch.cuda.get_device_properties(torch.cuda.current_device()).gcnArchName
-    return {
-        "lse_base": "e" if (major, minor) >= (0, 11) else 2,
-        "arithmetic": attncheck.Arithmetic(
-            flush_subnormals=architecture.startswith("gfx90a"), normalised_weights=False
-        ),
-        "devices": "cuda",
-        "versions": {"aotriton": f"{major}.{minor}b"},
-    }
+_RELEASE = _release()
+_DECLARED: dict[str, Any] = {
+    "lse_base": "e" if _RELEASE >= (0, 11) else 2,
+    "arithmetic": attncheck.Arithmetic(normalised_weights=False),
+    "devices": "cuda",
+    "versions": {"aotriton": ".".join(map(str, _RELEASE)).removesuffix(".0") + "b"},
+}
 
 
 @attncheck.kernel(
     dtypes=["bf16", "fp16", "fp32"],
     head_dims=range(8, 513, 8),  # torch pads or refuses the others
-    value_dims=range(8, 513, 8) if _release() >= (0, 12) else None,
+    value_dims=range(8, 513, 8) if _RELEASE >= (0, 12) else None,
     align="top_left",
     gradients=["q", "k", "v", "bias"],
-    **_declarations(),
+    **_DECLARED,
 )
 def attention(
     q: Tensor,
@@ -102,7 +95,12 @@ def attention(
     return out, lse[:, :, : q.shape[2]] if lse is not None and lse.numel() else None
 
 
-@attncheck.kernel(head_dims=range(8, 257, 8), gradients=["q", "k", "v"], **_declarations())
+@attncheck.kernel(
+    head_dims=range(8, 257, 8),
+    gradients=["q", "k", "v"],
+    align="bottom_right" if _RELEASE >= (0, 11) else "top_left",
+    **_DECLARED,
+)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -118,6 +116,8 @@ def varlen(
     max_seqlen_k: int,
 ) -> tuple[Tensor, Tensor]:
     """Call the operator under `varlen_attn`, since that function has no dropout."""
+    if _RELEASE < (0, 11) and causal and max_seqlen_q == 1 < max_seqlen_k:
+        raise attncheck.Unsupported("torch turns causal off for one query, which is not top-left")
     _prefer_aotriton()
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     with _seeded(q.device, seed if dropout_p else None):
@@ -132,6 +132,8 @@ def varlen(
 
 def _prefer_aotriton() -> None:
     """Make torch use AOTriton. The setting stays, since the backward pass reads it again."""
+    # Without this, torch refuses the architectures that AOTriton calls experimental.
+    os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
     if hasattr(torch.backends.cuda, "preferred_rocm_fa_library"):  # torch 2.6 has no other
         torch.backends.cuda.preferred_rocm_fa_library("aotriton")
 

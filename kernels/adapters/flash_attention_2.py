@@ -1,6 +1,7 @@
 """FlashAttention 2, through its dense, varlen and KV-cache functions."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -13,21 +14,39 @@ import attncheck
 # The library's checks for combinations that it does not have. Any other error is a failure.
 _REFUSALS = ("Softcapping does not support dropout", "This flash attention build does not support")
 
+# On ROCm the kernels may be Triton's: the library's own, or later AITER's.
+_INTERFACE = sys.modules.get("flash_attn.flash_attn_interface")
+_IS_TRITON = bool(getattr(_INTERFACE, "USE_TRITON_ROCM", False))
+_IS_OWN_TRITON = _IS_TRITON and "aiter" not in vars(_INTERFACE)["flash_attn_gpu"].__name__
+
+
+def _accepts() -> dict[str, Any]:
+    accepts = {
+        "varlen": ["none", "packed", "padded"],
+        "paging": ["none", "block_table"],
+        "page_size": range(256, 2**16 + 1, 256),
+        "num_splits": range(1, 129),
+    }
+    narrower: dict[str, Any] = {}
+    if _IS_TRITON:  # AITER's kernels refuse these, and the library's own ignore them
+        narrower |= {"softcap": "none", "paging": "none", "num_splits": 1}
+    if _IS_OWN_TRITON:  # they ignore the window too, and dropout's seed
+        narrower |= {"window_left": "none", "window_right": "none", "dropout_p": 0}
+    return accepts | narrower
+
 
 @attncheck.kernel(
     layout="bshd",
     head_dims=range(1, 257),
     gradients=["q", "k", "v"],
-    accepts={
-        "varlen": ["none", "packed", "padded"],
-        "paging": ["none", "block_table"],
-        "page_size": range(256, 2**16 + 1, 256),
-        "num_splits": range(1, 129),
-    },
+    accepts=_accepts(),
     deterministic="forward",
     arithmetic=attncheck.Arithmetic(normalised_weights=False),
     devices="cuda",
-    versions={"flash-attn": flash_attn.__version__},
+    versions={
+        "flash-attn": flash_attn.__version__,
+        **({"flash-attn-backend": "triton"} if _IS_TRITON else {}),
+    },
 )
 def attention(
     q: Tensor,
@@ -85,6 +104,8 @@ def attention(
         else:
             results = flash_attn.flash_attn_func(q, k, v, **training, **options)
     out, lse = (results, None) if dropout_p else results[:2]
+    if _IS_OWN_TRITON and cu_seqlens_q is not None and lse is not None:
+        lse = lse.T
     if is_cache or block_table is not None:
         out = _ForwardOnly.apply(out.detach(), q, k, v)  # type: ignore[no-untyped-call]
     if alibi_slopes is not None and (causal or right == 0) and not 0 <= left < max_seqlen_k:

@@ -10,7 +10,9 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 import attncheck
 
 # Torch 2.11 has no block_table or num_splits, and takes grouped heads without enable_gqa.
-_PARAMETERS = inspect.signature(varlen_attn).parameters
+_PARAMETERS = {*inspect.signature(varlen_attn).parameters}
+if torch.version.hip:  # it refuses any table, and any number of splits, even 1
+    _PARAMETERS -= {"block_table", "num_splits"}
 
 
 @attncheck.kernel(
@@ -52,6 +54,9 @@ def attention(
     options |= {"scale": scale, "window_size": (left, 0 if causal else right)}
     arguments: list[Any] = [*operands, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k]
     out, lse = varlen_attn(*arguments, return_aux=AuxRequest(lse=True), **options)
+    if lse.ndim == 3:  # (B, H, longest) on ROCm, before AOTriton 0.12b
+        in_use = torch.arange(lse.shape[2], device=lse.device) < cu_seqlens_q.diff()[:, None]
+        lse = lse.transpose(0, 1)[:, in_use]
     if block_table is not None:
         out = _ForwardOnly.apply(out, q, k, v)  # type: ignore[no-untyped-call]
     return out, lse

@@ -44,7 +44,6 @@ def declared(device: torch.device) -> Kernel:
             fast_exp=False,
             fast_tanh=False,
             normalised_weights=False,
-            flush_subnormals=found.architecture == "gfx90a",
         ),
         accepts={
             "varlen": VARLENS,

@@ -63,8 +63,9 @@ def name(device: torch.device) -> str:
 
 def versions(device: torch.device) -> dict[str, str]:
     found: dict[str, Any] = {"python": platform.python_version(), "torch": torch.__version__}
-    for package in ("attncheck", "hypothesis", "triton"):
-        found[package] = next((each.version for each in metadata.distributions(name=package)), None)
+    for names in (["attncheck"], ["hypothesis"], ["triton", "triton-rocm", "pytorch-triton-rocm"]):
+        installed = (each for name in names for each in metadata.distributions(name=name))
+        found[names[0]] = next((each.version for each in installed), None)
     if device.type == "cuda":
         found |= {"cuda": torch.version.cuda, "rocm": torch.version.hip}
         found["miopen" if torch.version.hip else "cudnn"] = torch.backends.cudnn.version()

@@ -103,7 +103,9 @@ def test_import_accounts_for_every_line_and_its_suite_runs(command, tmp_path):
 
     assert "PASSED: 4 cases" in command("run mine/suites/gfx942.toml --kernel tiled")[1]
     assert "PASSED: 2 cases" in command("run mine/suites/gfx942.toml --kernel tiled --cases 2")[1]
-    lines = [Line.parse(each) for each in command("adiffs export mine/gfx942.toml")[1].splitlines()]
+    lines = [
+        Line.parse(each) for each in command("adiffs export mine/gfx942.toml")[1].splitlines()
+    ][::2]
     assert [identifier(each.case) for each in lines] == [*IDS][:3]
     assert [lines[0].value, lines[1].value, lines[2].value["out"]] == ["NAN", "NAN", 1e-4]
 
@@ -120,9 +122,13 @@ def test_export_of_a_run(command, tmp_path):
     results = [failing(first), failing(second, "imprecise"), not_run(third, "oom"), passing(fourth)]
     store(tmp_path / "run", [*results, failing(Case(alibi=True))])
     _, out, note = command("adiffs export run")
-    wrong, gap, oom = (Line.parse(each).value for each in out.splitlines())
+    wrong, gap, oom = (Line.parse(each).value for each in out.splitlines()[::2])
     assert (wrong, gap["dq"], gap["out"], oom) == ("NAN", 0.03, 0.003, "OOM")
     assert "1 case cannot be written" in note
+    assert out.splitlines()[1::2] == [x.replace("[V3-", "[Split-") for x in out.splitlines()[::2]]
+    for release, folder in (("0.13b", "test"), ("0.14b", "modules/flash/tests")):
+        out = command(f"adiffs export run --release {release}")[1]
+        assert {x.partition("::")[0] for x in out.splitlines()} == {f"{folder}/test_backward.py"}
 
 
 @needs_lists
@@ -134,7 +140,10 @@ def test_the_shipped_files_are_the_real_lists_condensed(command, tmp_path):
     lists = sorted(LISTS.glob("*/*.txt"))
     assert command(f"adiffs import {' '.join(map(str, lists))} --out amd")[0] == 0
     for file in (tmp_path / "amd").glob("*.toml"):
-        assert file.read_text() == (resources.files("attncheck.adiffs") / file.name).read_text()
+        # Later releases have the same lists, but for that of gfx1100 after 0.11b.
+        text = file.read_text().replace('= "0.12b"', '= ">=0.12b0,<0.14a0"')
+        text = text if file.stem == "gfx1100" else text.replace('= "0.11b"', '= "0.11"')
+        assert text == (resources.files("attncheck.adiffs") / file.name).read_text()
     adiffs = Adiffs(tmp_path / "amd")
     for path in lists:
         entries = adiffs.of(path.stem).entries

@@ -176,3 +176,43 @@ def test_cases_can_be_drawn_within_the_claims(place):
     kernel = registry.resolve(loaded(place), CPU)
     cases = [*itertools.islice(drawn(kernel), 5)]
     assert [kernel.choices.refusal(each) for each in cases] == [None] * 5
+
+
+@pytest.mark.parametrize(
+    ("place", "more"),
+    [("aiter_prefill:prefill", ""), ("aiter_fp8:prefill", "fp8=e4m3fnuz fp8_operands=qkv")],
+)
+@pytest.mark.parametrize(
+    ("layout", "status"),
+    [
+        ("layout_k=transposed", "declined"),
+        ("layout_v=broadcast_heads", "declined"),
+        ("layout_k=fused", "pass"),
+    ],
+)
+def test_strides_that_batch_prefill_refuses_are_declined(place, more, layout, status):
+    assert judge(loaded(place), f"{FP8} page_size=16 {layout} {more}").status == status
+
+
+def test_a_release_that_cannot_take_a_block_table_says_so():
+    def generator(q, k, v, max_seqlen_q, block_table=None):
+        raise UnboundLocalError("filter_fwd")
+
+    faulty = type("Library", (Later,), {"cmdGenFunc_mha_varlen_fwd": generator})
+    assert loaded("aiter_attention:NEEDS") == {}
+    for library in (faulty, Earlier):
+        assert "UnboundLocalError" in loaded("aiter_attention:NEEDS", library=library)["paged"]
+
+
+@pytest.mark.parametrize(
+    ("more", "status"),
+    [
+        ("", "declined"),
+        ("window_left=0", "declined"),
+        ("window_left=1", "pass"),
+        ("dtype=fp16", "pass"),
+    ],
+)
+def test_a_table_is_kept_from_the_assembly_kernels(more, status):
+    case = TABLE.replace("head_dim=16", "head_dim=128")
+    assert judge(loaded("aiter_attention:paged"), f"{case} {more}").status == status

@@ -226,6 +226,21 @@ def test_varlen_claims_pages_and_splits_only_where_torch_has_them():
     assert not older.allows("num_splits", 2)
 
 
+def test_varlen_on_rocm_has_a_padded_lse_and_no_splits_or_pages(monkeypatch):
+    def function(*given, enable_gqa, num_splits=None, block_table=None, **more):
+        assert num_splits is block_table is None
+        out, lse = varlen_2_13(*given, enable_gqa=enable_gqa, num_splits=1, **more)
+        rows = lse.T.split(given[3].diff().tolist())
+        return out, torch.nn.utils.rnn.pad_sequence(rows, True, torch.nan).mT
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.version, "hip", "7.0")
+        kernel = varlen_kernel(function)
+    require_pass(judge(kernel, PACKED))
+    assert not kernel.choices.allows("paging", "block_table")
+    assert not kernel.choices.allows("num_splits", 2)
+
+
 def test_varlen_with_another_diagonal_is_rejected():
     kernel = varlen_kernel(functools.partial(varlen_2_13, align="top_left"))
     assert judge(kernel, f"{PACKED} causal=true").status == "fail"
