@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from attncheck.kernels.contract import Kernel
 from attncheck.properties.selection import members, property_of
 from attncheck.reference.base_case import DEFAULT_OP, BaseCase, Schema
 from attncheck.reference.choices import Allowed, Choices, describe
 from attncheck.reference.family import FAMILIES
 from attncheck.reference.fields import write_value
 from attncheck.suites.combinations import possible_labels
+
+if TYPE_CHECKING:  # the gate must not need torch
+    from attncheck.kernels.contract import Kernel
 
 About = Mapping[str, Any]  # a kernel's table in `run.json`
 
@@ -102,7 +104,7 @@ def new_claims(old: Choices, new: Choices) -> Iterator[Claim]:
             yield Claim(field, now, before)
 
 
-def declarations(kernel: Kernel) -> dict[str, str]:
+def declarations(kernel: "Kernel") -> dict[str, str]:
     """Return those that limit no case, as a run records them."""
     declared = {name: write_value(getattr(kernel, name)) for name in _DECLARED}
     return declared | ({"gradients": "any"} if kernel.gradients is None else {})
