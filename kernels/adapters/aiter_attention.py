@@ -34,8 +34,8 @@ def _takes_tables() -> bool:
     given |= dict.fromkeys(("q", "k", "v", "block_table"), torch.ones(1, dtype=torch.float16))
     try:
         generator(**given)
-    except UnboundLocalError:
-        return False
+    except Exception as error:  # any other may come from these made-up arguments
+        return not isinstance(error, UnboundLocalError)
     return True
 
 
