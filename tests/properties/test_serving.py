@@ -62,6 +62,7 @@ def test_every_serving_trial_accepts_a_sound_kernel():
     runs = [(tiled.attention, x) for x in (DENSE, PACKED, CASES[13], f"{PACKED} paging=csr")]
     runs += [(invariant, x) for x in (PAGED, PACKED, f"{DENSE} sink_logits=true softcap=5")]
     runs += [(tiled.attention, PAGED), (SOUND["int8_inside"], "seq_q=150 causal=true")]
+    runs += [(SOUND["one_rank"], "seq_q=9 causal=true cp_world_size=2 cp_rank=1")]
     results = [tried(kernel, case, *serving.TRIALS) for kernel, case in runs]
     assert [each.message for each in results if each.status != "pass"] == []
     assert serving.TRIALS.keys() - {x for each in results for x in each.trials} == set()
