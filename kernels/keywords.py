@@ -60,9 +60,9 @@ def read_signature(function: Callable[..., Any], declared: Collection[str] = ())
                 raise InputError(f"{parameter.name} is passed by name, but is positional-only")
             named.add(parameter.name)
         elif parameter.default is parameter.empty:
-            meant = _SYNONYMS.get(parameter.name)
-            hinted = InputError(f"unknown keyword {parameter.name!r}; did you mean {meant}?")
-            raise hinted if meant else unknown("keyword", parameter.name, KEYWORDS)
+            if meant := _SYNONYMS.get(parameter.name):
+                raise InputError(f"unknown keyword {parameter.name!r}; did you mean {meant}?")
+            raise unknown("keyword", parameter.name, KEYWORDS)
         else:
             unused.append(parameter.name)
     for keyword in sorted(named):

@@ -141,10 +141,8 @@ class SessionRun:
 
     def _reservations(self, name: str) -> list[str]:
         about, kernel = self.folder.header["kernels"][name], self._kernels[name]
-        claims, trials = (
-            claims_of(about),
-            {x for test in kernel.tests.values() for x in test.trials},
-        )
+        claims = claims_of(about)
+        trials = {x for test in kernel.tests.values() for x in test.trials}
         return Extent(
             counts=kernel.counts,
             tensors=kernel.tensors,

@@ -11,6 +11,7 @@ from torch import Tensor
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.operands import Operands
 from attncheck.properties.calling.storage import Storage
+from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.features import FEATURES
 from attncheck.reference.formats import FORMATS
@@ -50,12 +51,6 @@ class Translation:
         tensors, keywords = self.operands.tensors, self._keywords()
         operands = {name: tensors[name] for name in ("q", "k", "v", "dout")}
         return operands | {name: tensors.get(name, each) for name, each in keywords.items()}
-
-    def v_width(self) -> int:
-        """Return how much of the last axis of K is V, where K holds V."""
-        case = self._case
-        record = case.records.get("v")
-        return code_bytes(record, case.value_dim) if record else case.value_dim
 
     def result(self, name: str, given: Tensor) -> Tensor:
         """Return one of the kernel's results in the reference's form. LSE is (B, Hq, Sq, 1)."""
@@ -145,3 +140,9 @@ class Translation:
 def _copy(value: Any) -> Any:
     is_tensor = isinstance(value, Tensor)
     return value.clone(memory_format=torch.contiguous_format) if is_tensor else value
+
+
+def v_width(case: Case) -> int:
+    """Return how much of the last axis of K is V, where K holds V."""
+    record = case.records.get("v")
+    return code_bytes(record, case.value_dim) if record else case.value_dim

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attncheck.kernels.containment import contained
 from attncheck.kernels.contract import Kernel
-from attncheck.properties.calling.arguments import Translation
+from attncheck.properties.calling.arguments import Translation, v_width
 from attncheck.properties.calling.written import Written
 from attncheck.properties.observer import Observer
 from attncheck.reference.errors import Unsupported, brief, unknown
@@ -122,7 +122,7 @@ class Call:
         self._collect()
         self.watch_writes()
         with self._passing(), torch.enable_grad():
-            v = k[..., : self.translation.v_width()] if case.shared_kv else v
+            v = k[..., : v_width(case)] if case.shared_kv else v
             returned = self._kernel(q, k, v, **values)
         self.given = self._unpack(returned)
         if "lse" not in self.given:

@@ -7,6 +7,7 @@ from functools import partial
 
 from attncheck.kernels.contract import Kernel
 from attncheck.kernels.keywords import CLAIMABLE
+from attncheck.properties.calling.arguments import v_width
 from attncheck.properties.calling.call import Call
 from attncheck.properties.check import Setup
 from attncheck.properties.script import calls_text, kernel_text
@@ -16,7 +17,6 @@ from attncheck.properties.selection import TrialSelection
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError
-from attncheck.reference.quantisation.packing import code_bytes
 from attncheck.reference.tensors import GRADIENTS
 from attncheck.reference.wording import printable
 
@@ -63,9 +63,7 @@ class Writer:
 
 
 def _forward(kernel: Kernel, case: Case) -> str:
-    record = case.records.get("v")
-    width = code_bytes(record, case.value_dim) if record else case.value_dim
-    v = f"k[..., : {width}]" if case.shared_kv else "v"
+    v = f"k[..., : {v_width(case)}]" if case.shared_kv else "v"
     if kernel.keywords.isdisjoint(CLAIMABLE) and not case.max_logit:
         return calls_text.PASSES.format(v=v)
     dout = f"dout={'dout' if case.fp8_backward else None}, " * ("dout" in kernel.keywords)

@@ -69,6 +69,7 @@ class Extent:
             for status, words in _NOT_RUN.items()
             if self.counts[status] > (status == "uninformative") * _LEAST_SHARE * total
         ]
+        is_narrowed = bool({*self.properties} - {"all"})
         phrases = {
             f"only {count(tested, 'case')}": tested < FEW,
             **dict.fromkeys(not_run, True),
@@ -79,10 +80,10 @@ class Extent:
             "forward only, no gradient checked": not any(x[0] == "d" for x in self.tensors),
             f"no case with {listing(self.unreached, 'or')}": self.unreached,
             f"exempt from {listing(self.exempt)}": self.exempt,
-            f"no property but {listing(self.properties)}": {*self.properties} - {"all"},
+            f"no property but {listing(self.properties)}": is_narrowed,
             f"{listing(self.untried)} applied to no case": self.untried,
             f"no trial of the declared {listing(self.untried_promises, 'or')}": (
-                self.untried_promises and not {*self.properties} - {"all"}
+                self.untried_promises and not is_narrowed
             ),
         }
         return [phrase for phrase, holds in phrases.items() if holds]
