@@ -172,7 +172,7 @@ def _adapter(backend: SDPBackend, *, on_gpu: bool = False, **declarations: Any) 
 def _rocm_lse_base() -> str | None:
     """Return the base of AOTriton's LSE, which goes by its release, or None if that is unknown."""
     try:
-        from attncheck.kernels.adapters.aotriton_sdpa import attention
+        from attncheck.kernels.adapters.aotriton.sdpa import attention
     except ImportError:
         return None
     return attention.lse_base

@@ -161,7 +161,7 @@ class Earlier:
 def loaded(place, architecture="gfx942", library=Later, environment=()):
     """An adapter, as it is declared on that GPU with that AITER. It leaves no trace."""
     file, _, function = place.partition(":")
-    path = Path(adapters.__file__).with_name(f"{file}.py")
+    path = Path(adapters.__file__).parent / f"{file}.py"
     spec = importlib.util.spec_from_file_location(file, path)
     module = importlib.util.module_from_spec(spec)
     package = types.SimpleNamespace(

@@ -5,8 +5,9 @@ import textwrap
 import torch
 
 from attncheck.kernels import registry
+from attncheck.kernels.adapters.library import NOT_YET_RUN
 from attncheck.kernels.architecture import architecture
-from attncheck.kernels.libraries import ADAPTERS, NOT_YET_RUN
+from attncheck.kernels.libraries import ADAPTERS
 from attncheck.properties.selection import GROUPS, PROPERTIES
 from attncheck.reference.errors import InputError, Unavailable
 from attncheck.reference.wording import table

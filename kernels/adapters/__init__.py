@@ -1,5 +1,7 @@
-"""Adapters for the libraries that people ship, each a file on the contract that users have.
+"""Adapters for the libraries that people ship, on the contract that users have.
 
-A file imports its library at its top, and is itself imported only when it is asked for. It imports
-nothing else of ours but the public names, so that a reproducer can hold it whole.
+Each library has a folder, whose `TABLE` names its adapters and what they need. An adapter's file
+imports its library at its top, and is itself imported only when it is asked for. Of ours it imports
+only the public names, and names from other files under this folder, so that a reproducer can hold
+it whole.
 """

@@ -11,6 +11,7 @@ from attncheck.kernels import adapters
 from attncheck.kernels.contract import Kernel
 from attncheck.reference.errors import InputError
 
+_ADAPTERS = Path(adapters.__file__).parent
 _CHECKS = ("check", "check_case", "as_tests")
 _STAND_IN = """\
 import sys, unittest.mock
@@ -46,13 +47,12 @@ def text_of(kernel: Kernel) -> KernelText:
 
 
 def _inlined(path: Path, name: str) -> KernelText:
-    with tokenize.open(path) as file:
-        source = file.read()
+    is_adapter = path.is_relative_to(_ADAPTERS)
+    source = _with_shared_files(path, set()) if is_adapter else _read(path)
     body = ast.parse(source).body
     imports = [node for node in body if _modules(node) & {"attncheck"}]
     aliases = (each for node in imports for each in getattr(node, "names", ()))
     ours = {(each.asname or each.name).partition(".")[0] for each in aliases}
-    is_adapter = path.parent == Path(adapters.__file__).parent
     paths = (text for node in ast.walk(ast.parse(source)) for text in _paths(node))
     is_library = any(text.startswith("attncheck.kernels") for text in paths)
     is_library = is_library or "merge_kernel" in source  # its parts come from `tiled`
@@ -83,6 +83,26 @@ def _inlined(path: Path, name: str) -> KernelText:
         if line or rest[-2:] != ["", ""]:
             rest.append(line)
     return KernelText("\n".join([*start, "\n".join(rest).strip("\n"), ""]), name, is_library)
+
+
+def _read(path: Path) -> str:
+    with tokenize.open(path) as file:
+        return file.read()
+
+
+def _with_shared_files(path: Path, seen: set[Path]) -> str:
+    """Return an adapter's source, with each file of `adapters/` in the place of its import."""
+    lines = _read(path).split("\n")
+    for node in ast.parse("\n".join(lines)).body:
+        module = (isinstance(node, ast.ImportFrom) and node.module) or ""
+        if module.startswith(f"{adapters.__name__}."):
+            shared = _ADAPTERS.joinpath(*module.split(".")[3:]).with_suffix(".py")
+            for number in _lines_of(node):
+                lines[number] = ""
+            if shared not in seen:
+                seen.add(shared)
+                lines[node.lineno - 1] = _with_shared_files(shared, seen)
+    return "\n".join(lines)
 
 
 def _lines_of(node: ast.stmt | ast.expr) -> range:

@@ -35,21 +35,21 @@ CSR = f"{PACKED} paging=csr"
 SINKS = "window_left=2 sink_tokens=3 sink_logits=true"
 FP8 = f"{HEADS} head_dim=128 {LENGTHS} varlen=packed paging=csr"
 ANY_RELEASE = [
-    ("aiter_attention:dense", f"{DENSE} window_left=0 window_right=2 value_dim=8 scale=0.3", ""),
-    ("aiter_attention:dense", f"{DENSE} bias=normal bias_dims=qk dropout_p=0.5", ""),
-    ("aiter_attention:dense", f"{DENSE} alibi=true causal=true", "lse"),
-    ("aiter_attention:dense", f"{DENSE} alibi=true causal=true window_left=3", ""),
-    ("aiter_attention:varlen", f"{PACKED} softcap=5 dropout_p=0.5", ""),
-    ("aiter_attention:varlen", f"{RAGGED} varlen=strided", ""),
-    ("aiter_attention:paged", f"{TABLE} softcap=5", ""),
-    ("aiter_prefill:prefill", f"{CSR} page_size=1 softcap=5 dropout_p=0.5", ""),
-    ("aiter_prefill:prefill", f"{CSR} page_size=1 alibi=true", "lse"),
+    ("aiter/attention:dense", f"{DENSE} window_left=0 window_right=2 value_dim=8 scale=0.3", ""),
+    ("aiter/attention:dense", f"{DENSE} bias=normal bias_dims=qk dropout_p=0.5", ""),
+    ("aiter/attention:dense", f"{DENSE} alibi=true causal=true", "lse"),
+    ("aiter/attention:dense", f"{DENSE} alibi=true causal=true window_left=3", ""),
+    ("aiter/attention:varlen", f"{PACKED} softcap=5 dropout_p=0.5", ""),
+    ("aiter/attention:varlen", f"{RAGGED} varlen=strided", ""),
+    ("aiter/attention:paged", f"{TABLE} softcap=5", ""),
+    ("aiter/prefill:prefill", f"{CSR} page_size=1 softcap=5 dropout_p=0.5", ""),
+    ("aiter/prefill:prefill", f"{CSR} page_size=1 alibi=true", "lse"),
 ]
 WITH_SINKS = [
-    ("aiter_attention:dense", f"{DENSE} {SINKS}"),
-    ("aiter_attention:varlen", f"{PACKED} {SINKS}"),
-    ("aiter_attention:paged", f"{TABLE} {SINKS}"),
-    ("aiter_prefill:prefill", f"{CSR} page_size=16 {SINKS}"),
+    ("aiter/attention:dense", f"{DENSE} {SINKS}"),
+    ("aiter/attention:varlen", f"{PACKED} {SINKS}"),
+    ("aiter/attention:paged", f"{TABLE} {SINKS}"),
+    ("aiter/prefill:prefill", f"{CSR} page_size=16 {SINKS}"),
 ]
 
 
@@ -80,7 +80,7 @@ def test_sinks_are_claimed_only_where_the_release_has_them(place, case):
     ],
 )
 def test_fp8_has_the_format_of_the_architecture(architecture, fp8, function, case):
-    kernel = loaded(f"aiter_fp8:{function}", architecture)
+    kernel = loaded(f"aiter/fp8:{function}", architecture)
     assert kernel.choices.allowed["fp8"] == (fp8,)
     result = judge(kernel, f"{case} fp8={fp8} fp8_operands=qkv")
     assert result.status == "pass", result.message
@@ -88,7 +88,7 @@ def test_fp8_has_the_format_of_the_architecture(architecture, fp8, function, cas
 
 def test_scales_by_page_follow_their_pages():
     case = f"{FP8} page_size=16 fp8=e4m3fnuz fp8_operands=qkv fp8_scale=page"
-    result = tried(loaded("aiter_fp8:prefill"), case, "page-order")
+    result = tried(loaded("aiter/fp8:prefill"), case, "page-order")
     assert result.status == "pass", result.message
 
 
@@ -96,25 +96,25 @@ def test_scales_by_page_follow_their_pages():
     ("place", "name", "change", "case"),
     [
         (
-            "aiter_attention:dense",
+            "aiter/attention:dense",
             "flash_attn_func",
             lambda given: {"window_size": (*given["window_size"][:2], 0)},
             f"{DENSE} {SINKS}",
         ),
         (
-            "aiter_attention:varlen",
+            "aiter/attention:varlen",
             "flash_attn_varlen_func",
             lambda given: {"cu_seqlens_k_padded": None},
             f"{RAGGED} varlen=strided",
         ),
         (
-            "aiter_prefill:prefill",
+            "aiter/prefill:prefill",
             "mha_batch_prefill_func",
             lambda given: {"sink_ptr": given["sink_ptr"] * given["softmax_scale"]},
             f"{CSR} page_size=16 {SINKS}",
         ),
         (
-            "aiter_fp8:prefill",
+            "aiter/fp8:prefill",
             "mha_batch_prefill_func",
             lambda given: {"kv_block_descale": given["kv_block_descale"].flip(2)},
             f"{FP8} page_size=16 fp8=e4m3fnuz fp8_operands=qkv fp8_scale=page",
@@ -129,9 +129,9 @@ def test_another_convention_of_aiter_is_rejected(place, name, change, case):
 @pytest.mark.parametrize(
     ("place", "case"),
     [
-        ("aiter_attention:dense", f"{DENSE} bias=normal bias_dims=qk alibi=true"),
-        ("aiter_attention:varlen", f"{PACKED} softcap=5 alibi=true"),
-        ("aiter_prefill:prefill", f"{CSR} softcap=5 alibi=true"),
+        ("aiter/attention:dense", f"{DENSE} bias=normal bias_dims=qk alibi=true"),
+        ("aiter/attention:varlen", f"{PACKED} softcap=5 alibi=true"),
+        ("aiter/prefill:prefill", f"{CSR} softcap=5 alibi=true"),
     ],
 )
 def test_what_aiter_lacks_is_declined(place, case):
@@ -143,17 +143,17 @@ def test_a_missing_kernel_is_excused_only_for_larger_pages(page_size, status):
     def missing(_):
         raise RuntimeError("invalid argument for batch_prefill")
 
-    kernel = loaded("aiter_prefill:prefill", library=altered("mha_batch_prefill_func", missing))
+    kernel = loaded("aiter/prefill:prefill", library=altered("mha_batch_prefill_func", missing))
     assert judge(kernel, f"{CSR} page_size={page_size}").status == status
 
 
 @pytest.mark.parametrize(
     ("place", "setting", "message"),
     [
-        ("aiter_fp8:dense", {"library": Earlier}, "no FP8 descales"),
-        ("aiter_fp8:dense", {"architecture": "gfx90a"}, "no FP8 format"),
-        ("aiter_attention:dense", {"environment": {"ENABLE_CK": "0"}}, "Triton"),
-        ("aotriton_sdpa:varlen", {"environment": {"ATTNCHECK_AOTRITON_VERSION": "new"}}, "0.11b"),
+        ("aiter/fp8:dense", {"library": Earlier}, "no FP8 descales"),
+        ("aiter/fp8:dense", {"architecture": "gfx90a"}, "no FP8 format"),
+        ("aiter/attention:dense", {"environment": {"ENABLE_CK": "0"}}, "Triton"),
+        ("aotriton/sdpa:varlen", {"environment": {"ATTNCHECK_AOTRITON_VERSION": "new"}}, "0.11b"),
     ],
 )
 def test_an_adapter_that_cannot_work_says_why(place, setting, message):
@@ -171,7 +171,7 @@ def test_the_stand_ins_have_the_signatures_of_aiter(library):
             require_same(getattr(library, name), "aiter.ops.mha", name)
 
 
-@pytest.mark.parametrize("place", [*dict(WITH_SINKS), "aiter_fp8:dense", "aiter_fp8:prefill"])
+@pytest.mark.parametrize("place", [*dict(WITH_SINKS), "aiter/fp8:dense", "aiter/fp8:prefill"])
 def test_cases_can_be_drawn_within_the_claims(place):
     kernel = registry.resolve(loaded(place), CPU)
     cases = [*itertools.islice(drawn(kernel), 5)]
@@ -180,7 +180,7 @@ def test_cases_can_be_drawn_within_the_claims(place):
 
 @pytest.mark.parametrize(
     ("place", "more"),
-    [("aiter_prefill:prefill", ""), ("aiter_fp8:prefill", "fp8=e4m3fnuz fp8_operands=qkv")],
+    [("aiter/prefill:prefill", ""), ("aiter/fp8:prefill", "fp8=e4m3fnuz fp8_operands=qkv")],
 )
 @pytest.mark.parametrize(
     ("layout", "status"),
@@ -199,9 +199,9 @@ def test_a_release_that_cannot_take_a_block_table_says_so():
         raise UnboundLocalError("filter_fwd")
 
     faulty = type("Library", (Later,), {"cmdGenFunc_mha_varlen_fwd": generator})
-    assert loaded("aiter_attention:NEEDS") == {}
+    assert loaded("aiter/attention:NEEDS") == {}
     for library in (faulty, Earlier):
-        assert "UnboundLocalError" in loaded("aiter_attention:NEEDS", library=library)["paged"]
+        assert "UnboundLocalError" in loaded("aiter/attention:NEEDS", library=library)["paged"]
 
 
 @pytest.mark.parametrize(
@@ -215,4 +215,4 @@ def test_a_release_that_cannot_take_a_block_table_says_so():
 )
 def test_a_table_is_kept_from_the_assembly_kernels(more, status):
     case = TABLE.replace("head_dim=16", "head_dim=128")
-    assert judge(loaded("aiter_attention:paged"), f"{case} {more}").status == status
+    assert judge(loaded("aiter/attention:paged"), f"{case} {more}").status == status

@@ -19,7 +19,7 @@ from attncheck.kernels import adapters, faults, registry, sdpa
 
 def aotriton(function="attention", release="0.11b", architecture="gfx942"):
     environment = {"ATTNCHECK_AOTRITON_VERSION": release}
-    return loaded(f"aotriton_sdpa:{function}", architecture, environment=environment)
+    return loaded(f"aotriton/sdpa:{function}", architecture, environment=environment)
 
 
 needs_gqa = pytest.mark.skipif(torch.__version__ < "2.7", reason="the stand-in declines GQA")
@@ -167,7 +167,7 @@ def test_torch_2_6_has_no_preference_to_set(monkeypatch, preferences):
 @pytest.mark.parametrize(("release", "base"), [("0.10b", "2"), ("0.11b", "e"), (None, "e")])
 def test_sdpa_on_rocm_takes_the_base_of_aotritons_lse(monkeypatch, release, base):
     module = release and types.SimpleNamespace(attention=aotriton(release=release))
-    monkeypatch.setitem(sys.modules, "attncheck.kernels.adapters.aotriton_sdpa", module)
+    monkeypatch.setitem(sys.modules, "attncheck.kernels.adapters.aotriton.sdpa", module)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     kernel = sdpa.flash(torch.device("cuda"))
     assert (kernel.lse_base, sdpa.flash(CPU).lse_base) == (base, "e")

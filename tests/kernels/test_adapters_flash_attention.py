@@ -176,7 +176,7 @@ def adapter(version, **replaced):
     """Loaded over the stand-in, with some of its functions replaced. It leaves no trace."""
     library = type("Library", ({2: Two, 3: Three, 4: Four}[version],), replaced)
     name = "flash_attn_interface" if version == 3 else "flash_attn"
-    path = Path(adapters.__file__).with_name(f"flash_attention_{version}.py")
+    path = Path(adapters.__file__).parent / f"flash_attention/version_{version}.py"
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):

@@ -174,7 +174,7 @@ def adapter(place, **replaced):
     names = {each.__name__: each for each in HOMES} | replaced
     library = types.SimpleNamespace(__version__="0.6", **{x: y for x, y in names.items() if y})
     file, function = place.split(":")
-    path = Path(adapters.__file__).with_name(f"flashinfer_{file}.py")
+    path = Path(adapters.__file__).parent / f"flashinfer/{file}.py"
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:

@@ -136,7 +136,7 @@ def load(place, changes=lambda options: {}):
         ),
     }
     file, _, name = place.partition(":")
-    path = Path(adapters.__file__).with_name(f"tilegym_{file}.py")
+    path = Path(adapters.__file__).parent / f"tilegym/{file}.py"
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     with mock.patch.dict(sys.modules, modules), mock.patch.dict(os.environ):

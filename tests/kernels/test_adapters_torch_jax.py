@@ -20,7 +20,7 @@ from attncheck.kernels import adapters, tiled
 
 
 def load(name, modules=()):
-    path = Path(adapters.__file__).with_name(f"{name}.py")
+    path = Path(adapters.__file__).parent / f"{name}.py"
     spec = importlib.util.spec_from_file_location(f"adapter_{name}", path)
     module = importlib.util.module_from_spec(spec)
     with mock.patch.dict(os.environ), pytest.MonkeyPatch.context() as patch:
@@ -39,7 +39,7 @@ def flex():
     """Traced by dynamo as on a GPU, and then run by torch's unfused implementation."""
     if torch.__version__ < "2.9":
         pytest.skip("the adapter needs torch 2.9")
-    module = load("flex")
+    module = load("pytorch/flex")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
         patch.setitem(sys.modules, module.__name__, module)
@@ -146,14 +146,14 @@ def test_flex_mods_draw_both_functions_in_one_configuration(flex):
 
 
 def test_lower_right():
-    kernel = load("sdpa_lower_right").attention
+    kernel = load("pytorch/lower_right").attention
     require_pass(tried(kernel, "heads_q=2 heads_kv=1 seq_q=5 seq_k=9 causal=true", "memory"))
     require_pass(judge(kernel, "seq_q=5 seq_k=9 value_dim=24 causal=true dropout_p=0.5"))
     assert "empty rows" in judge(kernel, "seq_q=9 seq_k=5 causal=true").unchecked
 
 
 def test_upper_left_is_rejected():
-    module = load("sdpa_lower_right")
+    module = load("pytorch/lower_right")
     module.causal_lower_right = torch.nn.attention.bias.causal_upper_left
     assert judge(module.attention, "seq_q=5 seq_k=9 causal=true").status == "fail"
 
@@ -206,7 +206,7 @@ def dot_product_attention(
 
 def varlen_kernel(function):
     module = types.SimpleNamespace(varlen_attn=function, AuxRequest=types.SimpleNamespace)
-    return load("torch_varlen", {"torch.nn.attention.varlen": module}).attention
+    return load("pytorch/varlen", {"torch.nn.attention.varlen": module}).attention
 
 
 PACKED = "heads_q=4 heads_kv=2 seq_q=5,0,9 seq_k=7,3,20 varlen=packed"
@@ -276,7 +276,7 @@ def jax_adapter(function=dot_product_attention):
         dlpack=types.SimpleNamespace(from_dlpack=torch.from_dlpack),
         nn=types.SimpleNamespace(dot_product_attention=function),
     )
-    return load("jax_attention", {"jax": jax})
+    return load("jax/attention", {"jax": jax})
 
 
 JAX_CASES = [
@@ -316,7 +316,7 @@ def test_jax_binds_to_the_real_function():
 def test_the_real_jax(tmp_path):
     source_of("jaxlib")
     code = (
-        "import attncheck; from attncheck.kernels.adapters.jax_attention import xla\n"
+        "import attncheck; from attncheck.kernels.adapters.jax.attention import xla\n"
         f"attncheck.check_case(xla, {JAX_CASES[0]!r}, device='cpu', properties=['values'])"
     )
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}

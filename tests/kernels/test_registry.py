@@ -1,6 +1,7 @@
 """Names that stand for other packages' kernels, and drawing for kernels that compile."""
 
 import ast
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -9,20 +10,28 @@ from judging import drawn
 
 import attncheck
 from attncheck.kernels import adapters, libraries, tiled
-from attncheck.kernels.libraries import ADAPTERS, Adapter, Library
+from attncheck.kernels.adapters.library import Adapter, Library
+from attncheck.kernels.libraries import ADAPTERS
+from attncheck.properties.script import kernel_text
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_each_name_leads_to_a_function_in_a_file_that_a_reproducer_can_hold(name):
     file, _, function = ADAPTERS[name].place.partition(":")
-    source = (Path(adapters.__file__).parent / f"{file}.py").read_text()
-    assert function in [getattr(each, "name", None) for each in ast.parse(source).body]
-    assert "from attncheck" not in source
+    path = Path(adapters.__file__).parent / f"{file.replace('.', '/')}.py"
+    kernel = dataclasses.replace(tiled.attention, address=name, source=f"{path}:{function}")
+    text = kernel_text.text_of(kernel)
+    body = ast.parse(text.code).body
+    defined = [each.name for each in body if isinstance(each, ast.FunctionDef | ast.ClassDef)]
+    assert function in defined
+    assert len(defined) == len(set(defined)), "two of its files define one name"
+    assert "from attncheck" not in text.code
+    assert not text.needs_attncheck
 
 
 def test_a_missing_library_is_listed_with_its_remedy_and_exits_125(command, monkeypatch):
     absent = Library("absent_library.ops", "pip install absent", None, has_run=False)
-    adapter = Adapter("Not here", absent, "flex:dynamic")
+    adapter = Adapter("Not here", absent, "pytorch.flex:dynamic")
     monkeypatch.setitem(libraries.ADAPTERS, "absent", adapter)
     monkeypatch.setitem(attncheck.kernels.registry.REGISTERED, "absent", ("Not here", adapter))
     assert "needs pip install absent (adapter not yet run on hardware)" in command("list")[1]

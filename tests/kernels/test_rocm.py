@@ -11,6 +11,8 @@ from test_adapters_flash_attention import Two
 from test_adapters_torch_jax import load
 
 from attncheck.kernels import libraries
+from attncheck.kernels.adapters import library
+from attncheck.kernels.adapters.pytorch import TORCH
 from attncheck.reference.errors import Unavailable
 from attncheck.suites.workers import devices
 
@@ -30,7 +32,7 @@ def fresh(monkeypatch, name):
 
 
 def test_the_hint_for_flashinfer_is_amds(rocm, monkeypatch):
-    monkeypatch.setattr(libraries, "_is_installed", lambda _: False)
+    monkeypatch.setattr(library, "_is_installed", lambda _: False)
     with pytest.raises(
         Unavailable, match=r"^needs amd-flashinfer, from github.com/ROCm/flashinfer$"
     ):
@@ -62,7 +64,7 @@ def test_flash_attentions_triton_kernels_claim_less(backend):
     )
     library = type("Library", (Two,), {"flash_attn_varlen_func": varlen})
     modules = {"flash_attn": library, "flash_attn.flash_attn_interface": interface}
-    kernel = load("flash_attention_2", modules).attention
+    kernel = load("flash_attention/version_2", modules).attention
     assert judge(kernel, "heads_q=4 seq_q=1,3 seq_k=5,9 varlen=packed").status == "pass"
     assert kernel.versions["flash_attn_backend"] == "triton"
     assert kernel.choices.allows("window_left", 3) != is_own
@@ -80,9 +82,9 @@ def test_flex_says_which_torch_it_needs(monkeypatch):
 
 def test_one_function_of_an_adapter_may_be_unavailable(monkeypatch):
     module = types.SimpleNamespace(NEEDS={"paged": "another AITER"})
-    monkeypatch.setitem(sys.modules, "attncheck.kernels.adapters.aiter_attention", module)
+    monkeypatch.setitem(sys.modules, "attncheck.kernels.adapters.aiter.attention", module)
     with pytest.raises(Unavailable, match="needs another AITER"):
-        dataclasses.replace(libraries.ADAPTERS["aiter-paged"], library=libraries.TORCH)(CPU)
+        dataclasses.replace(libraries.ADAPTERS["aiter-paged"], library=TORCH)(CPU)
 
 
 @pytest.mark.parametrize("name", ["triton", "triton-rocm", "pytorch-triton-rocm"])

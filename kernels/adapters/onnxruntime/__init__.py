@@ -1,0 +1,5 @@
+"""ONNX Runtime's adapters."""
+
+from attncheck.kernels.adapters.library import Table
+
+TABLE: Table = {}

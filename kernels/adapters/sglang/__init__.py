@@ -1,0 +1,5 @@
+"""SGLang's adapters."""
+
+from attncheck.kernels.adapters.library import Table
+
+TABLE: Table = {}
