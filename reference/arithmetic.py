@@ -58,12 +58,16 @@ class Arithmetic:
     drifting_sums: bool = True
     #: Autograd may go through a running maximum, and hand it the errors of out's fp32 additions.
     differentiated_maximum: bool = True
+    #: Where a row's weights lie within a rounding, their errors may follow the scores, and so V.
+    level_weights: bool = True
     #: The format of the tables and products with which Q and new keys are turned.
     rotation: str = "fp32"
     #: The operands that the kernel quantises itself, each with its `Quantised`. It is kept as text.
     quantises: str | Mapping[str, Quantised] = "none"
     #: The operands from which the mean over their tokens is taken before that, as in "k".
     smoothed: str = "none"
+    #: That mean is over the tokens of all sequences together.
+    smoothed_together: bool = False
 
     def __post_init__(self) -> None:
         state = vars(self)

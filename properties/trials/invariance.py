@@ -70,6 +70,8 @@ def _keeps_apart(checked: CheckedCase, axis: str) -> bool:
     own = [record for name, record in records(str(arithmetic.quantises)).items() if name != "q"]
     if axis == "keys" and (arithmetic.smoothed != "none" or any(x.tokens != 1 for x in own)):
         return False
+    if axis == "batch" and arithmetic.smoothed_together:
+        return False
     return not any(each.descale for each in own)
 
 
@@ -152,6 +154,7 @@ def _alone(checked: CheckedCase) -> Result | None:
     case = checked.case
     lengths = enumerate(zip(case.lengths_q, case.lengths_k, strict=True))
     require(case.batch > 1 and not checked.is_random)
+    require(not checked.kernel.arithmetic.smoothed_together)  # alone, it has another mean
     require(whole := [number for number, both in lengths if all(both)])
     chosen = whole[_pick(checked, "alone", len(whole))]
     alone = part(checked, slice(chosen, chosen + 1), ALL, ALL, {"varlen": "none"}, {})

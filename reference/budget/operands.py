@@ -48,8 +48,9 @@ class OperandErrors:
         """Return what is quantised. Only a padded buffer's own padding may share its blocks."""
         case = self._problem.case
         used = in_use(case.lengths_q if name == "q" else case.lengths_k, values.device)
-        if name in self._roundings.arithmetic.smoothed:
-            values = values - (values * used).sum(2, True) / used.sum(2, True).clamp_min(1)
+        if name in (arithmetic := self._roundings.arithmetic).smoothed:
+            axes = (0, 2) if arithmetic.smoothed_together else (2,)
+            values = values - (values * used).sum(axes, True) / used.sum(axes, True).clamp_min(1)
         return values if case.varlen == "padded" else values * used
 
     @cached_property
