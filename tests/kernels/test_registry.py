@@ -26,7 +26,7 @@ def test_each_name_leads_to_a_function_in_a_file_that_a_reproducer_can_hold(name
     assert function in defined
     assert len(defined) == len(set(defined)), "two of its files define one name"
     assert "from attncheck" not in text.code
-    assert not text.needs_attncheck
+    assert text.needs_attncheck == ("merge_kernel" in text.code)  # whose parts come from `tiled`
 
 
 def test_a_missing_library_is_listed_with_its_remedy_and_exits_125(command, monkeypatch):
