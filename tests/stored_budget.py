@@ -82,6 +82,10 @@ CASES = {
         {"drifting_sums": False},
     ),
     "differentiated maximum": ("dtype=fp32 values=uniform", {"differentiated_maximum": True}),
+    "level weights": (
+        "seq_q=2 seq_k=200 shared_kv=true scale=0.001 grad=false",
+        {"level_weights": True},
+    ),
     "fp8": ("fp8=e4m3fn fp8_operands=qkv fp8_scale=head values=peaked", {}),
     "dequantised": (
         "dtype=fp16 fp8=e5m2 paging=block_table page_size=8 fp8_scale=page values=tiny",

@@ -15,6 +15,7 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("normalised_weights", True): "weights that are normalised before they are rounded",
     ("drifting_sums", True): "fp32 sums that are truncated, or taken one term at a time",
     ("differentiated_maximum", True): "autograd through a running maximum",
+    ("level_weights", True): "nearly equal weights that round by their scores",
     ("matmul", "tf32x3"): "split TF32 products",
     ("matmul", "tf32"): "TF32 products",
     ("fast_exp", True): "an approximate exp",
@@ -108,7 +109,7 @@ def _matters(declared: Arithmetic, case: Case, key: str) -> bool:
         return False  # the output's own rounding and underflow would pass for evidence of these
     if key == "matmul":
         return case.dtype == "fp32" and declared.matmul != "tf32"
-    if key in ("merged_splits", "differentiated_maximum"):
+    if key in ("merged_splits", "differentiated_maximum", "level_weights"):
         return True
     if key == "drifting_sums":
         return case.dtype == "fp32" and declared.matmul == "ieee"

@@ -15,6 +15,7 @@ _EARLIER: dict[int, dict[str, Any]] = {
         "rounded_bias": False,
         "drifting_sums": True,
         "differentiated_maximum": False,
+        "level_weights": False,
     },
 }
 

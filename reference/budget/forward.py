@@ -11,8 +11,10 @@ from attncheck.reference.attention.values import Rows
 from attncheck.reference.budget import products, totals
 from attncheck.reference.budget.duplicates import DuplicateRows
 from attncheck.reference.budget.operands import OperandErrors
-from attncheck.reference.budget.roundings import SCORE_REACH, Roundings
+from attncheck.reference.budget.roundings import SCORE_REACH, TIE, Roundings
 from attncheck.reference.budget.scores import score_errors
+
+_BY_CHANCE = 3  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ def forward_errors(
     terms = products.terms_of(roundings, over_keys, applied, block.v, errors, copies, prescale)
     variance += products.sum_variance(roundings, terms, out, keys_seen, arithmetic.accumulator)
     variance += operands.in_out(block, copies)
+    if arithmetic.level_weights:
+        variance += level_weights(roundings, block)
 
     lse = totals.lse_sigma(roundings, block.lse, moved_denominator(reach, scores) + row_scale)
     if roundings.scores.is_narrow:
@@ -107,6 +111,23 @@ def rounded_denominator(roundings: Roundings, block: Rows, copies: Tensor) -> Te
     rounds, alike = roundings.with_like_weights(block.log_weights, block.weights)
     squares = torch.maximum(copies * block.weights.square(), rounds * alike)
     return roundings.weight_unit * squares.sum(-1, keepdim=True).sqrt()
+
+
+def level_weights(roundings: Roundings, block: Rows) -> Tensor:
+    """Return the variance of out where V follows the scores, and the weights span few roundings.
+
+    Rounding then levels the weights or makes a step of them, so that their errors follow the scores
+    too. V does so where it is part of K. What chance alone gives is in `rounded_weights`.
+    """
+    p, unit = block.weights, roundings.weight_unit
+    logits = block.log_weights.masked_fill(p == 0, 0)
+    total = p.sum(-1, keepdim=True).clamp_min(1e-300)
+    centred = logits - (p * logits).sum(-1, keepdim=True) / total
+    spread = ((p * centred.square()).sum(-1, keepdim=True) / total).sqrt().clamp_min(TIE)
+    leaning = block.applied * centred / spread
+    chance = over_keys(leaning.square(), block.v.square()).sqrt()
+    following = (over_keys(leaning, block.v).abs() - _BY_CHANCE * chance).clamp_min(0)
+    return (unit * (unit / spread).square().clamp_max(1) * following).square()
 
 
 def rescaled_rows(out: Tensor, row_scale: Tensor) -> Tensor:

@@ -36,6 +36,21 @@ def test_splits_that_are_merged_by_lse_pass_unless_they_are_ruled_out():
     assert judge(strict, ABYSS).fits == (Arithmetic(),)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        "seq_q=4 seq_k=820 head_dim=8 fp8=e5m2 fp8_operands=qkv values=flat seed=610",
+        "seq_q=16 seq_k=32768 head_dim=64 scale=0.0001",
+    ],
+)
+def test_level_weights_may_err_with_a_v_that_follows_the_scores(case):
+    case += " shared_kv=true grad=false"
+    assert judge("tiled", case).status == "pass"
+    strict = dataclasses.replace(tiled.attention.arithmetic, level_weights=False)
+    assert judge(dataclasses.replace(tiled.attention, arithmetic=strict), case).failed
+    assert judge(tiled_with(lambda given: {"scale": 40 * given["scale"]}), case).failed
+
+
 def with_a_sink(*, starts_at_it, factor=1.0):
     """The sink is in the maximum from the start, or joins at the end by an exp that flushes."""
 

@@ -69,6 +69,17 @@ def rounded_denominator(term):
         yield errors, term(x.roundings, x.block, x.duplicates.keys)
 
 
+def level_weights(term):
+    for scale in (0.0003, 0.0001, 0.001):
+        x = Exact(f"seq_q=32 seq_k=16384 head_dim=4 shared_kv=true scale={scale}")
+        sigma = term(x.roundings, x.block).sqrt()
+        chance = unit(BF16) * (x.p.square() @ x.block.v.square()).sqrt()
+        for factor in (uniform(0.5, 1, 32, 1), 1):  # the row's sum may lie anywhere in a binade
+            errors = error(x.unnormalised * factor, BF16) / factor * x.largest
+            errors = (errors - errors.mean(-1, keepdim=True)) @ x.block.v
+            yield errors, sigma.hypot(chance)
+
+
 def weight_underflow(term):
     p = normal(2**17).softmax(-1)
     small = is_subnormal(p, FP16)
