@@ -153,12 +153,14 @@ def _judged(
     def verdict(got: Got) -> Result | None:
         return checked.right_for(problem, got, when) if problem else checked.unchanged(got, when)
 
+    # A gradient of a huge pool would be as large as that.
+    is_small = all(each.numel() < 2**31 for each in call.tensors().values())
+    if call.gives_gradients and not is_small:
+        call.arguments |= dict.fromkeys(call.arguments.keys() & {"dout", "dout_descale"})
     if not _fits(call.forward):
         require(_fits_with_spread_results(call, call.forward))
     if not problem and (failure := verdict(call.results())):
         return failure
-    # A gradient of a huge pool would be as large as that.
-    is_small = all(each.numel() < 2**31 for each in call.tensors().values())
     if is_small and not _fits(call.backward):
         _fits_with_spread_results(call, call.run)
     return verdict(call.results())

@@ -46,6 +46,12 @@ CASES = [
 ]
 
 
+def test_a_huge_pool_gets_no_explicit_gradients():
+    case = f"{PAGED} fp8=e4m3fn fp8_operands=qkv fp8_backward=true"
+    result = tried("tiled", case, "offsets:pages-31")
+    assert (result.status, "offsets:pages-31" in result.trials) == ("pass", True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_tiled_passes_every_trial(case, device):
