@@ -56,8 +56,8 @@ class Quantised:
             raise InputError(f"Quantised: only integers have a zero point, not {self.format}")
         if self.zero_point >= 2**self.bits:
             raise InputError(f"Quantised: {self.format} has no code {self.zero_point}")
-        if self.tail and (self.tokens != 1 or self.scale != "fp32" or self.has_zero_points):
-            raise InputError("Quantised: a tail needs tokens=1, fp32 scales and no zero points")
+        if self.tail and (self.tokens != 1 or self.has_zero_points):
+            raise InputError("Quantised: a tail needs tokens=1 and no zero points")
 
     @property
     def bits(self) -> int:

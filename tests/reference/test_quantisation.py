@@ -88,6 +88,15 @@ def test_a_latent_record_has_656_bytes_in_three_parts():
     assert problem.real("v")[0, 0, 1].tolist() == [*(numbers * scales)]
 
 
+def test_a_record_holds_scales_that_are_powers_of_two_as_float32():
+    case = Case(seq_q=3, head_dim=576, quantised={"k": Quantised("mla656", scale="e8m0")})
+    problem = inputs.build(case, CPU)
+    stored = packing.packed(case.records["k"], problem.k.double(), *problem.blocks_of("k"))
+    assert stored.shape[3] == 656
+    scales = stored[..., 512:528].contiguous().view(torch.float32)
+    assert (scales.frexp().mantissa == 0.5).all()
+
+
 def test_generated_codes_reach_both_ends_and_scales_differ():
     case = Case(seq_q=200, quantised="k:int8:1x32")
     problem = inputs.build(case, CPU)
