@@ -38,5 +38,16 @@ TABLE: Table = {
             "FlashInfer, paged prefill, FP8 KV",
         ),
         ("flashinfer-sinks", "batch_prefill:sinks", "FlashInfer, paged prefill, sinks"),
+        ("flashinfer-fa3-ragged", "fa3_prefill:ragged", "FlashInfer's fa3, packed prefill"),
+        ("flashinfer-fa3-ragged-fp8", "fa3_prefill:ragged_fp8", "The same, with FP8 Q, K and V"),
+        ("flashinfer-fa3-paged", "fa3_prefill:paged", "FlashInfer's fa3, paged prefill"),
+        ("flashinfer-fa3-paged-fp8", "fa3_prefill:paged_fp8", "The same, with FP8 Q, K and V"),
+        ("flashinfer-fa3-append", "fa3_prefill:append", "FlashInfer's page append, then fa3"),
+        ("flashinfer-fa3-block-sparse", "fa3_sparse:block_sparse", "FlashInfer's fa3, block CSR"),
+        (
+            "flashinfer-fa3-variable-blocks",
+            "fa3_sparse:variable_blocks",
+            "FlashInfer's fa3, blocks of any size",
+        ),
     ],
 }
