@@ -149,7 +149,7 @@ CASES = [
     ),
     ("sglang-extend", f"{EXTEND} causal=true bidirectional_ranges=prefix seed=1"),
     ("sglang-decode", f"{GROUPED} softcap=1 sink_logits=true num_splits=3 page_size=1"),
-    ("sglang-decode-mha", f"{DECODE} heads_q=2 sink_logits=true num_splits=9 out_buffer=sliced"),
+    ("sglang-decode-mha", f"{DECODE} heads_q=2 sink_logits=true num_splits=9 out_buffer=fused"),
     ("sglang-decode-mla", f"{LATENT} num_splits=2"),
     ("sglang-merge", "batch=2 heads_q=3 seq_q=5 head_dim=40 causal=true num_splits=2"),
 ]

@@ -20,6 +20,9 @@ SHARED: dict[str, Any] = {
     "devices": TRITON_DEVICES,
     "cases_per_configuration": 60,
 }
+# The docstring of `extend_attention_fwd` asks for contiguous tensors. The server's outputs always
+# are, and its queries may be views of a fused projection.
+WHOLE_ROWS = ["contiguous", "offset", "fused"]
 COMPILED_IN = ["dtype", "head_dim", "value_dim", "shared_kv", "softcap", "sink_logits", "page_size"]
 COMPILED_IN += ["fp8", "fp8_operands"]
 

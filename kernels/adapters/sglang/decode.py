@@ -11,6 +11,7 @@ from attncheck.kernels.adapters.checkout import INTERPRETED
 from attncheck.kernels.adapters.sglang.cache import (
     COMPILED_IN,
     SHARED,
+    WHOLE_ROWS,
     by_token,
     factor,
     fits_the_tiles,
@@ -29,7 +30,7 @@ _DECODE: dict[str, Any] = SHARED | {
     "empty_rows": False,  # the server pads a batch with sequences of one key
     "versions": versions_of(decode_attention),
 }
-_ONE_QUERY = {"seq_q": 1, "num_splits": range(1, 257)}
+_ONE_QUERY = {"seq_q": 1, "num_splits": range(1, 257), "out_buffer": WHOLE_ROWS}
 _GROUPED: dict[str, Any] = _DECODE | {
     "compiles_for": [*COMPILED_IN, "heads_q", "heads_kv"],
     "arithmetic": attncheck.Arithmetic(

@@ -9,6 +9,7 @@ import attncheck
 from attncheck.kernels.adapters.sglang.cache import (
     COMPILED_IN,
     SHARED,
+    WHOLE_ROWS,
     by_token,
     factor,
     fits_the_tiles,
@@ -24,12 +25,9 @@ _EXTEND: dict[str, Any] = SHARED | {
     "compiles_for": [*COMPILED_IN, "gqa", "causal", "window_left", "window_right"],
     "versions": versions_of(extend_attention),
 }
-# The docstring of `extend_attention_fwd` asks for contiguous tensors. The server also passes views
-# of a fused projection.
-_ROWS = ["contiguous", "offset", "fused"]
 _FIELDS = {
-    "layout_q": _ROWS,
-    "out_buffer": _ROWS,
+    "layout_q": WHOLE_ROWS,
+    "out_buffer": WHOLE_ROWS,
     "shared_kv": [False, True],
     "mask": ["none", "random", "document", "block"],
     "mask_dims": ["bqk", "qk", "bk", "bq", "k", "q"],
