@@ -4,6 +4,13 @@ from attncheck.kernels.adapters.library import Library, Table
 
 # The name `aiter` on PyPI is another project's.
 AITER = Library("aiter.ops.mha", "AITER, from github.com/ROCm/aiter", "AMD", has_run=False)
+AITER_TRITON = Library(
+    "aiter.ops.triton",
+    "AITER, from github.com/ROCm/aiter",
+    "any",
+    source="ATTNCHECK_AITER_SOURCE",
+    in_triton=True,
+)
 
 TABLE: Table = {
     AITER: [
@@ -13,5 +20,11 @@ TABLE: Table = {
         ("aiter-prefill", "prefill:prefill", "Composable Kernel, batch prefill"),
         ("aiter-fp8", "fp8:dense", "Composable Kernel, dense, FP8"),
         ("aiter-prefill-fp8", "fp8:prefill", "Composable Kernel, batch prefill, FP8"),
+    ],
+    AITER_TRITON: [
+        ("aiter-triton-mha", "triton_mha:mha", "AITER's Triton MHA, on any Triton back end"),
+        ("aiter-triton-flash", "triton_mha:flash", "Likewise, its backend for FlashAttention"),
+        ("aiter-triton-unified", "triton_paged:unified", "Likewise, its unified attention"),
+        ("aiter-triton-decode", "triton_paged:decode", "Likewise, its paged decode"),
     ],
 }

@@ -3,10 +3,22 @@
 from attncheck.kernels.adapters.library import Library, Table
 
 AOTRITON = Library("torch", "torch for ROCm", "AMD", has_run=False)
+# The kernels' files are in no package, so this module is never found.
+AOTRITON_SOURCE = Library(
+    "aotriton.tritonsrc",
+    "a clone of github.com/ROCm/aotriton",
+    "any",
+    source="ATTNCHECK_AOTRITON_SOURCE",
+    in_triton=True,
+)
 
 TABLE: Table = {
     AOTRITON: [
         ("aotriton", "sdpa:attention", "AOTriton, through SDPA"),
         ("aotriton-varlen", "sdpa:varlen", "AOTriton, packed"),
+    ],
+    AOTRITON_SOURCE: [
+        ("aotriton-source", "source:split", "AOTriton's Triton source, on any Triton back end"),
+        ("aotriton-source-fused", "source:fused", "The same, with its fused backward pass"),
     ],
 }

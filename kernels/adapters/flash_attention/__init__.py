@@ -22,8 +22,22 @@ FLASH_ATTENTION_3 = Library(
 FLASH_ATTENTION_4 = Library(
     "flash_attn.cute.cache_utils", "pip install --pre flash-attn-4", "NVIDIA"
 )
+FLASH_ATTENTION_TRITON_AMD = Library(
+    "flash_attn.flash_attn_triton_amd",
+    "pip install flash-attn einops",
+    "any",
+    source="ATTNCHECK_FLASH_ATTN_SOURCE",
+    in_triton=True,
+)
 
 TABLE: Table = {
+    FLASH_ATTENTION_TRITON_AMD: [
+        (
+            "flash-attn-triton-amd",
+            "triton_amd:attention",
+            "FlashAttention 2's Triton kernels for AMD, on any Triton back end",
+        )
+    ],
     FLASH_ATTENTION_2: [("flash-attn-2", "version_2:attention", "FlashAttention 2")],
     FLASH_ATTENTION_3: [("flash-attn-3", "version_3:attention", "FlashAttention 3")],
     FLASH_ATTENTION_4: [("flash-attn-4", "version_4:attention", "FlashAttention 4")],
