@@ -112,6 +112,12 @@ class Mutations:
             return case
         return self._kernel.changed(case, {"values": self._random.choice(recipes)}) or case
 
+    def ordinary(self, case: BaseCase) -> BaseCase:
+        """Return the case with telling values and the usual scale, as far as the suite has them."""
+        case = self.telling(case, always=True)
+        is_possible = "scale" in case.schema.readers and self._choices.allows("scale", None)
+        return (is_possible and self._kernel.changed(case, {"scale": None})) or case
+
     def has_room(self, case: BaseCase) -> bool:
         """Return whether one of its sizes could grow fourfold at no more than a usual cost."""
         return 4 * self._checks.cost(case) <= self._usual

@@ -32,6 +32,7 @@ _BESIDE_NEW_SETS = 3  # the most that it then earns, while breeding finds new se
 _MOST_SAVED = _WARM_UP * _MOST_EARNED
 _CALLS_IN_A_CHECK = 4  # a costly case is paid for with these
 _HEAD_START = 5.0  # seconds. After that, scouting takes no longer than checking does
+_SECONDS_IN_A_CHECK = 0.5  # the most that count. The rest is compiling, which would earn minutes
 _WELL_TESTED = 8  # cases, after which a path needs no survey
 _CASES_FOR_A_SURVEY = 15  # of GPU kernels, since a library has hundreds
 _SHARES = 9, 8, 3  # of the calls, for openings, surveys and wandering
@@ -114,8 +115,10 @@ class Steering:
 
     @property
     def _may_scout(self) -> bool:
-        has_time = 2 * self._spent < time.monotonic() - self._began + _HEAD_START / self._workers
-        return has_time and not self._offers.is_full
+        cases = self._targets.drawn + self._offers.total
+        checking = time.monotonic() - self._began - self._spent
+        earned = min(checking, _SECONDS_IN_A_CHECK * cases / self._workers)
+        return self._spent < earned + _HEAD_START / self._workers and not self._offers.is_full
 
     def _advance(self, scout: Scout) -> bool:
         """Let one search make one call. Return whether there was any."""

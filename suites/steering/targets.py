@@ -100,9 +100,9 @@ class Targets(dict[str, Target]):
         for target in self._of(case, signature):
             target.price = min(target.price, example.price)
             target.examples.append(example)
-            if len(target.examples) > _MOST_EXAMPLES:
-                some = self._random.sample(target.examples, 3)
-                target.examples.remove(max(some, key=lambda each: each.price))
+            if len(examples := target.examples) > _MOST_EXAMPLES:
+                some = self._random.sample(range(len(examples)), 3)
+                del examples[max(some, key=[each.price for each in examples].__getitem__)]
         return is_new
 
     def count(self, case: BaseCase, signature: Signature, *, is_drawn: bool = False) -> None:
@@ -136,7 +136,7 @@ class Targets(dict[str, Target]):
         """Return how many of its paths in Python no drawn case has taken."""
         return sum(not self[name].drawn for name in in_python(signature))
 
-    def launches_anew(self, signature: Signature) -> bool:
+    def launches_anew(self, signature: Iterable[str]) -> bool:
         """Return whether no tested case has launched just these GPU kernels."""
         has_room, launches = len(self._tested) < _MOST_REMEMBERED, launches_of(signature)
         return has_room and bool(launches) and hash(launches) not in self._launches

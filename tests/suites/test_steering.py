@@ -22,9 +22,11 @@ from attncheck.properties.signature import launches
 from attncheck.properties.signature.path import LAUNCHES
 from attncheck.properties.signature.path import Path as DispatchPath
 from attncheck.suites.runs.paths import PathNumbers
+from attncheck.suites.steering import steering
 from attncheck.suites.steering.breeding import Breeding
 from attncheck.suites.steering.mutations import Mutations
 from attncheck.suites.steering.scouting import Scouting
+from attncheck.suites.steering.substitutions import Substitutions
 from attncheck.suites.suite import load
 
 declared = attncheck.kernel(gqa=False, gradients=[], strides="contiguous")
@@ -307,6 +309,62 @@ def test_breeding_does_not_scout_what_it_reached_by_another_way(scouting):
     children = []
     while any(change.parents for change in breeding._changes.values()):
         children += itertools.islice(breeding.step(), 1)
-    plain = [x.replace(seed=0) for x in children]
+    plain = [x.replace(seed=0, values="normal") for x in children]
     assert parent.replace(grad=False) in plain
     assert not {parent, parent.replace(causal=True)} & {*plain}
+
+
+def bred(scouting, parents, launched):
+    """Breed until nothing is left, and return the children that were scouted."""
+    tested, children = set(), []
+
+    def signature(case):
+        return {LAUNCHES + name: DispatchPath() for name in launched(case)}
+
+    def meet(case):
+        breeding.add(case, signature(case))
+        tested.add(frozenset(signature(case)))
+
+    scouting.targets = types.SimpleNamespace(launches_anew=lambda x: frozenset(x) not in tested)
+    breeding = Breeding(scouting)
+    for each in parents:
+        meet(attncheck.Case.parse(each))
+    while any(change.parents for change in breeding._changes.values()):
+        for child in itertools.islice(search := breeding.step(), 1):
+            children.append(child)
+            meet(child)
+            with contextlib.suppress(StopIteration):
+                search.send(signature(child))
+    return children
+
+
+def test_a_bred_family_does_not_inherit_its_founders_extremes(scouting):
+    children = bred(scouting, ["seq_q=8 scale=-1 values=abyss"], lambda x: [f"f<{x.dtype}>"])
+    assert len(children) > 10
+    assert not any(each.scale == -1 or each.values == "abyss" for each in children)
+
+
+def test_a_set_is_foreseen_once_each_of_its_kernels_has_met_the_change():
+    known = Substitutions()
+    known.learn("fp16", frozenset(["f<bf16, 1>", "g<bf16>"]), frozenset(["f<fp16, 1>", "g<fp16>"]))
+    assert known.foreseen("fp16", frozenset(["f<bf16, 2>", "g<bf16>"])) is None
+    known.learn("fp16", frozenset(["f<bf16, 2>"]), frozenset(["f<fp16, 2>", "cast"]))
+    both = known.foreseen("fp16", frozenset(["f<bf16, 2>", "g<bf16>"]))
+    assert both == {"f<fp16, 2>", "g<fp16>", "cast"}
+    assert known.foreseen("causal", frozenset(["g<bf16>"])) is None
+
+
+def test_time_spent_compiling_earns_no_scouting(monkeypatch):
+    clock, kernel = types.SimpleNamespace(now=0.0), declared(lambda q, k, v: q)
+    monkeypatch.setattr(steering, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    search, signature = steering.Steering(kernel, load("stress"), "0"), {"a": DispatchPath("b")}
+    for seed in range(20):
+        search.add(attncheck.Case(seed=seed), signature, is_steered=False)
+    clock.now = 100.0
+
+    def compiling(case):
+        clock.now += 10
+        return signature
+
+    list(search.offers(compiling))
+    assert clock.now == 120
