@@ -29,7 +29,7 @@ _SHARED: dict[str, Any] = {
     "deterministic": True,
     "devices": "cuda",
     "compiles_for": ["dtype", "head_dim", "heads_q", "heads_kv", "causal"],
-    "cases_per_configuration": 90,
+    "cases_per_configuration": 150,
     "versions": {
         "sageattention": release_of("sageattention", _PACKAGE),
         "sageattention_source": digest_of(*_PACKAGE.glob("*.py")),
