@@ -25,6 +25,13 @@ from attncheck.suites.search.tally import Tally
 _BUILT_IN = ("mask_mod", "score_mod", "batch_invariant")  # declarations, and options of `tiled`
 
 
+def _titled(kernel: Kernel) -> str:
+    """Return the name that it was asked for by, with the one that it declares if that says more."""
+    declared = str(kernel.declarations.get("name", kernel.name))
+    is_new = ":" in kernel.name and declared not in (kernel.name, kernel.name.rpartition(":")[2])
+    return for_a_log(f"{kernel.name} ({' '.join(declared.split())})") if is_new else kernel.name
+
+
 def opening(plan: Plan) -> str:
     header = plan.header()
     where = f"{', '.join(header['devices'])} ({header['device_name']}, {header['architecture']})"
@@ -51,7 +58,7 @@ def failure(kernel: Kernel, cause: Cause, device: torch.device) -> str:
         label = "Smallest case" if cause.minimal else "Case (not fully shrunk)"
         lines.append(f"{label}: {example.case}")
     lines.append(f"Replay: {replay_command(example, kernel.address, str(device))}")
-    return paragraph(f"FAIL {kernel.name}: {example.title}", lines)
+    return paragraph(f"FAIL {_titled(kernel)}: {example.title}", lines)
 
 
 def diagnosis(failure: Result) -> list[str]:
@@ -71,7 +78,9 @@ def untried(kernel: Kernel, name: str) -> str:
 
 def known(tally: Tally, entry: Entry) -> str:
     cases, smallest = tally.known[entry.name]
-    headline = f"KNOWN {tally.kernel.name}: {entry.label} {entry.name}, in {count(cases, 'case')}"
+    headline = (
+        f"KNOWN {_titled(tally.kernel)}: {entry.label} {entry.name}, in {count(cases, 'case')}"
+    )
     lines = [f"{entry.reason} {entry.link}".strip(), entry.effect(), *filter(None, [entry.source])]
     return paragraph(headline, [*lines, f"Case: {smallest}"])
 
@@ -83,7 +92,7 @@ def progress(tally: Tally) -> str:
 
 def verdict(kernel: Kernel, result: Result, entries: Sequence[Entry]) -> str:
     """Describe one case's result in full."""
-    headline = f"{result.status.upper()} {kernel.name}"
+    headline = f"{result.status.upper()} {_titled(kernel)}"
     if result.kind:
         headline += f": {result.title}"
     lines = [f"Case: {result.case}", *filter(None, [result.message]), *diagnosis(result)]
@@ -138,7 +147,7 @@ def summary(tallies: Sequence[Tally], unaccepted: int) -> str:
         others = (tally.counts[x] for x in ("fail", "known", "declined", "uninformative"))
         numbers = (f"{number:,}" for number in (tally.tested, *others))
         checked = " ".join(name for name in TENSORS if tally.tensors[name])
-        rows.append([tally.kernel.name, *numbers, checked or "nothing"])
+        rows.append([_titled(tally.kernel), *numbers, checked or "nothing"])
         notes += [f"{tally.kernel.name}: {each}" for each in _coverage(tally)] + caveats(tally)
     return "\n".join([table(rows), *notes, _conclusion(tallies, unaccepted)])
 

@@ -50,3 +50,23 @@ def test_a_new_entry_keeps_only_the_folders_that_matter():
     one, other = (Identity(x, x) for x in ("/w/cuda/k.py:f", "/w/rocm/k.py:f"))
     assert (one.shortest([one]), one.shortest([one, other])) == ("k.py:f", "cuda/k.py:f")
     assert not other.is_named_by("cuda/k.py:f")
+
+
+def test_a_declared_name_is_shown_beside_the_one_that_was_asked_for(command, tmp_path):
+    (tmp_path / "named.py").write_text(
+        "import attncheck\n"
+        "from attncheck.kernels import tiled\n"
+        "@attncheck.kernel(name='Fast v7')\n"
+        "def right(q, k, v): return tiled.attention(q, k, v)\n"
+        "@attncheck.kernel(name='Fast v8')\n"
+        "def wrong(q, k, v): return tiled.attention(q, k, -v)\n"
+    )
+    options = "--in-process --property values"
+    assert (
+        "PASS named.py:right (Fast v7)"
+        in command(f"replay seq_q=2 --kernel named.py:right {options}")[1]
+    )
+    shown = command(f"run --kernel named.py:wrong --cases 1 --out run {options}")[1]
+    assert "FAIL named.py:wrong (Fast v8): wrong result" in shown
+    assert "\nnamed.py:wrong (Fast v8)  " in shown
+    assert '"kernel": "named.py:wrong"' in (tmp_path / "run/results.jsonl").read_text()
