@@ -68,6 +68,8 @@ class Arithmetic:
     smoothed: str = "none"
     #: That mean is over the tokens of all sequences together.
     smoothed_together: bool = False
+    #: Zero points are taken away after the products with the codes, which may be made in TF32.
+    late_zero_points: bool = False
 
     def __post_init__(self) -> None:
         state = vars(self)

@@ -94,6 +94,7 @@ CASES = {
     "turned": ("append=true rotary=half rotary_dim=2", {"rotation": "input"}),
     "requantised": ("append=true rotary=interleaved quantised=kv:int8:1xall", {}),
     "scaled weights": ("dtype=fp16 quantised=v:int8:1xall values=tiny", {}),
+    "late zero points": ("quantised=kv:int4:1xall:zero", {"late_zero_points": True}),
     "quantised inside": ("values=ties", {"quantises": "qk:int8:16xall+v:int4", "smoothed": "k"}),
     "fp8 output": ("out_dtype=e4m3fn max_logit=true", {}),
     "fp32 output": ("out_dtype=fp32", {"weights": "fp32"}),

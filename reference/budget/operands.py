@@ -8,13 +8,16 @@ from torch import Tensor
 from attncheck.reference.attention.grouped import over_keys
 from attncheck.reference.attention.values import Attention, Rows
 from attncheck.reference.budget.duplicates import likeness
+from attncheck.reference.budget.products import dot_additions
 from attncheck.reference.budget.quantising import rounding_sigma
 from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.problem import in_use
+from attncheck.reference.quantisation.codes import decoded
 from attncheck.reference.quantisation.record import records
 
 # On so coarse a grid, a rounding leans toward 0 or away from it by up to this share of its sigma.
 _LEAN = 0.25
+_CUT_TO_TF32 = 2.0**-10
 
 
 class OperandErrors:
@@ -40,6 +43,14 @@ class OperandErrors:
             self._add(name, sigma.square())
             if name == "v":
                 self._drifts[name].append(leaning_codes(values, sigma))
+        #: For K and V: each element's zero point times its scale, if the products have that too.
+        self._offsets = {
+            name: -decoded(
+                record, torch.zeros_like(getattr(attention, name)), *problem.blocks_of(name)
+            )
+            for name, record in case.records.items()
+            if roundings.arithmetic.late_zero_points and record.zero_point and name != "q"
+        }
 
     def _add(self, name: str, variance: Tensor) -> None:
         self.variances[name] = self.variances.get(name, 0) + variance
@@ -65,6 +76,8 @@ class OperandErrors:
         Q's error moves a whole row by the mean that smoothing takes from K, so that is left out.
         """
         found: Tensor | float = 0.0
+        if "k" in self._offsets:
+            found += offset_scores(self._roundings, block, self._offsets["k"][:, :, block.keys])
         if not self.variances:
             return found
         squares, k = block.q.square(), self._rounded["k"][:, :, block.keys]
@@ -85,6 +98,8 @@ class OperandErrors:
         scales, roundings = self._problem.v_scales, self._roundings
         if scales is not None and scales.shape[3] == 1 and not roundings.dequantised:
             found += scaled_weight_underflow(roundings, block, scales[:, :, block.keys].double())
+        if "v" in self._offsets:
+            found += offset_values(block, self._offsets["v"][:, :, block.keys])
         if (of_v := self.variances.get("v")) is not None:
             found += over_keys(copies * block.applied.square(), of_v[:, :, block.keys])
         for drift in self._drifts["v"]:
@@ -112,3 +127,14 @@ def scaled_weight_underflow(roundings: Roundings, block: Rows, scales: Tensor) -
     scales = scales.mT.repeat_interleave(roundings.case.group, 1)
     lost = roundings.weights.underflow(block.applied * scales) / scales
     return over_keys(lost.square(), block.v.square()) + over_keys(lost, block.v).square()
+
+
+def offset_scores(roundings: Roundings, block: Rows, offsets: Tensor) -> Tensor:
+    """Return the variance of q·k from summing over the codes and the zero points apart."""
+    sizes = over_keys(block.q.abs(), (block.k + offsets).mT)
+    return (dot_additions(roundings, block.q.shape[3]) * sizes).square()
+
+
+def offset_values(block: Rows, offsets: Tensor) -> Tensor:
+    """Return the variance of out from weights that are cut for the codes alone."""
+    return (_CUT_TO_TF32 * over_keys(block.applied, block.v + offsets)).square()

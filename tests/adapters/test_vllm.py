@@ -1,5 +1,6 @@
 """The vLLM adapters on a stand-in, and on the Triton source if ATTNCHECK_VLLM_SOURCE names it."""
 
+import functools
 import importlib
 import os
 import sys
@@ -9,6 +10,7 @@ import torch
 import vllm_stand_in
 from judging import CPU, judge, tried
 
+import attncheck
 from attncheck.kernels.adapters import checkout
 from attncheck.kernels.libraries import ADAPTERS
 from attncheck.reference.errors import Unavailable
@@ -162,6 +164,30 @@ def test_a_broken_library_is_rejected(load, name, case, function, change):
 )
 def test_what_the_library_cannot_be_asked_is_declined(load, name, case):
     assert judge(load(name), case).status == "declined"
+
+
+def with_late_zero_points(q, k, v, *, scale, k_scales, v_scales, k_zero_points, v_zero_points):
+    """As the INT4 kernel does it on a GPU, where a product of float32 matrices is in TF32."""
+    k, v = (torch.stack([x & 15, x >> 4], -1).flatten(-2).float() for x in (k, v))
+    scores = q.float() @ k.mT - q.float().sum(-1, keepdim=True) * k_zero_points.mT
+    weights = (scores * scale * k_scales.mT).softmax(-1) * v_scales.mT
+    cut = (weights.view(torch.int32) & -(2**13)).view(torch.float32)
+    return (cut @ v - weights @ v_zero_points).to(q.dtype)
+
+
+def test_zero_points_that_are_taken_away_late_need_their_declaration(load):
+    declared, case = load("unified-int4").declarations, "dtype=fp16 values=peaked"
+    late = attncheck.kernel(
+        with_late_zero_points, quantised=declared["quantised"], arithmetic=declared["arithmetic"]
+    )
+    assert judge(late, case).status == "pass"
+    assert judge(attncheck.kernel(late, arithmetic=attncheck.Arithmetic()), case).failed
+
+    @functools.wraps(late)
+    def off_by_a_tenth(q, k, v, *, v_zero_points, **given):
+        return late(q, k, v, v_zero_points=v_zero_points + 0.1, **given)
+
+    assert judge(attncheck.kernel(off_by_a_tenth), case).failed
 
 
 def test_a_checkout_is_told_by_its_kernels_files(load, folder):

@@ -34,7 +34,7 @@ def _splits_one_query(case: attncheck.Case) -> bool:
     **LAUNCH | {"head_dims": range(32, 513, 2)},
     quantised={"k": _RECORD, "v": _RECORD},
     accepts=[LAUNCH_FIELDS | {"causal": True}, is_expressible, _splits_one_query],
-    arithmetic=attncheck.Arithmetic(normalised_weights=False),
+    arithmetic=attncheck.Arithmetic(late_zero_points=True, normalised_weights=False),
     versions=vllm_versions(*_FILES),
 )
 def attention(

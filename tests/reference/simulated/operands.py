@@ -1,5 +1,7 @@
 """Operands that are turned, stored anew or quantised, an FP8 output, and a user's score_mod."""
 
+import dataclasses
+
 import torch
 from judging import problem_of
 
@@ -10,7 +12,20 @@ from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.problem import Functions
 
 from .cases import Exact, declared
-from .machine import BF16, E4M3, FP16, FP32, approximate_tanh, cast, error, normal, uniform
+from .machine import (
+    BF16,
+    E4M3,
+    FP16,
+    FP32,
+    approximate_tanh,
+    cast,
+    chop,
+    error,
+    matrix_unit,
+    normal,
+    products,
+    uniform,
+)
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 
@@ -62,6 +77,33 @@ def scaled_weight_underflow(term):
     (block,), scales = Attention(problem).blocks(128), problem.v_scales.double()
     errors = error(block.applied * scales.mT, FP16) / scales.mT @ block.v
     yield errors, term(Roundings(Arithmetic(), case), block, scales).sqrt()
+
+
+def with_zero_points(values):
+    case = Case(dtype="fp16", seq_k=64, values=values, quantised="kv:int4:1xall:zero")
+    problem = problem_of(case)
+    (block,) = Attention(problem).blocks(128)
+    return problem, block, Roundings(Arithmetic(), case)
+
+
+def offset_scores(term):
+    problem, block, roundings = with_zero_points("normal")
+    scales, zeros = (x.double() for x in problem.blocks_of("k"))
+    q = cast(2 ** uniform(-14, 0, *block.q.shape), FP16)
+    total = matrix_unit(products(q, (block.k / scales + zeros).round()), 8)
+    got = (total - cast(q.sum(-1, keepdim=True), FP32) * zeros.mT) * scales.mT
+    block = dataclasses.replace(block, q=q)
+    offsets = (zeros * scales).expand_as(block.k)
+    yield got - q @ block.k.mT, term(roundings, block, offsets).sqrt()
+
+
+def offset_values(term):
+    for values in ("normal", "sharp", "flat"):
+        problem, block, _ = with_zero_points(values)
+        scales, zeros = (x.double() for x in problem.blocks_of("v"))
+        lost = chop(weights := block.applied * scales.mT, 10) - weights
+        sigma = term(block, (zeros * scales).expand_as(block.v)).sqrt()
+        yield (lost @ (block.v / scales + zeros).round())[sigma > 1e-12], sigma[sigma > 1e-12]
 
 
 def turning_variance(term):
