@@ -1,0 +1,188 @@
+"""The faults that attncheck finds in vLLM's kernels. See showing.py for how to run it."""
+
+import torch
+from showing import DEVICE, band, error, exact, fault, main, qkv
+from vllm_kernels import VERSIONS, module
+
+FP8 = torch.float8_e4m3fn
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # Triton's interpreter has no bf16
+
+
+def ints(*numbers):
+    return torch.tensor(numbers, dtype=torch.int32, device=DEVICE)
+
+
+def tokens(tensor):
+    return tensor[0].transpose(0, 1).contiguous()
+
+
+def heads(packed):
+    return packed.transpose(0, 1)[None]
+
+
+def pool(tensor, size, tail=0):
+    """One sequence's pages in their order, and their table."""
+    rows = tokens(tensor).float()
+    rows = torch.nn.functional.pad(rows, (0, 0, 0, 0, 0, -len(rows) % size), value=tail)
+    return rows.unflatten(0, (-1, size)).to(tensor.dtype), ints([*range(len(rows) // size)])
+
+
+def with_sink(q, k, v, sink, visible=None, bias=0):
+    """The output and LSE, in float64."""
+    scores = q.double() @ k.double().mT * 0.125 + bias
+    scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+    lse = scores.logsumexp(-1).logaddexp(sink.double()[:, None])
+    return (scores - lse[..., None]).exp() @ v.double(), lse
+
+
+def unified(q, k, v, causal=True, window=(-1, -1), **options):
+    (k_pool, table), (v_pool, _), out = pool(k, 32), pool(v, 32), torch.empty_like(tokens(q))
+    lengths = ints(0, q.shape[2]), q.shape[2], ints(k.shape[2]), k.shape[2]
+    module("v1.attention.ops.triton_unified_attention").unified_attention(
+        *(tokens(q), k_pool, v_pool, out, *lengths, 0.125, causal, window, table, 0),
+        *(None, None, None),
+        **options,
+    )
+    return heads(out)
+
+
+@fault(control="causal", trigger="not causal")
+def unified_window_on_both_sides(kind):
+    q, k, v = qkv(64, 64, dtype=HALF)
+    right = 0 if kind == "causal" else 8
+    expected = exact(q, k, v, visible=band(q, k, 8, right))
+    return error(unified(q, k, v, kind == "causal", (8, right)), expected)
+
+
+@fault(control=63, trigger=8)
+def unified_range_longer_than_the_window(left):
+    q, k, v = qkv(64, 64, dtype=HALF)
+    visible = band(q, k, left)
+    visible[:48, :48] = True
+    out = unified(q, k, v, window=(left, 0), mm_prefix_range=ints([[0, 47]]))
+    return error(out, exact(q, k, v, visible=visible))
+
+
+@fault(control=1, trigger=32)
+def unified_alibi_with_sinks(queries):
+    q, k, v = qkv(queries, 32, dtype=HALF)
+    slope, sink = torch.tensor([[0.25], [2.0]], device=DEVICE)
+    places = torch.arange(32, device=DEVICE)
+    expected, _ = with_sink(q, k, v, sink, band(q, k), slope * (places - places[-queries:, None]))
+    return error(unified(q, k, v, alibi_slopes=slope, sinks=sink), expected)
+
+
+@fault(control=65535, trigger=65536)
+def unified_65536_heads(count):
+    q, k, v = qkv(1, 1, 32, heads=count)
+    return error(unified(q, k, v), v)
+
+
+@fault(control=65535, trigger=65536)
+def merge_65536_heads(count):
+    part, lse = torch.randn(1, count, 8, device=DEVICE), torch.zeros(count, 1, device=DEVICE)
+    out = torch.empty_like(part)
+    module("v1.attention.ops.triton_merge_attn_states").merge_attn_states(out, part, lse, part, lse)
+    return error(out, part)
+
+
+def fa3_with_lse(q, k, v, scale=0.125, **options):
+    out, lse = module("vllm_flash_attn.flash_attn_interface").flash_attn_varlen_func(
+        *map(tokens, (q, k, v)),
+        *(q.shape[2], ints(0, q.shape[2]), k.shape[2], ints(0, k.shape[2])),
+        softmax_scale=scale,
+        return_softmax_lse=True,
+        fa_version=3,
+        **{"num_splits": 1} | options,
+    )
+    return heads(out), lse[None]
+
+
+def fa3(q, k, scale):
+    return fa3_with_lse(q[..., 512:], k[..., 512:], k[..., :512], scale, q_v=tokens(q[..., :512]))[
+        0
+    ]
+
+
+def flashmla(q, k, scale):
+    library, (pages, table) = module("third_party.flashmla.flash_mla_interface"), pool(k, 64)
+    given = q.transpose(1, 2), pages, table, ints(k.shape[2]), 512, library.get_mla_metadata()[0]
+    return library.flash_mla_with_kvcache(*given, softmax_scale=scale)[0].transpose(1, 2)
+
+
+def flashmla_fp8(q, k, scale, tail=0):
+    library, (pages, table) = module("v1.attention.ops.flashmla"), pool(k.to(FP8), 64, tail)
+    lengths, one = ints(k.shape[2]), torch.ones(1, device=DEVICE)
+    schedule = library.get_mla_metadata_dense_fp8(lengths, q.shape[1] * q.shape[2], 1)
+    given = q.transpose(1, 2).to(FP8), pages, table, lengths, 512, *schedule, scale, False, one, one
+    return library.flash_mla_with_kvcache_fp8(*given)[0].transpose(1, 2)
+
+
+def every_key(q, k):
+    indices = torch.arange(128, dtype=torch.int32, device=DEVICE).repeat(q.shape[2], 1, 1)
+    return indices.masked_fill(indices >= k.shape[2], -1)
+
+
+def sparse_prefill(q, k, scale):
+    attend = module("third_party.flashmla.flash_mla_interface").flash_mla_sparse_fwd
+    return heads(attend(tokens(q), tokens(k), every_key(q, k), scale)[0])
+
+
+def sparse_decode(q, k, scale, descale=1.0):
+    library, rows = module("third_party.flashmla.flash_mla_interface"), tokens(k)
+    descales = torch.full((len(rows), 1, 4), descale, device=DEVICE)
+    parts = rows[..., :512].to(FP8), descales, rows[..., 512:].contiguous()
+    records = torch.cat([each.view(torch.uint8) for each in parts], -1)[None]
+    given = q.transpose(1, 2), records, None, None, 512, library.get_mla_metadata()[0]
+    options = {"is_fp8_kvcache": True, "indices": every_key(q, k).transpose(0, 1).contiguous()}
+    return library.flash_mla_with_kvcache(*given, softmax_scale=scale, **options)[0].transpose(1, 2)
+
+
+def latents(keys, count=64):
+    """Q and K for MLA, in bf16, with numbers that FP8 holds."""
+    q, k, _ = qkv(1, keys, 576, heads=count, heads_kv=1)
+    return q.to(FP8).to(q.dtype), k.to(FP8).to(k.dtype)
+
+
+@fault(control=0.04, trigger=-0.04, of=(fa3, flashmla, flashmla_fp8, sparse_prefill, sparse_decode))
+def negative_scale(attend, scale):
+    q, k = latents(5)
+    return error(attend(q, k, scale), exact(q, k, k[..., :512], scale), 0.1)
+
+
+@fault(control=0.04, trigger=0.0, of=(fa3, flashmla, flashmla_fp8, sparse_prefill, sparse_decode))
+def scale_of_0(attend, scale):
+    q, k = latents(5)
+    return error(attend(q, k, scale), exact(q, k, k[..., :512], scale), 0.1)
+
+
+@fault(control=64, trigger=128)
+def fa3_fp8_wide_values(value_dim):
+    q, k, _ = (each.to(FP8) for each in qkv(4, 32))
+    v = qkv(4, 32, value_dim)[2].to(FP8)
+    return error(fa3_with_lse(q, k, v)[0], exact(q, k, v), 0.1)
+
+
+@fault(control=256, trigger=1)
+def fa3_sinks_in_rows_without_keys(keys):
+    q, k, v = qkv(256, keys)
+    sink = torch.ones(1, dtype=q.dtype, device=DEVICE)
+    _, lse = fa3_with_lse(q, k, v, causal=True, s_aux=sink)
+    return error(lse, with_sink(q, k, v, sink, band(q, k))[1])
+
+
+@fault(control=-40, trigger=-120)
+def fa3_sink_far_above_the_scores(score):
+    q, k, v = qkv(1, 4)
+    q, k, sink = torch.ones_like(q), torch.full_like(k, score / 8), torch.ones_like(q[0, :, 0, 0])
+    return error(fa3_with_lse(q, k, v, s_aux=sink)[1], with_sink(q, k, v, sink)[1])
+
+
+@fault(control=0.0, trigger=torch.nan)
+def flashmla_fp8_page_tail(tail):
+    q, k = latents(5)
+    return error(flashmla_fp8(q, k, 0.04, tail), exact(q, k, k[..., :512], 0.04), 0.1)
+
+
+if __name__ == "__main__":
+    main(VERSIONS)
