@@ -22,6 +22,7 @@ _SHARED: dict[str, Any] = {
     "dtypes": TRITON_DTYPES,
     "head_dims": range(_LEAST, 513),
     "gradients": [],
+    "empty_rows": False,  # they divide by a sum of 0, and promise nothing else
     "deterministic": True,
     "devices": TRITON_DEVICES,
 }
