@@ -75,6 +75,7 @@ def with_keywords(**changes):
         ("unified", f"{PAGED} attention_chunk=7 alibi=true out_dtype=e4m3fn"),
         ("unified", f"{PAGED} window_left=3 bidirectional_ranges=spans out_buffer=sliced"),
         ("unified", f"{MIXED} window_left=3 window_right=3"),
+        ("unified", f"{PAGED} window_left=3 sink_tokens=2"),
         ("unified", f"{DRAFTS} tree_mask=binary num_splits=4 head_dim=40"),
         ("unified", "seq_q=3 seq_k=20,0,1 paging=block_table causal=true append=true"),
         ("unified-fp8", f"{PAGED} append=true dtype=fp16"),
@@ -213,6 +214,7 @@ def test_a_package_that_does_not_import_says_how_to_do_without(folder, monkeypat
     ("name", "case"),
     [
         ("unified", f"{PAGED} window_left=3 softcap=1 sink_logits=true append=true"),
+        ("unified", f"{PAGED} window_left=3 sink_tokens=2"),
         ("unified", f"{DRAFTS} attention_chunk=7 alibi=true num_splits=2"),
         ("unified", "seq_q=20 causal=true tree_mask=random bidirectional_ranges=prefix"),
         ("unified-fp8", PAGED),

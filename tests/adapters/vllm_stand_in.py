@@ -50,11 +50,13 @@ def unified_attention(q, k, v, out, *, causal, window_size, kv_quant_mode, **giv
         count, length = len(q[rows]), int(x.seqused_k[b])
         d, j = grid(count, length)
         visible, bias = (j <= d) | (not causal), torch.zeros(q.shape[1], count, length)
-        if width and x.chunk_lookback >= 0:
+        if width and given.get("chunk_lookback", -1) >= 0:
             size = width // (x.chunk_lookback + 1)
             visible &= d // size - j // size <= x.chunk_lookback
         elif width:
             visible &= (d - j).abs() < width
+        if "rswa_window" in given:
+            visible &= (j < x.rswa_prefix_lens[b]) | (d - j < x.rswa_window)
         for first, last in () if x.mm_prefix_range is None else x.mm_prefix_range[b]:
             visible |= (first < last) & (first <= d) & (d <= last) & (first <= j) & (j <= last)
         if x.alibi_slopes is not None:
@@ -74,7 +76,7 @@ def launch_packed_attn(*, q, k_cache, v_cache, out, k_scale_cache, v_scale_cache
         return (codes.double() - (bits & 15)) * (bits & -16).view(torch.float32)
 
     pools = unpacked(k_cache, k_scale_cache), unpacked(v_cache, v_scale_cache)
-    fixed = {"causal": True, "kv_quant_mode": 0, "k_descale": None, "chunk_lookback": -1}
+    fixed = {"causal": True, "kv_quant_mode": 0, "k_descale": None}
     unified_attention(q, *pools, out, **fixed, **given)
 
 

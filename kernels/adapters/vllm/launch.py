@@ -28,7 +28,7 @@ LAUNCH: dict[str, Any] = {
     "cuda_graphs": True,
     "devices": TRITON_DEVICES,
     "compiles_for": [] if INTERPRETED else _CONSTANTS,
-    "compiles_with": [] if INTERPRETED else ["softcap", "tree_mask"],
+    "compiles_with": [] if INTERPRETED else ["softcap", "tree_mask", "sink_tokens"],
     "cases_per_configuration": 60,
 }
 LAUNCH_FIELDS: dict[str, Any] = {
@@ -42,6 +42,8 @@ def is_expressible(case: attncheck.Case) -> bool:
     """Return whether the masks mean to vLLM what they mean to us: see `compute_kv_seq_mask`."""
     has_ranges = case.bidirectional_ranges != "none"
     if not case.causal and case.window_left != case.window_right:  # one width bounds both sides
+        return False
+    if case.sink_tokens and not case.causal:  # a window that keeps a prefix has no right bound
         return False
     # Chunks are causal, take the window's place, and give way to ranges.
     if case.attention_chunk and (not case.causal or case.window_left is not None or has_ranges):

@@ -65,7 +65,7 @@ def _leave_out_the_engine(folder: Path) -> None:
         stand_in("vllm.triton_utils", triton=triton, tl=triton.language)
     stand_in(
         "vllm.v1.kv_cache_interface",
-        KVQuantMode=enum.IntEnum("KVQuantMode", _QUANT_MODES, start=0),  # type: ignore[misc]
+        KVQuantMode=enum.IntEnum("KVQuantMode", _QUANT_MODES, start=0),
         is_quantized_kv_cache=lambda name: name.startswith("fp8"),
     )
     fp8 = _stand_in_for_the_platform()

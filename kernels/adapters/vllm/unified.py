@@ -41,6 +41,7 @@ def _attention(
     scale: float,
     causal: bool,
     window: tuple[int | None, int | None],
+    sink_tokens: int,
     softcap: float | None,
     sink_logits: Tensor | None,
     alibi_slopes: Tensor | None,
@@ -73,7 +74,6 @@ def _attention(
             write = _writers.triton_reshape_and_cache_flash
             write(k_new, v_new, k, v, slots, kind, k_descale, v_descale)
 
-    left = attention_chunk - 1 if attention_chunk else window[0]
     _unified.unified_attention(
         q,
         k,
@@ -86,8 +86,6 @@ def _attention(
         block_table=block_table,
         softmax_scale=scale,
         causal=causal,
-        window_size=(-1, -1) if left is None else (left, 0 if causal else left),
-        chunk_lookback=0 if attention_chunk else -1,
         softcap=softcap or 0,
         sinks=sink_logits,
         alibi_slopes=alibi_slopes,
@@ -99,8 +97,23 @@ def _attention(
         output_scale=out_descale,
         kv_quant_mode=mode,
         **scales,
+        **_band(causal, window[0], attention_chunk, sink_tokens, seqlens_k),
         **split_arguments(q, num_splits),
     )
+
+
+def _band(
+    causal: bool, left: int | None, chunk: int | None, sink_tokens: int, seqlens_k: Tensor
+) -> dict[str, Any]:
+    """Return the arguments of a chunk, of a window, or of a window that keeps a prefix."""
+    if chunk:
+        return {"window_size": (chunk - 1, 0), "chunk_lookback": 0}
+    if left is None:
+        return {"window_size": (-1, -1)}
+    if sink_tokens:
+        prefixes = torch.full_like(seqlens_k, sink_tokens)
+        return {"window_size": (-1, -1), "rswa_prefix_lens": prefixes, "rswa_window": left + 1}
+    return {"window_size": (left, 0 if causal else left)}
 
 
 def _is_writable(case: attncheck.Case) -> bool:
