@@ -209,6 +209,13 @@ def test_a_package_that_does_not_import_says_how_to_do_without(folder, monkeypat
         ADAPTERS["vllm-unified"](CPU)
 
 
+def test_kernels_that_vllm_has_left_without_triton_are_not_run(load, monkeypatch):
+    module = vllm_stand_in.MODULES["v1.attention.ops.triton_merge_attn_states"]
+    monkeypatch.setitem(module, "triton", type("TritonPlaceholder", (), {})())
+    with pytest.raises(ImportError, match="switched Triton off"):
+        load("merge")
+
+
 @pytest.mark.skipif(not SOURCE, reason=f"needs {VARIABLE}")
 @pytest.mark.parametrize(
     ("name", "case"),

@@ -38,7 +38,10 @@ def vllm_module(name: str) -> Any:
         bare_package("vllm", folder)
         if is_first:
             _leave_out_the_engine(folder)
-    return importlib.import_module(f"vllm.{name}")
+    module = importlib.import_module(f"vllm.{name}")
+    if type(getattr(module, "triton", None)).__name__ == "TritonPlaceholder":
+        raise ImportError("vLLM has switched Triton off, as it does without a GPU")
+    return module
 
 
 def vllm_versions(*names: str) -> dict[str, str]:
