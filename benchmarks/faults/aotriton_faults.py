@@ -7,10 +7,11 @@ its own tests use.
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import without_rocm
-from showing import band, error, exact, fault, gradient, main, qkv
+from showing import error, exact, fault, gradient, main, qkv
 
 SOURCE = Path(os.environ["ATTNCHECK_AOTRITON_SOURCE"])
 sys.path.insert(0, str(SOURCE / "tritonsrc"))
@@ -48,6 +49,27 @@ def backward_with_a_bias_and_a_scale_of_0(scale):
     bias = torch.randn_like(q[..., :2])
     got = gradient(lambda v: attend(q, k, v, bias, scale), v, q)
     return error(got, gradient(lambda v: exact(q, k, v, scale, bias=bias), v, q))
+
+
+@fault(control=32, trigger=24)
+def rows_without_keys_are_written_too_wide(dim):
+    q, k, v = qkv(256, 1, dim, **HALF)
+    return without_rocm.written_past(lambda: attend(q, k, v, window=(0, 0)))
+
+
+@fault(control=1, trigger=0)
+def writes_past_the_lse_of_a_packed_sequence_without_keys(keys):
+    """From 0.12b. The wrapper's dense launch is changed to one of two packed sequences."""
+    q, k, v = qkv(41, 41, **HALF)
+    ends = torch.tensor([[0, 40, 41, 0], [0, 40, 40 + keys, 0]], dtype=torch.int32, device=q.device)
+    packed = {"Num_seqlens": 2, "Batch": 2, "cu_seqlens_q": ends[0], "cu_seqlens_k": ends[1]}
+    packed |= {"Max_seqlen_q": 40, "Max_seqlen_k": 40, "grid": (1, 1, 2)}
+    packed |= dict.fromkeys(("Window_left", "Window_right"), -2147483646)  # bottom-right
+    run = aotriton.bare_attn_fwd.run
+    if "seq_strides_q" not in aotriton.bare_attn_fwd.arg_names:
+        return None
+    with mock.patch.object(aotriton.bare_attn_fwd, "run", lambda *x, **y: run(*x, **y | packed)):
+        return without_rocm.written_past(lambda: attend(q, k, v, window=True))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the scripts for AMD's Triton kernels need where there is no AMD GPU. On ROCm it does nothing.
+"""What the scripts for AMD's Triton kernels need where there is no AMD GPU.
 
 The kernels then run on an NVIDIA GPU, or with TRITON_INTERPRET=1, with the tiles for gfx950.
 """
@@ -15,6 +15,7 @@ import numpy
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 BACKEND = "the interpreter" if INTERPRETED else "ROCm" if torch.version.hip else "NVIDIA's back end"
@@ -37,8 +38,8 @@ def importing():
     with contextlib.ExitStack() as stack:
         if BACKEND != "ROCm":
             stack.enter_context(mock.patch("triton.runtime.driver", driver))
-            stack.enter_context(mock.patch("torch.cuda.get_device_properties", lambda _: card))
-            stack.enter_context(mock.patch("torch.cuda.is_available", lambda: True))
+            stack.enter_context(mock.patch("torch.cuda.get_device_properties", return_value=card))
+            stack.enter_context(mock.patch("torch.cuda.is_available", return_value=True))
         yield
 
 
@@ -67,6 +68,7 @@ if INTERPRETED:
         return interpreter.interpreter_semantic.to_tensor(x) if type(x) is float else convert(x)
 
     interpreter._implicit_cvt = _argument
+    libdevice.isnan = lambda x: x != x
     numpy.seterr(all="ignore")
     # Each interpreted function gets the names of this module that its own lacks.
     interpreter.range = lambda *bounds, **_: builtins.range(*bounds)
@@ -74,3 +76,23 @@ if INTERPRETED:
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(multi_processor_count=4)
 elif BACKEND != "ROCm":
     triton.JITFunction.run = _run
+
+
+def written_past(call):
+    """Makes the call with a band after each tensor that it allocates, and checks the bands."""
+    bands = []
+
+    def banded(real, *arguments, **options):
+        plain = real(*arguments, **options)
+        if not (plain.is_floating_point() and plain.is_contiguous() and plain.numel()):
+            return plain
+        memory = plain.new_full((plain.numel() + 4096,), 7)
+        bands.append(memory[plain.numel() :])
+        return memory[: plain.numel()].view_as(plain).copy_(plain)
+
+    names = "empty", "empty_like", "zeros", "zeros_like"
+    patches = {name: functools.partial(banded, getattr(torch, name)) for name in names}
+    with mock.patch.multiple(torch, **patches):
+        call()
+    count = sum(int((each != 7).sum()) for each in bands)
+    return f"it writes {count} elements past a tensor" if count else None
