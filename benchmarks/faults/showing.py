@@ -67,7 +67,7 @@ def error(got, expected, allowed=0.05):
 
 
 def far_apart(tensors, axis, stride):
-    """DuplicateRows with that stride, in NaN. Offsets that wrap still fall inside their memory."""
+    """Copies with that stride, in NaN. Offsets that wrap still fall inside their memory."""
     size = 2**31 + tensors[0].shape[axis] * stride
     memory = torch.full((size,), torch.nan, device=DEVICE, dtype=tensors[0].dtype)
     return [

@@ -82,6 +82,14 @@ def test_flex_takes_spare_tokens_and_sequences(flex):
     assert result.trials == ("spare-room:tokens", "spare-room:sequences")
 
 
+@pytest.mark.slow
+def test_flex_takes_a_v_that_is_part_of_a_sliced_k(flex, monkeypatch):
+    compiled = torch.compile(flex._fused, fullgraph=True, dynamic=True, backend="aot_eager")
+    monkeypatch.setattr(flex, "_compiled", lambda is_dynamic: compiled)
+    case = "heads_q=4 heads_kv=2 seq_q=9 value_dim=24 shared_kv=true layout_k=sliced grad=false"
+    assert judge(flex.mods, case).status == "pass"
+
+
 def test_flex_declines_rather_than_run_eagerly(flex):
     with torch.compiler.set_stance("force_eager"):
         assert judge(flex.static, "seq_q=3").status == "declined"

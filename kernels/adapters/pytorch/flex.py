@@ -285,9 +285,16 @@ def _attend(
     }
     # Sizes that happen to be equal in one case would otherwise be compiled as one.
     distinct_sizes = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    # Under that setting dynamo cannot guard a view's base, as when V is part of K. These have none.
+    q, k, v = (_without_a_base(each) for each in (q, k, v))
     with torch._dynamo.config.patch(dynamo), distinct_sizes:
         out, lse = _compiled(is_dynamic)(q, k, v, score_mod, blocks, scale)
     return (out[0].transpose(0, 1), lse[0]) if is_packed else (out, lse)
+
+
+def _without_a_base(tensor: Tensor) -> Tensor:
+    alias: Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
+    return tensor if tensor._base is None else alias
 
 
 @functools.cache
