@@ -67,4 +67,6 @@ def _watched_call(setup: Setup, case: Case) -> Signature:
         with launches.on_the_gpu(found, device):
             call.forward()
             call.backward()
+    if device.type == "cuda":  # a fault must show in this call, also if nothing was profiled
+        torch.cuda.synchronize(device)
     return found

@@ -118,7 +118,9 @@ def serve(job: Job, connection: Connection, log: Connection, clock: Clock) -> No
             os._exit(0)
         try:
             if isinstance(request, SignatureRequest):
-                connection.send((number, CHECKS[kernel.op].signature(setup, request.case)))
+                with _without_waiting(setup, clock) as hurried:
+                    found = CHECKS[kernel.op].signature(hurried, request.case)
+                connection.send((number, found))
             else:
                 answer = request and _answer(setup, request, job, connection, clock)
                 connection.send((number, answer or _held_bytes(device)))
@@ -137,11 +139,16 @@ def _answer(
         setup = telling(setup, lambda news: connection.send((NEWS, news)))
     if request.waits:
         return check_with_faults(setup, request.case, request.selection, job.check_case)
-    # A pass may still be running after it has returned, so its time runs until the next begins.
-    around = partial(_restarted, clock)
-    setup = setup._replace(observer=setup.observer._replace(around_pass=around, waits=False))
+    with _without_waiting(setup, clock) as hurried:
+        return check_with_faults(hurried, request.case, request.selection, job.check_case)
+
+
+@contextlib.contextmanager
+def _without_waiting(setup: Setup, clock: Clock) -> Iterator[Setup]:
+    """A pass may still be running after it has returned, so its time runs until the next begins."""
+    observer = setup.observer._replace(around_pass=partial(_restarted, clock), waits=False)
     with _timed(clock):
-        return check_with_faults(setup, request.case, request.selection, job.check_case)
+        yield setup._replace(observer=observer)
 
 
 def telling(setup: Setup, tell: Callable[[Result | str], None]) -> Setup:
