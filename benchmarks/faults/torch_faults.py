@@ -82,11 +82,21 @@ def token_offsets_wrap(attend, stride):
     return error(attend(q, k, v), exact(q, k, v))
 
 
-@fault(control=2**16, trigger=2**31 + 2**17)
-def dynamic_head_offsets_wrap(stride):
-    q, k, v = qkv(384, 384, heads=2, heads_kv=1)
+def heads(q, stride):
+    return far_apart([q[:1]], 1, stride)[0]
+
+
+def sequences(q, stride):
+    return far_apart([q], 0, stride)[0]
+
+
+@fault(control=2**16, trigger=2**31 + 2**17, of=(heads, sequences))
+def dynamic_offsets_wrap(spread, stride):
+    q, k, v = qkv(384, 384, batch=2, heads=2, heads_kv=1)
+    q = spread(q, stride)
+    k, v = k[: len(q)], v[: len(q)]
     blocks = create_block_mask(lambda b, h, i, j: j <= i + 362, 1, 1, 384, 384)
-    got = flex(*far_apart([q], 1, stride), k, v, dynamic=True, block_mask=blocks)
+    got = flex(q, k, v, dynamic=True, block_mask=blocks)
     return error(got, exact(q, k, v, visible=band(q, k, None, 362)))
 
 

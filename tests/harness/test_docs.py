@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables name what the code has."""
 
+import ast
 import dataclasses
 import re
 import shlex
@@ -100,10 +101,25 @@ def test_a_wheel_gets_every_package():
     assert found == set(setup["packages"])
 
 
+def test_the_page_of_faults_and_the_scripts_name_the_same_functions():
+    listed = set()
+    for section in PAGES["library-faults.md"].read_text().split("\n## ")[1:]:
+        script = re.search(r"`(\w+_faults\.py)`", section)[1]
+        for cell in re.findall(r"^\| `.*\|([^|]*)\|$", section, re.M):
+            listed |= {(script, name) for name in re.findall(r"`(\w+)`", cell) or [cell]}
+    shown = {
+        (file.name, node.name)
+        for file in (ROOT / "benchmarks/faults").glob("*_faults.py")
+        for node in ast.parse(file.read_text()).body
+        if any(ast.unparse(x).startswith("fault") for x in getattr(node, "decorator_list", ()))
+    }
+    assert listed == shown
+
+
 def test_each_listed_fault_has_a_case_that_a_shipped_entry_is_about():
     entries = folders.parse((ROOT / "adiffs/sm90.toml").read_text(), "sm90").entries
     page = PAGES["library-faults.md"].read_text().partition("## PyTorch 2.11: SDPA")[0]
-    rows = re.findall(r"^\| `([\w-]+)`.*\| `([^`]+)`[^|]*\|$", page, re.M)
+    rows = re.findall(r"^\| `([\w-]+)`.*\| `([^`]+)`[^|]*\|[^|]*\|$", page, re.M)
     assert len(rows) > 40
     for kernel, text in rows:
         facts = [predicate.facts_of(Case.parse(text), empty) for empty in (False, True)]

@@ -1,7 +1,5 @@
 """Adapters for PyTorch's attention functions, other than the backends of plain SDPA."""
 
-import dataclasses
-
 from attncheck.kernels.adapters.library import Library, Table
 
 TORCH_ON_A_GPU = Library(
@@ -10,7 +8,6 @@ TORCH_ON_A_GPU = Library(
     "any",
     hint="it needs torch 2.9 or later",
 )
-FLEX_MODS = dataclasses.replace(TORCH_ON_A_GPU, has_run=False)
 TORCH_VARLEN = Library("torch.nn.attention.varlen", "torch 2.11 or later", "any")
 TORCH = Library("torch", "torch", None)
 
@@ -20,6 +17,6 @@ TABLE: Table = {
     TORCH_ON_A_GPU: [
         ("flex", "flex:dynamic", "FlexAttention, compiled for any length"),
         ("flex-static", "flex:static", "FlexAttention, compiled for each shape"),
+        ("flex-mods", "flex:mods", "FlexAttention, with a score_mod and a mask_mod"),
     ],
-    FLEX_MODS: [("flex-mods", "flex:mods", "FlexAttention, with a score_mod and a mask_mod")],
 }
