@@ -51,6 +51,15 @@ def backward_with_a_bias_and_a_scale_of_0(scale):
     return error(got, gradient(lambda v: exact(q, k, v, scale, bias=bias), v, q))
 
 
+@fault(control=0, trigger=128)
+def a_tile_without_keys_ends_its_workgroups_work(empty_rows):
+    """There are more tiles than workgroups. New memory is filled with NaN."""
+    q, k, v = qkv(empty_rows + 128, 128, heads=1 if without_rocm.INTERPRETED else 1024, **HALF)
+    options = aotriton.AttentionExtraArgs(fillnan=True, is_testing=False)
+    got = aotriton.attention(q, k, v, None, (256, -empty_rows), 0.125, 0.0, options)[0]
+    return error(got, exact(q, k, v, visible=band(q, k)))
+
+
 @fault(control=32, trigger=24)
 def rows_without_keys_are_written_too_wide(dim):
     q, k, v = qkv(256, 1, dim, **HALF)

@@ -47,6 +47,15 @@ def scale_of_0_or_less(scale):
     return error(attend(q, k, v, scale), exact(q, k, v, scale))
 
 
+@fault(control=-0.1, trigger=-4)
+def backward_overflows_beside_low_scores(key):
+    """Keys that fill a tile score 0, which is far above LSE."""
+    q, k, v = qkv(2, 2, **HALF)
+    q, k, dout = torch.full_like(q, 4), torch.full_like(k, key) + k / 8, like_out(v)
+    got = gradient(lambda q: attend(q, k, v), q, dout)
+    return None if got.isfinite().all() else "dQ is not finite"
+
+
 @fault(control=32, trigger=24)
 def rows_without_keys_are_written_too_wide(dim):
     q, k, v = qkv(65, 1, dim, heads=2, **HALF)
