@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 import without_rocm
-from showing import error, exact, fault, gradient, main, qkv
+from showing import band, error, exact, fault, gradient, main, qkv
 
 SOURCE = Path(os.environ["ATTNCHECK_AOTRITON_SOURCE"])
 sys.path.insert(0, str(SOURCE / "tritonsrc"))
