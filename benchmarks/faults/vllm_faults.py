@@ -1,7 +1,7 @@
 """The faults that attncheck finds in vLLM's kernels. See showing.py for how to run it."""
 
 import torch
-from showing import DEVICE, band, error, exact, fault, main, qkv
+from showing import DEVICE, band, error, exact, far_apart, fault, main, qkv
 from vllm_kernels import VERSIONS, module
 
 FP8 = torch.float8_e4m3fn
@@ -86,14 +86,12 @@ def merge_65536_heads(count):
     return error(out, part)
 
 
-def fa3_with_lse(q, k, v, scale=0.125, **options):
+def fa3_with_lse(q, k, v, /, scale=0.125, **options):
+    given = {"q": tokens(q), "k": tokens(k), "v": tokens(v), "num_splits": 1}
+    for side, length in (("q", q.shape[2]), ("k", k.shape[2])):
+        given |= {f"max_seqlen_{side}": length, f"cu_seqlens_{side}": ints(0, length)}
     out, lse = module("vllm_flash_attn.flash_attn_interface").flash_attn_varlen_func(
-        *map(tokens, (q, k, v)),
-        *(q.shape[2], ints(0, q.shape[2]), k.shape[2], ints(0, k.shape[2])),
-        softmax_scale=scale,
-        return_softmax_lse=True,
-        fa_version=3,
-        **{"num_splits": 1} | options,
+        **given | options, softmax_scale=scale, return_softmax_lse=True, fa_version=3
     )
     return heads(out), lse[None]
 
@@ -104,17 +102,28 @@ def fa3(q, k, scale):
     ]
 
 
-def flashmla(q, k, scale):
+def flashmla(q, k, scale, out=None):
     library, (pages, table) = module("third_party.flashmla.flash_mla_interface"), pool(k, 64)
     given = q.transpose(1, 2), pages, table, ints(k.shape[2]), 512, library.get_mla_metadata()[0]
-    return library.flash_mla_with_kvcache(*given, softmax_scale=scale)[0].transpose(1, 2)
+    return library.flash_mla_with_kvcache(*given, softmax_scale=scale, out=out)[0].transpose(1, 2)
 
 
-def flashmla_fp8(q, k, scale, tail=0):
-    library, (pages, table) = module("v1.attention.ops.flashmla"), pool(k.to(FP8), 64, tail)
+def flashmla_fp8(q, k, scale, causal=False):
+    library, (pages, table) = module("v1.attention.ops.flashmla"), pool(k.to(FP8), 64)
     lengths, one = ints(k.shape[2]), torch.ones(1, device=DEVICE)
     schedule = library.get_mla_metadata_dense_fp8(lengths, q.shape[1] * q.shape[2], 1)
-    given = q.transpose(1, 2).to(FP8), pages, table, lengths, 512, *schedule, scale, False, one, one
+    given = (
+        q.transpose(1, 2).to(FP8),
+        pages,
+        table,
+        lengths,
+        512,
+        *schedule,
+        scale,
+        causal,
+        one,
+        one,
+    )
     return library.flash_mla_with_kvcache_fp8(*given)[0].transpose(1, 2)
 
 
@@ -128,9 +137,9 @@ def sparse_prefill(q, k, scale):
     return heads(attend(tokens(q), tokens(k), every_key(q, k), scale)[0])
 
 
-def sparse_decode(q, k, scale, descale=1.0):
+def sparse_decode(q, k, scale):
     library, rows = module("third_party.flashmla.flash_mla_interface"), tokens(k)
-    descales = torch.full((len(rows), 1, 4), descale, device=DEVICE)
+    descales = torch.ones(len(rows), 1, 4, device=DEVICE)
     parts = rows[..., :512].to(FP8), descales, rows[..., 512:].contiguous()
     records = torch.cat([each.view(torch.uint8) for each in parts], -1)[None]
     given = q.transpose(1, 2), records, None, None, 512, library.get_mla_metadata()[0]
@@ -138,9 +147,9 @@ def sparse_decode(q, k, scale, descale=1.0):
     return library.flash_mla_with_kvcache(*given, softmax_scale=scale, **options)[0].transpose(1, 2)
 
 
-def latents(keys, count=64):
+def latents(keys, count=64, queries=1):
     """Q and K for MLA, in bf16, with numbers that FP8 holds."""
-    q, k, _ = qkv(1, keys, 576, heads=count, heads_kv=1)
+    q, k, _ = qkv(queries, keys, 576, heads=count, heads_kv=1)
     return q.to(FP8).to(q.dtype), k.to(FP8).to(k.dtype)
 
 
@@ -179,9 +188,50 @@ def fa3_sink_far_above_the_scores(score):
 
 
 @fault(control=0.0, trigger=torch.nan)
-def flashmla_fp8_page_tail(tail):
-    q, k = latents(5)
-    return error(flashmla_fp8(q, k, 0.04, tail), exact(q, k, k[..., :512], 0.04), 0.1)
+def fa3_nan_after_the_last_sequence(spare):
+    q, k, v = qkv(4, 4)
+    longer = [torch.nn.functional.pad(each, (0, 0, 0, 1), value=spare) for each in (k, v)]
+    return error(fa3_with_lse(q, *longer, cu_seqlens_k=ints(0, 4))[0], exact(q, k, v))
+
+
+def fa3_paged(q, k, v, page_size, tail=0, **options):
+    (k_pool, table), (v_pool, _) = pool(k, page_size, tail), pool(v, page_size, tail)
+    paging = {"block_table": table, "seqused_k": ints(k.shape[2]), "cu_seqlens_k": None}
+    return fa3_with_lse(q, k, v, k=k_pool, v=v_pool, **paging, **options)[0]
+
+
+@fault(control=0.0, trigger=torch.nan)
+def fa3_nan_in_a_page_tail(tail):
+    q, k, v = qkv(256, 300, 128)
+    return error(fa3_paged(q, k, v, 256, tail, causal=True), exact(q, k, v, visible=band(q, k)))
+
+
+@fault(control=64, trigger=32)
+def fa3_paged_values_wider_than_keys(dim):
+    (q, k, _), v = qkv(4, 32, dim), qkv(4, 32)[2]
+    return error(fa3_paged(q, k, v, 16), exact(q, k, v))
+
+
+@fault(control=1, trigger=2)
+def flashmla_output_buffer(queries):
+    q, k = latents(5, 16, queries)
+    out = q.new_empty(1, queries, 16, 512)
+    return error(flashmla(q, k, 0.04, out=out), exact(q, k, k[..., :512], 0.04))
+
+
+@fault(control=64, trigger=128)
+def flashmla_fp8_many_causal_queries(queries):
+    q, k = latents(129, 16, queries)
+    expected = exact(q, k, k[..., :512], 0.04, band(q, k))
+    return error(flashmla_fp8(q, k, 0.04, causal=True), expected, 0.1)
+
+
+@fault(control=2**27, trigger=2**28 + 2**26)
+def sparse_prefill_heads_past_2_31_elements(stride):
+    q, k = latents(128, 8)
+    attend = module("third_party.flashmla.flash_mla_interface").flash_mla_sparse_fwd
+    out = attend(*far_apart([tokens(q)], 1, stride), tokens(k), every_key(q, k), 0.04)[0]
+    return error(heads(out), exact(q, k, k[..., :512], 0.04))
 
 
 if __name__ == "__main__":

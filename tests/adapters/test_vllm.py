@@ -23,6 +23,7 @@ PAGED = f"{MIXED} paging=block_table causal=true"
 DRAFTS = f"{HEADS} batch=2 seq_q=5 seq_k=70 causal=true"
 MLA = "heads_kv=1 head_dim=576 value_dim=512 shared_kv=true scale=0.1"
 DENSE = f"{MLA} heads_q=3 seq_q=2 seq_k=70,1,0 paging=block_table page_size=64 causal=true"
+DENSE_FP8 = DENSE.replace("70,1,0", "70,1")
 DECODE = f"{MLA} heads_q=64 seq_q=2 seq_k=100,9,0 paging=block_table mask=topk topk=64"
 PREFILL = f"{MLA} heads_q=8 seq_q=3,0,2,1 seq_k=150,4,9,0 varlen=packed mask=topk topk=128"
 
@@ -92,7 +93,7 @@ def with_keywords(**changes):
         ("fa3-fp8", f"{PAGED} append=true"),
         ("fa3-mla", f"{MLA} heads_q=3 seq_q=2 seq_k=30,9 paging=block_table causal=true"),
         ("flashmla", f"{DENSE} out_buffer=contiguous"),
-        ("flashmla-fp8", DENSE),
+        ("flashmla-fp8", DENSE_FP8),
         ("flashmla-sparse-decode", DECODE),
         ("flashmla-sparse-decode", f"{DECODE} sink_logits=true"),
         ("flashmla-sparse-prefill", PREFILL),
@@ -133,7 +134,7 @@ def shifted(write):
         ("fa3", f"{PAGED} sink_logits=true", "flash_attn_varlen_func", {"s_aux": None}),
         ("fa3-fp8", PAGED, "flash_attn_varlen_func", {"causal": False}),
         ("flashmla", DENSE, "flash_mla_with_kvcache", {"causal": False}),
-        ("flashmla-fp8", DENSE, "flash_mla_with_kvcache_fp8", {"descale_k": torch.ones(1)}),
+        ("flashmla-fp8", DENSE_FP8, "flash_mla_with_kvcache_fp8", {"descale_k": torch.ones(1)}),
         ("flashmla-sparse-decode", DECODE, "flash_mla_with_kvcache", {"softmax_scale": 0.04}),
         (
             "flashmla-sparse-prefill",
@@ -161,6 +162,7 @@ def test_a_broken_library_is_rejected(load, name, case, function, change):
         ("fa3", f"{PAGED} sink_logits=true dtype=fp16"),
         ("fa3", f"{PAGED} cp_world_size=2 window_left=3"),
         ("fa3", f"{PAGED} head_dim=128 value_dim=64"),
+        ("flashmla-fp8", DENSE),
     ],
 )
 def test_what_the_library_cannot_be_asked_is_declined(load, name, case):

@@ -115,7 +115,7 @@ def _write(
 def _has_such_dims(case: attncheck.Case) -> bool:
     dim, value_dim = case.head_dim, case.value_dim
     if case.shared_kv:
-        return dim - value_dim == 64
+        return True
     is_wide = dim <= 64 and value_dim <= (512 if case.fp8 == "none" else 256)
     return dim == value_dim or is_wide or (128 < dim <= 192 and 96 < value_dim <= 128)
 
@@ -147,6 +147,4 @@ fp8 = _declared(
     value_dims=range(16, 257, 16),
     padded_slots=True,
 )
-mla = _declared(
-    "mla", {"shared_kv": True, "sink_logits": False}, head_dims=[320, 576], value_dims=[256, 512]
-)
+mla = _declared("mla", {"shared_kv": True, "sink_logits": False}, head_dims=[576], value_dims=[512])

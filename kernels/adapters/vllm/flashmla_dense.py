@@ -13,6 +13,12 @@ _flash_mla_fp8 = vllm_module(_FP8_FILES[0])
 NEEDS = hopper_needs("decode", "fp8")
 
 _DENSE: dict[str, Any] = {"shared_kv": True, "page_size": 64}  # it checks the page size
+_FP8_FIELDS: dict[str, Any] = {
+    "fp8_scale": "tensor",
+    "batch": range(1, 4096),  # as its scheduler asserts
+    # For no keys, its source loads the page at entry -1 of the table, which can fault the GPU.
+    "seq_k": range(1, 2**24 + 1),
+}
 _LEAST_MULTIPROCESSORS = 78  # of any Hopper GPU
 
 
@@ -56,8 +62,7 @@ def _has_a_schedule(case: attncheck.Case) -> bool:
         "arithmetic": attncheck.Arithmetic(fp8_weight_scale=1, normalised_weights=False),
         "versions": vllm_versions(*_FP8_FILES),
     },
-    # The scheduler asserts that there are under 4,096 sequences.
-    accepts=[_DENSE | {"fp8_scale": "tensor", "batch": range(1, 4096)}, _has_a_schedule],
+    accepts=[_DENSE | _FP8_FIELDS, _has_a_schedule],
 )
 def fp8(
     q: Tensor,

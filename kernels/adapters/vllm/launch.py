@@ -29,7 +29,7 @@ LAUNCH: dict[str, Any] = {
     "devices": TRITON_DEVICES,
     "compiles_for": [] if INTERPRETED else _CONSTANTS,
     "compiles_with": [] if INTERPRETED else ["softcap", "tree_mask", "sink_tokens"],
-    "cases_per_configuration": 60,
+    "cases_per_configuration": 90,
 }
 LAUNCH_FIELDS: dict[str, Any] = {
     "page_size": range(16, 2**16, 16),  # TritonAttentionBackend.supports_block_size
