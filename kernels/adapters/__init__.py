@@ -5,3 +5,9 @@ imports its library at its top, and is itself imported only when it is asked for
 only the public names, and names from other files under this folder, so that a reproducer can hold
 it whole.
 """
+
+import sys
+
+from attncheck.kernels.adapters.moved import MovedAdapters
+
+sys.meta_path.append(MovedAdapters())

@@ -11,6 +11,7 @@ from judging import drawn
 import attncheck
 from attncheck.kernels import adapters, libraries, tiled
 from attncheck.kernels.adapters.library import Adapter, Library
+from attncheck.kernels.adapters.moved import MOVED
 from attncheck.kernels.libraries import ADAPTERS
 from attncheck.properties.script import kernel_text
 
@@ -27,6 +28,17 @@ def test_each_name_leads_to_a_function_in_a_file_that_a_reproducer_can_hold(name
     assert len(defined) == len(set(defined)), "two of its files define one name"
     assert "from attncheck" not in text.code
     assert text.needs_attncheck == ("merge_kernel" in text.code)  # whose parts come from `tiled`
+
+
+def test_an_adapter_is_found_under_its_released_module_name(command):
+    from attncheck.kernels.adapters.pytorch import lower_right
+    from attncheck.kernels.adapters.sdpa_lower_right import attention
+
+    assert attention is lower_right.attention
+    assert {*MOVED.values()} <= {each.place.partition(":")[0] for each in ADAPTERS.values()}
+    address = "attncheck.kernels.adapters.sdpa_lower_right:attention"
+    line = f"replay 'seq_q=2 causal=true' --kernel {address} --property values --in-process"
+    assert command(line)[0] == 0
 
 
 def test_a_missing_library_is_listed_with_its_remedy_and_exits_125(command, monkeypatch):
