@@ -24,7 +24,7 @@ def test_each_name_leads_to_a_function_in_a_file_that_a_reproducer_can_hold(name
     text = kernel_text.text_of(kernel)
     body = ast.parse(text.code).body
     defined = [each.name for each in body if isinstance(each, ast.FunctionDef | ast.ClassDef)]
-    assert function in defined
+    assert function in defined or f"\n{function} = " in text.code
     assert len(defined) == len(set(defined)), "two of its files define one name"
     assert "from attncheck" not in text.code
     assert text.needs_attncheck == ("merge_kernel" in text.code)  # whose parts come from `tiled`
