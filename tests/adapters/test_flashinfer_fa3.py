@@ -77,8 +77,15 @@ class BatchPrefillWithPagedKVCacheWrapper:
         by_token = k if self.layout == "NHD" else k.transpose(1, 2)
         assert by_token.shape[1:] == (plan["page_size"], plan["num_kv_heads"], plan["head_dim_qk"])
         assert k.stride() == v.stride()
-        names = "kv_indptr", "kv_indices", "kv_last_page_len"
-        pages = {x: plan[f"paged_{x}"] for x in names} | {"page_layout": self.layout.lower()}
+        ends, last = plan["paged_kv_indptr"], plan["paged_kv_last_page_len"]
+        lengths = get_seq_lens(ends, last, plan["page_size"])
+        assert (lengths <= ends.diff() * plan["page_size"]).all(), "it would read another's page"
+        pages = {
+            "kv_indptr": ends,
+            "kv_indices": plan["paged_kv_indices"],
+            "kv_last_page_len": lengths - (ends.diff() - 1) * plan["page_size"],
+            "page_layout": self.layout.lower(),
+        }
         return compute(plan, q, k, v, args, out, cu_seqlens_q=plan["qo_indptr"], **pages)
 
 
@@ -164,7 +171,7 @@ def adapter(place):
     return getattr(importlib.import_module(f"{FOLDER}.fa3_{file}"), function)
 
 
-RAGGED = "heads_q=4 heads_kv=2 seq_q=7,0,3,2 seq_k=12,5,30,2 varlen=packed causal=true scale=0.3"
+RAGGED = "heads_q=4 heads_kv=2 seq_q=7,0,3,2 seq_k=12,0,30,2 varlen=packed causal=true scale=0.3"
 PAGED = f"{RAGGED} paging=csr page_size=8 window_left=3"
 FP8 = "fp8=e4m3fn fp8_operands=qkv"
 BLOCKS = "batch=2 heads_q=2 seq_q=21 block_mask=random block_rows=8 block_keys=4 softcap=5"

@@ -99,7 +99,7 @@ def paged(
     out: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     options = _options(q, scale, causal, window, softcap)
-    pages = kv_indptr, kv_indices, kv_last_page_len
+    pages = _pages(kv_indptr, kv_indices, kv_last_page_len)
     return _over_pages(q, k, v, cu_seqlens_q, pages, page_layout, options, out=out)
 
 
@@ -126,7 +126,7 @@ def paged_fp8(
     v_descale: Tensor,
 ) -> tuple[Tensor, Tensor]:
     options = _options(q, scale, causal, window, None)
-    pages = kv_indptr, kv_indices, kv_last_page_len
+    pages = _pages(kv_indptr, kv_indices, kv_last_page_len)
     descales = _by_head(q, q_descale, k_descale, v_descale)
     return _over_pages(q, k, v, cu_seqlens_q, pages, page_layout, options, *descales)
 
@@ -153,16 +153,19 @@ def append(
 ) -> tuple[Tensor, Tensor]:
     """Write the new tokens into their pages, and attend to the cache."""
     _require_equal_strides(k, v)
-    page_size = k.shape[1 if page_layout == "nhd" else 2]
-    lengths = flashinfer.get_seq_lens(kv_indptr, kv_last_page_len, page_size)
+    pages = ends, indices, last = _pages(kv_indptr, kv_indices, kv_last_page_len)
+    lengths = flashinfer.get_seq_lens(ends, last, k.shape[1 if page_layout == "nhd" else 2])
     tokens = int(cu_seqlens_q[-1])  # a spare token would get sequence -1, and be written
     places = flashinfer.get_batch_indices_positions(cu_seqlens_q, lengths, tokens)
-    table = kv_indices, kv_indptr, kv_last_page_len
-    new = k_new[:tokens], v_new[:tokens]
+    new, table = (k_new[:tokens], v_new[:tokens]), (indices, ends, last)
     flashinfer.append_paged_kv_cache(*new, *places, (k, v), *table, page_layout.upper())
     options = _options(q, scale, causal, window, softcap)
-    pages = kv_indptr, kv_indices, kv_last_page_len
     return _over_pages(q, k, v, cu_seqlens_q, pages, page_layout, options)
+
+
+def _pages(kv_indptr: Tensor, kv_indices: Tensor, kv_last_page_len: Tensor) -> Pages:
+    """This backend goes by `get_seq_lens`, where a sequence without pages has `last` keys."""
+    return kv_indptr, kv_indices, kv_last_page_len * (kv_indptr.diff() > 0)
 
 
 def _options(
