@@ -60,6 +60,8 @@ class Arithmetic:
     differentiated_maximum: bool = True
     #: Where a row's weights lie within a rounding, their errors may follow the scores, and so V.
     level_weights: bool = True
+    #: A sink logit may join the denominator at the end, measured from the keys' largest score.
+    late_sink: bool = True
     #: The format of the tables and products with which Q and new keys are turned.
     rotation: str = "fp32"
     #: The operands that the kernel quantises itself, each with its `Quantised`. It is kept as text.

@@ -86,6 +86,7 @@ CASES = {
         "seq_q=2 seq_k=200 shared_kv=true scale=0.001 grad=false",
         {"level_weights": True},
     ),
+    "late sink": ("dtype=fp32 sink_logits=true values=negative", {"late_sink": True}),
     "fp8": ("fp8=e4m3fn fp8_operands=qkv fp8_scale=head values=peaked", {}),
     "dequantised": (
         "dtype=fp16 fp8=e5m2 paging=block_table page_size=8 fp8_scale=page values=tiny",

@@ -16,6 +16,7 @@ _SHORTCUTS: dict[tuple[str, Any], str] = {
     ("drifting_sums", True): "fp32 sums that are truncated, or taken one term at a time",
     ("differentiated_maximum", True): "autograd through a running maximum",
     ("level_weights", True): "nearly equal weights that round by their scores",
+    ("late_sink", True): "a sink that joins the denominator at the end",
     ("matmul", "tf32x3"): "split TF32 products",
     ("matmul", "tf32"): "TF32 products",
     ("fast_exp", True): "an approximate exp",
@@ -111,6 +112,8 @@ def _matters(declared: Arithmetic, case: Case, key: str) -> bool:
         return case.dtype == "fp32" and declared.matmul != "tf32"
     if key in ("merged_splits", "differentiated_maximum", "level_weights"):
         return True
+    if key == "late_sink":
+        return case.sink_logits
     if key == "drifting_sums":
         return case.dtype == "fp32" and declared.matmul == "ieee"
     if key == "dequantised":

@@ -16,6 +16,7 @@ _EARLIER: dict[int, dict[str, Any]] = {
         "drifting_sums": True,
         "differentiated_maximum": False,
         "level_weights": False,
+        "late_sink": False,
     },
 }
 

@@ -11,10 +11,11 @@ from attncheck.reference.attention.values import Rows
 from attncheck.reference.budget import products, totals
 from attncheck.reference.budget.duplicates import DuplicateRows
 from attncheck.reference.budget.operands import OperandErrors
-from attncheck.reference.budget.roundings import SCORE_REACH, TIE, Roundings
+from attncheck.reference.budget.roundings import FP32, SCORE_REACH, TIE, Roundings
 from attncheck.reference.budget.scores import score_errors
 
 _BY_CHANCE = 3  # standard deviations
+_LARGEST_LEAD = 89  # beyond it, exp overflows float32
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ def forward_errors(
     variance = moved_weights(block, copies * weights.square())
 
     row_scale = totals.row_scale(roundings, keys_seen, block.sink_weight, block.top)
+    if arithmetic.late_sink and roundings.case.sink_logits:
+        row_scale += late_sink(block)
     p_lost, lost_rows = weight_underflow(roundings, p), row_error > 1
     if not arithmetic.normalised_weights:
         p_lost = unnormalised_underflow(roundings, p, block.sink_weight)
@@ -102,6 +105,15 @@ def unnormalised_underflow(roundings: Roundings, p: Tensor, sink_weight: Tensor)
     """
     largest = p.amax(-1, keepdim=True).maximum(sink_weight).clamp_min(1e-300)
     return largest * roundings.weights.underflow(p / largest)
+
+
+def late_sink(block: Rows) -> Tensor:
+    """Return the relative sigma of a denominator whose sink is measured from the largest score.
+
+    The sink's lead over that score rounds on the way into exp, and again on the way out of log.
+    """
+    lead = -block.shifted.amax(-1, keepdim=True).nan_to_num(neginf=0)
+    return 2 * FP32 * block.sink_weight * lead.clamp_max(_LARGEST_LEAD)
 
 
 def rounded_denominator(roundings: Roundings, block: Rows, copies: Tensor) -> Tensor | float:

@@ -1,6 +1,7 @@
 """Sound kernels that are easily misjudged pass, and their broken neighbours do not."""
 
 import dataclasses
+import functools
 import shutil
 import subprocess
 
@@ -74,6 +75,20 @@ def test_weights_may_underflow_beside_a_sink(starts_at_it, inputs):
     case = f"{inputs} seq_q=500 seq_k=1 sink_logits=true values=large grad=false"
     assert judge(with_a_sink(starts_at_it=starts_at_it), case).status == "pass"
     assert judge(with_a_sink(starts_at_it=starts_at_it, factor=1.05), case).failed
+
+
+def test_a_sink_may_be_measured_from_the_largest_score_of_the_keys():
+    def attention(q, k, v, *, softcap, sink_logits, factor=1.0):
+        scores = softcap * (q.float() @ k.float().mT / (8 * softcap)).tanh()
+        top = scores.amax(-1, keepdim=True)
+        weights = (scores - top).exp()
+        total = weights.sum(-1, keepdim=True) + (sink_logits[:, None, None] - top).exp() * factor
+        return (weights @ v.float() / total).to(q.dtype), (total.log() + top)[..., 0]
+
+    case = "heads_q=64 seq_q=7 softcap=80 sink_logits=true values=negative grad=false"
+    assert judge(attention, case).status == "pass"
+    assert judge(attncheck.kernel(attention, arithmetic={"late_sink": False}), case).failed
+    assert judge(functools.partial(attention, factor=1.001), case).failed
 
 
 LONG_ABYSS = "dtype=fp16 seq_q=16 seq_k=8192 head_dim=32 values=abyss grad=false"

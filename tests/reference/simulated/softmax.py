@@ -80,6 +80,17 @@ def level_weights(term):
             yield errors, sigma.hypot(chance)
 
 
+def late_sink(term):
+    for cap in (50, 20):
+        x = Exact(f"heads_q=64 seq_q=16 seq_k=8 sink_logits=true softcap={cap} values=negative")
+        sink = (x.block.lse + x.block.sink_weight.log()).float()
+        scores = (x.block.shifted + x.block.top).float()
+        top = scores.amax(-1, keepdim=True)
+        total = (scores - top).exp().sum(-1, keepdim=True) + ((sink - top) * LOG2E).exp2()
+        exact = torch.cat([scores, sink], -1).double().logsumexp(-1, keepdim=True)
+        yield total.log() + top - exact, term(x.block)
+
+
 def weight_underflow(term):
     p = normal(2**17).softmax(-1)
     small = is_subnormal(p, FP16)
