@@ -31,7 +31,7 @@ def partial_tile_is_not_masked(attend, keys):
 @fault(control=128, trigger=64, of=BOTH)
 def causal_reads_a_scale_too_many(attend, length):
     """It goes on to the end of 128 keys. The scale after K's last is what memory held before."""
-    q, k, v = qkv(length, length)
+    q, k, v = qkv(length, length, heads=32)
     freed = [torch.full((128,), torch.nan, device="cuda") for _ in range(4096)]
     del freed
     return error(attend(q, k, v, causal=True), exact(q, k, v, visible=band(q, k)))

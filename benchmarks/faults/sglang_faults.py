@@ -110,6 +110,7 @@ def sink_overflows_lse(attend, score):
 def products_overflow_fp16(descale):
     """Without grouped heads, decode multiplies Q by K's codes in Q's dtype."""
     q, k, v = halves(1, 4)
+    q[..., 0], k[..., 0] = 2, 3
     k, v = (k.clamp(-3, 3).float() / descale).to(torch.float8_e5m2), v.to(torch.float8_e5m2)
     return error(decode(q, k, v, k_scale=descale)[0], exact(q, k.double() * descale, v))
 
