@@ -109,6 +109,14 @@ def unified_soft_cap_overflows(ratio):
     return error(unified(q, k, v, cap=8 / ratio), exact(q, k, v))
 
 
+@fault(control=-1, trigger=-24)
+def unified_takes_0_for_the_maximum_of_a_hidden_tile(score):
+    """Some rows' windows start in their second tile. Their weights then underflow in fp16."""
+    q, k, v = qkv(80, 80, **HALF)
+    q, k = torch.ones_like(q), torch.full_like(k, score / 8)
+    return error(unified(q, k, v, left=2), exact(q, k, v, visible=band(q, k, 2)))
+
+
 @fault(control=1, trigger=16)
 def unified_shifts_alibi_against_the_sink(queries):
     q, k, v = qkv(queries, 16, **HALF)

@@ -51,6 +51,26 @@ def backward_with_a_bias_and_a_scale_of_0(scale):
     return error(got, gradient(lambda v: exact(q, k, v, scale, bias=bias), v, q))
 
 
+@fault(control="heads first", trigger="tokens first")
+def fused_backward_reads_dout_with_the_strides_of_out(layout):
+    q, k, v = qkv(4, 4, heads=2, **HALF)
+    dout = v if layout == "heads first" else v.transpose(1, 2).contiguous().transpose(1, 2)
+    function, kernel = aotriton._attention, aotriton.bare_bwd_kernel_fuse
+
+    def launch(*tensors, run=kernel.run, **others):
+        if "hdim_qk" in kernel.arg_names:  # 0.12b's wrapper still has the parameters of 0.11b
+            others |= dict.fromkeys(("hdim_qk", "hdim_vo"), others.pop("head_dim"))
+            others |= dict.fromkeys(("seq_strides_q", "seq_strides_k"), others["cu_seqlens_q"])
+        return run(*tensors, **others)
+
+    with (
+        mock.patch.object(function, "backward", function.backward_fused),
+        mock.patch.object(kernel, "run", launch),
+    ):
+        got = gradient(lambda v: attend(q, k, v), v, dout)
+    return error(got, gradient(lambda v: exact(q, k, v), v, dout))
+
+
 @fault(control=0, trigger=128)
 def a_tile_without_keys_ends_its_workgroups_work(empty_rows):
     """There are more tiles than workgroups. New memory is filled with NaN."""

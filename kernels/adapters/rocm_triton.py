@@ -22,8 +22,8 @@ ON_ROCM = bool(torch.version.hip) and not INTERPRETED
 ON_NVIDIA = not ON_ROCM and not INTERPRETED
 BACKEND = {"triton-backend": "amd" if ON_ROCM else "nvidia" if ON_NVIDIA else "interpreter"}
 ARCHITECTURE = triton.runtime.driver.active.get_current_target().arch if ON_ROCM else "gfx950"
-# Products of float32 are exact by default on ROCm, and TF32 on NVIDIA's GPUs.
-EXACT_PRODUCTS = {"default_dot_input_precision": "ieee"}
+# Triton multiplies float32 as TF32 where the GPU has that, unless it is told otherwise.
+DEFAULT_MATMUL = "tf32" if ON_NVIDIA or (ON_ROCM and ARCHITECTURE == "gfx942") else "ieee"
 _AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint")
 
 
@@ -104,5 +104,4 @@ def _run_on_nvidia(jitted: Any, *arguments: Any, grid: Any, **options: Any) -> A
         is_number = isinstance(given.get(parameter.name), int)
         parameter.do_not_specialize = is_number and not parameter.is_constexpr
     grid = tuple(grid(given) if callable(grid) else grid)
-    run = functools.partial(type(jitted).run, jitted, *arguments, grid=grid)
-    return within_limits(functools.partial(run, **options, **EXACT_PRODUCTS), grid)
+    return within_limits(lambda: type(jitted).run(jitted, *arguments, grid=grid, **options), grid)

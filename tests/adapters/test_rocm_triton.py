@@ -36,6 +36,7 @@ EVERY_AOTRITON = [
     f"{GROUPS} seq_q=5 seq_k=9 window_left=2 window_right=1 dropout_p=0.5 layout_k=sliced",
     f"{RAGGED} varlen=packed causal=true",
     f"{RAGGED} varlen=packed window_left=1 align=top_left",
+    f"{GROUPS} seq_q=3,9 varlen=packed window_left=1",
 ]
 LATER_AOTRITON = [
     GROUPED_BIAS,
@@ -156,7 +157,7 @@ def test_only_nvidia_loses_amds_options_and_declines_for_its_own_limits(monkeypa
         monkeypatch.setattr(porting, "ON_NVIDIA", is_nvidia)
         porting.port(module)
         module.kernel.run(1, grid=lambda given: (given["x"],), waves_per_eu=2, kpack=1)
-    assert launches == [{"waves_per_eu": 2, "kpack": 1}, {"kpack": 1, **porting.EXACT_PRODUCTS}]
+    assert launches == [{"waves_per_eu": 2, "kpack": 1}, {"kpack": 1}]
     for options in ({"grid": (1, 65536)}, {"grid": (1,), "num_stages": 9}):
         with pytest.raises(attncheck.Unsupported):
             module.kernel.run(1, **options)

@@ -11,7 +11,7 @@ from torch import Tensor
 import attncheck
 from attncheck.kernels.adapters.aiter.triton_files import load, versions_of
 from attncheck.kernels.adapters.checkout import INTERPRETED, TRITON_DEVICES, TRITON_DTYPES
-from attncheck.kernels.adapters.rocm_triton import compiling
+from attncheck.kernels.adapters.rocm_triton import DEFAULT_MATMUL, compiling
 
 _MHA = load("mha")
 _POWERS = (16, 32, 64, 128, 256)
@@ -20,7 +20,7 @@ _SHARED: dict[str, Any] = {
     "dtypes": [*TRITON_DTYPES, "fp32"],
     "head_dims": range(8, 257),
     "deterministic": "forward",
-    "arithmetic": attncheck.Arithmetic(normalised_weights=False),
+    "arithmetic": attncheck.Arithmetic(matmul=DEFAULT_MATMUL, normalised_weights=False),
     "devices": TRITON_DEVICES,
 }
 _COMPILED_IN = [
@@ -44,7 +44,7 @@ def _has_whole_parts(case: Any) -> bool:
 
 @attncheck.kernel(
     **_SHARED,
-    **compiling([*_COMPILED_IN, "window_left", "sink_logits"], ["dropout_p"], cases=40),
+    **compiling([*_COMPILED_IN, "window_left", "sink_logits"], ["dropout_p"], cases=150),
     value_dims=range(8, 257),
     gradients=["q", "k", "v", "sink_logits"],
     # `_flash_attn_forward` refuses a right bound.

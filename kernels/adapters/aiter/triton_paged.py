@@ -47,7 +47,7 @@ def _has_one_tree(case: Any) -> bool:
             "sink_logits",
         ],
         ["softcap", "tree_mask"],
-        cases=60,
+        cases=100,
     ),
     accepts=[
         {

@@ -6,11 +6,13 @@ own launcher would give them other types, and so faults that the library does no
 
 import functools
 import importlib
+import os
 import re
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
@@ -19,7 +21,6 @@ from torch import Tensor
 from attncheck.kernels.adapters.checkout import INTERPRETED, digest_of, named_folder
 from attncheck.kernels.adapters.rocm_triton import (
     BACKEND,
-    EXACT_PRODUCTS,
     indexing_scalars,
     within_limits,
 )
@@ -116,5 +117,5 @@ def _compiled(kernel: Any, types: tuple[str, ...], constants: Any, device: int) 
     signature = {name: each[0] for name, each in zip(kernel.arg_names, parts, strict=True)}
     hints = {(n,): [["tt.divisibility", int(each[2])]] for n, each in enumerate(parts) if each[2]}
     source = triton.compiler.ASTSource(kernel, signature, dict(constants), hints)
-    with indexing_scalars():
-        return triton.compile(source, options={"num_warps": 4, "num_stages": 1, **EXACT_PRODUCTS})
+    with indexing_scalars(), mock.patch.dict(os.environ, TRITON_F32_DEFAULT="ieee"):  # as its build
+        return triton.compile(source, options={"num_warps": 4, "num_stages": 1})

@@ -33,6 +33,8 @@ class Passes(torch.autograd.Function):
             (*q.shape[:3],) if HAS_STRIDED else (given["batch"], q.shape[1], given["max_seqlen_q"])
         )
         out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(rows, dtype=torch.float32)
+        if given["num_seqlens"] > 0:  # tokens come first in memory
+            out = out.view(1, q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
         b = q.new_empty(0) if bias is None else bias
         tiles = triton.cdiv(values["max_seqlen_q"], values["block_m"])
         grid = _grid(tiles, q.shape[1], values["batch"])

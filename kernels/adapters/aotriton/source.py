@@ -40,7 +40,7 @@ def _declared(widest: int) -> dict[str, Any]:
         "deterministic": True,
         "arithmetic": attncheck.Arithmetic(normalised_weights=False, rounded_bias=True),
         "devices": TRITON_DEVICES,
-        **compiling(["dtype", "head_dim", "value_dim"], ["dropout_p"], cases=100),
+        **compiling(["dtype", "head_dim", "value_dim"], ["dropout_p"], cases=200),
         "versions": VERSIONS,
     }
 
@@ -76,8 +76,8 @@ def _attention(
     given |= _sequences("k", k, cu_seqlens_k, seqlens_k, seq_starts_k)
     count = len(given["cu_seqlens_q"]) - 1 if given else 0
     left, right = window[0], 0 if causal else window[1]
-    shift = max_seqlen_k - max_seqlen_q if align == "bottom_right" else 0
-    if count and align == "bottom_right":
+    shift = max_seqlen_k - max_seqlen_q if align == "bottom_right" and not count else 0
+    if count and align == "bottom_right" and (left, right) == (None, 0):
         bounds = _BOTTOM_RIGHT, _BOTTOM_RIGHT
     else:
         bounds = (
@@ -107,7 +107,7 @@ def _attention(
     if not HAS_STRIDED:  # the LSE is (batch, heads, longest)
         in_use = torch.arange(max_seqlen_q, device=q.device) < given["cu_seqlens_q"].diff()[:, None]
         lse = lse.transpose(0, 1)[None, :, in_use]
-    return out[0].transpose(0, 1), lse[0]
+    return out.squeeze(0).transpose(0, 1), lse[0]
 
 
 def _sequences(

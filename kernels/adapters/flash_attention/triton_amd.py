@@ -24,7 +24,13 @@ from attncheck.kernels.adapters.checkout import (
     digest_of,
     named_folder,
 )
-from attncheck.kernels.adapters.rocm_triton import BACKEND, as_on_rocm, compiling, port
+from attncheck.kernels.adapters.rocm_triton import (
+    BACKEND,
+    DEFAULT_MATMUL,
+    as_on_rocm,
+    compiling,
+    port,
+)
 
 _BACKEND_FOLDER = "flash_attn_triton_amd"
 
@@ -78,7 +84,7 @@ _INTERFACE = _load(_home())
     # `need_alibi` asserts that the slopes are on a GPU.
     accepts={"varlen": ["none", "packed"], "alibi": [False] if INTERPRETED else [False, True]},
     deterministic=True,
-    arithmetic=attncheck.Arithmetic(normalised_weights=False),
+    arithmetic=attncheck.Arithmetic(matmul=DEFAULT_MATMUL, normalised_weights=False),
     devices=TRITON_DEVICES,
     cases_per_shape=1 if INTERPRETED else 6,  # its forward kernel is compiled for each shape
     **compiling(
