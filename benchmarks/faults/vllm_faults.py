@@ -78,6 +78,12 @@ def unified_65536_heads(count):
     return error(unified(q, k, v), v)
 
 
+@fault(control=16, trigger=64)
+def unified_wide_group(count):
+    q, k, v = qkv(1, 4, 512, heads=count, heads_kv=1, dtype=torch.float32)
+    return error(unified(q, k, v), exact(q, k, v))
+
+
 @fault(control=65535, trigger=65536)
 def merge_65536_heads(count):
     part, lse = torch.randn(1, count, 8, device=DEVICE), torch.zeros(count, 1, device=DEVICE)
@@ -221,7 +227,7 @@ def flashmla_output_buffer(queries):
 
 @fault(control=64, trigger=128)
 def flashmla_fp8_many_causal_queries(queries):
-    q, k = latents(129, 16, queries)
+    q, k = latents(129, 48, queries)  # with fewer heads it splits the keys, which hides this
     expected = exact(q, k, k[..., :512], 0.04, band(q, k))
     return error(flashmla_fp8(q, k, 0.04, causal=True), expected, 0.1)
 
