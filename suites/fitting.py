@@ -57,6 +57,8 @@ def _remedies(kernel: Kernel, case: Case, field: str) -> Iterator[dict[str, Any]
         else:
             changes = {field: _nearest(allowed, value, case.seed)}
             yield changes
+            if field == "value_dim" and case.shared_kv:  # the next larger one may not fit within K
+                yield from ({field: x} for x in sorted(allowed, reverse=True) if x <= case.head_dim)
             # Packed, paged and shared operands have no such layouts, and an FP8 q needs bf16.
             yield changes | dict.fromkeys(LAYOUT_FIELDS, "contiguous")
             yield changes | {"dtype": "bf16", "value_dim": case.head_dim}

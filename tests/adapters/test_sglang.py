@@ -16,6 +16,8 @@ from judging import judge, tried
 from attncheck import Case
 from attncheck.kernels.adapters import checkout
 from attncheck.kernels.libraries import ADAPTERS
+from attncheck.suites import suite
+from attncheck.suites.fitting import fitted
 
 pytest.importorskip("triton")
 VARIABLE, FOLDER = "ATTNCHECK_SGLANG_SOURCE", "attncheck.kernels.adapters.sglang"
@@ -206,6 +208,11 @@ def test_another_convention_is_rejected(name, case, changes):
 def test_extend_does_not_claim_what_it_cannot_be_told(case):
     kernel = load("sglang-extend")
     assert "predicate" in kernel.choices.refusal(kernel.adopt(Case.parse(case)))
+
+
+def test_the_serving_batches_are_fitted_to_the_latent_cache():
+    kernel = load("sglang-decode-mla")
+    assert not any(kernel.choices.refusal(fitted(kernel, x)) for x in suite.load("serving").include)
 
 
 @pytest.mark.parametrize("inside", ["", "sglang", "python/sglang"])
