@@ -32,8 +32,18 @@ def partial_tile_is_not_masked(attend, keys):
 def causal_reads_a_scale_too_many(attend, length):
     """It goes on to the end of 128 keys. The scale after K's last is what memory held before."""
     q, k, v = qkv(length, length, heads=32)
-    freed = [torch.full((128,), torch.nan, device="cuda") for _ in range(4096)]
+    torch.cuda.empty_cache()
+    freed = [torch.full((128,), torch.nan, device="cuda") for _ in range(2**15)]
     del freed
+    return error(attend(q, k, v, causal=True), exact(q, k, v, visible=band(q, k)))
+
+
+@fault(control=128, trigger=512, of=BOTH)
+def high_score_outweighs_the_mask(attend, size):
+    """The causal mask adds -1,000,000, in base 2. Only the last query should see the last key."""
+    q, k, v = qkv(128, 128)
+    q[:], k[:] = size, 0
+    k[:, :, -1] = size
     return error(attend(q, k, v, causal=True), exact(q, k, v, visible=band(q, k)))
 
 

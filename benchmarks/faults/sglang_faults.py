@@ -53,7 +53,7 @@ def extend(q, k, v, scale=0.125, **options):
     """It is causal, and gives out and LSE."""
     q, k, v = tokens(q, k, v)
     prefix, (out, lse) = len(k) - len(q), results(q)
-    tensors = q, k[prefix:].contiguous(), v[prefix:].contiguous(), out, k, v, ends(len(q))
+    tensors = q, *(x[prefix:].to(q.dtype).contiguous() for x in (k, v)), out, k, v, ends(len(q))
     rest = None, True, None, len(q), 1.0, 1.0, scale
     extending.extend_attention_fwd(*tensors, *slots(prefix), *rest, lse_extend=lse, **options)
     return out.transpose(0, 1)[None], lse
@@ -113,6 +113,19 @@ def products_overflow_fp16(descale):
     q[..., 0], k[..., 0] = 2, 3
     k, v = (k.clamp(-3, 3).float() / descale).to(torch.float8_e5m2), v.to(torch.float8_e5m2)
     return error(decode(q, k, v, k_scale=descale)[0], exact(q, k.double() * descale, v))
+
+
+@fault(control=256, trigger=192, of=EXTENDS)
+def fp8_loses_the_last_32_channels(attend, dim):
+    """On sm90, ptxas 12.8, which Triton 3.6 brings, leaves their matrix descriptor uninitialised.
+
+    Set TRITON_PTXAS_PATH to a later one, and it is right.
+    """
+    q, k, v = halves(1, 2, dim)
+    q[:], k[:] = 1, 0
+    k[:, :, 0, -32:] = 1
+    k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+    return error(attend(q, k, v)[0], exact(q, k, v))
 
 
 @fault(control=2**28, trigger=2**29, of=(*EXTENDS, decode, grouped_decode))
