@@ -86,6 +86,28 @@ def scale_of_0(attend, scale):
     return error(attend(q, k, v, scale), exact(q, k, v, scale))
 
 
+@fault(control=127, trigger=128)
+def empty_tile_overwrites_the_next_lse(extra_queries):
+    """A tile of 128 queries that see no key stores -inf for 256, in a race with the next tile."""
+    q, k, v = qkv(extra_queries + 82, 82, DIM, heads=256)
+    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(), backend="fa3")
+    ends = integers(0, q.shape[2]), integers(0, 82)
+    wrapper.plan(*ends, 256, 256, DIM, causal=True, **options(q, 0.125))
+    lses = [wrapper.run(*map(tokens, (q, k, v)), return_lse=True)[1] for _ in range(10)]
+    lost = [int(each[extra_queries:].isinf().sum()) for each in lses]
+    return (
+        f"rows that see keys, and have an LSE of -inf, in 10 calls: {lost}" if any(lost) else None
+    )
+
+
+@fault(control=1024, trigger=16384, of=(ragged, paged))
+def fp8_sum_stalls(attend, keys):
+    """The output stays in the matrix unit's 13 bits from the first key to the last."""
+    q, k, v = qkv(1, keys, DIM)
+    q, k, v = (each.to(torch.float8_e4m3fn) for each in (q / 32, k, 1 + v.abs()))
+    return error(attend(q, k, v), exact(q, k, v))
+
+
 @fault(control=1, trigger=2)
 def fp8_reads_v_with_the_strides_of_k(step):
     """V's tokens lie further apart than K's, so the wrong reads stay inside it."""
