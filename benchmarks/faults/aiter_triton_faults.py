@@ -8,8 +8,9 @@ import os
 from pathlib import Path
 
 import torch
+import triton.language as tl
 import without_rocm
-from showing import DEVICE, band, error, exact, fault, gradient, main, qkv
+from showing import DEVICE, band, error, exact, far_apart, fault, gradient, main, qkv
 
 SOURCE = Path(os.environ["ATTNCHECK_AITER_SOURCE"])
 os.environ["FLASH_ATTENTION_TRITON_AMD_AUTOTUNE"] = "0"
@@ -80,6 +81,14 @@ def mha_backward_drops_other_weights(keys):
     return error(torch.autograd.grad(out, v, dout)[0], out[..., :keys].mT)
 
 
+@fault(control=-0.1, trigger=-4)
+def mha_backward_overflows_beside_low_scores(key):
+    """Keys that fill a tile score 0, which is far above LSE."""
+    q, k, v = qkv(2, 2, **HALF)
+    q, k = torch.full_like(q, 4), torch.full_like(k, key) + k / 8
+    return None if gradient(lambda q: mha(q, k, v)[0], q, v).isfinite().all() else "dQ has NaN"
+
+
 @fault(control=1, trigger=0)
 def mha_writes_past_the_lse_of_a_sequence_without_keys(keys):
     q, k, v = (x[0].transpose(0, 1) for x in qkv(41, 41, **HALF))
@@ -126,6 +135,17 @@ def unified_shifts_alibi_against_the_sink(queries):
     weights = scores.exp() * band(q, k)
     expected = weights @ v.double() / (weights.sum(-1, keepdim=True) + sink.exp())
     return error(unified(q, k, v, alibi_slopes=slope, sinks=sink), expected)
+
+
+@fault(control=2**29, trigger=2**30)
+def decode_offsets_wrap(stride):
+    """The third page lies at twice that stride."""
+    q, k, v = qkv(1, 48, **HALF)
+    pools = far_apart([x[0].unflatten(1, (3, 16)).transpose(0, 1) for x in (k, v)], 0, stride)
+    out, one = torch.empty_like(q), torch.ones(1)
+    tables = integers(48), integers(0, 1, 2)[None]
+    DECODE.paged_attention_decode(out[0], q[0], *pools, *tables, 0.125, 48, tl.float16, one, one)
+    return error(out, exact(q, k, v))
 
 
 if __name__ == "__main__":

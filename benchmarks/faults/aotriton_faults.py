@@ -4,6 +4,7 @@ ATTNCHECK_AOTRITON_SOURCE names a checkout of 0.11b to 0.12b. The calls go throu
 its own tests use.
 """
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from unittest import mock
 
 import torch
 import without_rocm
-from showing import band, error, exact, fault, gradient, main, qkv
+from showing import DEVICE, band, error, exact, fault, gradient, main, qkv
 
 SOURCE = Path(os.environ["ATTNCHECK_AOTRITON_SOURCE"])
 sys.path.insert(0, str(SOURCE / "tritonsrc"))
@@ -86,18 +87,53 @@ def rows_without_keys_are_written_too_wide(dim):
     return without_rocm.written_past(lambda: attend(q, k, v, window=(0, 0)))
 
 
+@contextlib.contextmanager
+def packed(ends_q, ends_k, **forward):
+    """Changes the wrapper's dense launches to those of packed sequences."""
+    tables = {"cu_seqlens_q": ends_q, "cu_seqlens_k": ends_k}
+    tables = {x: torch.tensor(y, dtype=torch.int32, device=DEVICE) for x, y in tables.items()}
+    count = len(ends_q) - 1
+    changes = {
+        aotriton.bare_attn_fwd: {"Num_seqlens": count, "Batch": count, **tables, **forward},
+        aotriton.bare_bwd_kernel_dk_dv: {"num_seqlens": count, **tables},
+    }
+    with contextlib.ExitStack() as stack:
+        for kernel, changed in changes.items():
+
+            def launch(*tensors, run=kernel.run, changed=changed, **others):
+                return run(*tensors, **others | changed)
+
+            stack.enter_context(mock.patch.object(kernel, "run", launch))
+        yield
+
+
+@fault(control=1, trigger=0)
+def a_sequence_without_keys_sees_a_tile_of_others(keys):
+    q, k, v = qkv(128, 128, **HALF)
+    with packed([0, 128], [0, keys]):
+        got = attend(q, k, v)
+    return error(got, exact(q, k[:, :, :keys], v[:, :, :keys]))
+
+
+@fault(control=128, trigger=0)
+def a_sequence_without_queries_gets_gradients_from_a_tile_of_others(queries):
+    q, k, v = qkv(128, 128, **HALF)
+    dout, v = torch.randn_like(q), v.requires_grad_()
+    out = attend(q, k, v)
+    with packed([0, queries], [0, 128]):
+        got = torch.autograd.grad(out, v, dout)[0]
+    return error(got, gradient(lambda v: exact(q[:, :, :queries], k, v), v, dout[:, :, :queries]))
+
+
 @fault(control=1, trigger=0)
 def writes_past_the_lse_of_a_packed_sequence_without_keys(keys):
-    """From 0.12b. The wrapper's dense launch is changed to one of two packed sequences."""
-    q, k, v = qkv(41, 41, **HALF)
-    ends = torch.tensor([[0, 40, 41, 0], [0, 40, 40 + keys, 0]], dtype=torch.int32, device=q.device)
-    packed = {"Num_seqlens": 2, "Batch": 2, "cu_seqlens_q": ends[0], "cu_seqlens_k": ends[1]}
-    packed |= {"Max_seqlen_q": 40, "Max_seqlen_k": 40, "grid": (1, 1, 2)}
-    packed |= dict.fromkeys(("Window_left", "Window_right"), -2147483646)  # bottom-right
-    run = aotriton.bare_attn_fwd.run
+    """From 0.12b, whose LSE is packed too."""
     if "seq_strides_q" not in aotriton.bare_attn_fwd.arg_names:
         return None
-    with mock.patch.object(aotriton.bare_attn_fwd, "run", lambda *x, **y: run(*x, **y | packed)):
+    q, k, v = qkv(41, 41, **HALF)
+    forward = dict.fromkeys(("Window_left", "Window_right"), -2147483646)  # bottom-right
+    forward |= {"Max_seqlen_q": 40, "Max_seqlen_k": 40, "grid": (1, 1, 2)}
+    with packed([0, 40, 41], [0, 40, 40 + keys], **forward):
         return without_rocm.written_past(lambda: attend(q, k, v, window=True))
 
 

@@ -88,7 +88,7 @@ def port(module: ModuleType) -> None:
     """Let NVIDIA's back end take the module's kernels. Elsewhere this changes nothing.
 
     They are also not specialised on the values of integers. That only changes the machine code,
-    which is not AMD's in any case, and would take a compilation for most cases.
+    which is not AMD's in any case, and spares a compilation for most cases.
     """
     for found in vars(module).values() if ON_NVIDIA else ():
         jitted = found.fn if isinstance(found, triton.runtime.Autotuner) else found
@@ -103,5 +103,7 @@ def _run_on_nvidia(jitted: Any, *arguments: Any, grid: Any, **options: Any) -> A
     for parameter in jitted.params:
         is_number = isinstance(given.get(parameter.name), int)
         parameter.do_not_specialize = is_number and not parameter.is_constexpr
+    if "num_warps" in options:  # a wave has 64 threads, and a warp 32
+        options["num_warps"] = min(2 * options["num_warps"], 8)
     grid = tuple(grid(given) if callable(grid) else grid)
     return within_limits(lambda: type(jitted).run(jitted, *arguments, grid=grid, **options), grid)

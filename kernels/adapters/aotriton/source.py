@@ -40,7 +40,7 @@ def _declared(widest: int) -> dict[str, Any]:
         "deterministic": True,
         "arithmetic": attncheck.Arithmetic(normalised_weights=False, rounded_bias=True),
         "devices": TRITON_DEVICES,
-        **compiling(["dtype", "head_dim", "value_dim"], ["dropout_p"], cases=200),
+        **compiling(["dtype", "head_dim", "value_dim"], [], cases=400),
         "versions": VERSIONS,
     }
 
