@@ -98,6 +98,17 @@ def mha_writes_past_the_lse_of_a_sequence_without_keys(keys):
     )
 
 
+@fault(control=0.125, trigger=0.0)
+def flash_scale_of_0_or_less(scale):
+    """It needs a GPU."""
+    q, k, v = qkv(2, 2, **HALF)
+    MHA.mha_set_impl("dao_ai")
+    try:
+        return error(mha(q, k, v, scale)[0], exact(q, k, v, scale))
+    finally:
+        MHA.mha_set_impl("default")
+
+
 @fault(control=(1, 1), trigger=(0, 1))
 def unified_takes_every_sequence_to_have_a_query(queries):
     """`q` and `out` have a spare row, which in a real call would lie past them."""
@@ -135,6 +146,16 @@ def unified_shifts_alibi_against_the_sink(queries):
     weights = scores.exp() * band(q, k)
     expected = weights @ v.double() / (weights.sum(-1, keepdim=True) + sink.exp())
     return error(unified(q, k, v, alibi_slopes=slope, sinks=sink), expected)
+
+
+@fault(control=512, trigger=1024)
+def decode_multiplies_in_fp16(size):
+    """Without grouped heads. The only key's score is size * size / 8."""
+    q, k, v = qkv(1, 1, **HALF)
+    q[..., 0] = k[..., 0] = size
+    out, one, tables = torch.empty_like(q), torch.ones(1), (integers(1), integers(0)[None])
+    DECODE.paged_attention_decode(out[0], q[0], k, v, *tables, 0.125, 1, tl.float16, one, one)
+    return error(out, v)
 
 
 @fault(control=2**29, trigger=2**30)
