@@ -100,7 +100,8 @@ def attention(
 ) -> Tensor:
     (batch, heads, rows, dim), total = q.shape, int(seqlens_k.max())
     is_chunked = _needs_chunks(rows, seqlens_q.tolist(), seqlens_k.tolist())
-    bias = by_query_and_key(bias, q, k.shape[2])
+    if is_chunked and not _TAKES_CHUNKS:
+        raise attncheck.Unsupported("this release of ONNX Runtime has no query_seqlens")
     inputs = {
         "query": joined_heads(q),
         "key": joined_heads(k_new),
@@ -112,7 +113,7 @@ def attention(
         "query_seqlens": seqlens_q if is_chunked else None,
         "cos_cache": rotary_cos,
         "sin_cache": rotary_sin,
-        "attention_bias": bias,
+        "attention_bias": by_query_and_key(bias, q, k.shape[2]),
         "head_sink": sink_logits,
         "k_scale": _scale(k_scales, dim),
         "v_scale": _scale(v_scales, dim),
