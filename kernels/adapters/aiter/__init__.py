@@ -8,6 +8,7 @@ AITER_TRITON = Library(
     "aiter.ops.triton",
     "AITER, from github.com/ROCm/aiter",
     "any",
+    hint="these adapters follow the files of AITER 0.1.20",
     source="ATTNCHECK_AITER_SOURCE",
     in_triton=True,
 )
@@ -22,7 +23,7 @@ TABLE: Table = {
         ("aiter-prefill-fp8", "fp8:prefill", "Composable Kernel, batch prefill, FP8"),
     ],
     AITER_TRITON: [
-        ("aiter-triton-mha", "triton_mha:mha", "AITER's Triton MHA, on any Triton back end"),
+        ("aiter-triton-mha", "triton_mha:mha", "AITER's Triton MHA; off ROCm, only its algorithm"),
         ("aiter-triton-flash", "triton_mha:flash", "Likewise, its backend for FlashAttention"),
         ("aiter-triton-unified", "triton_paged:unified", "Likewise, its unified attention"),
         ("aiter-triton-decode", "triton_paged:decode", "Likewise, its paged decode"),

@@ -6,7 +6,7 @@ AOTRITON = Library("torch", "torch for ROCm", "AMD", has_run=False)
 # The kernels' files are in no package, so this module is never found.
 AOTRITON_SOURCE = Library(
     "aotriton.tritonsrc",
-    "a clone of github.com/ROCm/aotriton",
+    "",
     "any",
     source="ATTNCHECK_AOTRITON_SOURCE",
     in_triton=True,
@@ -18,7 +18,11 @@ TABLE: Table = {
         ("aotriton-varlen", "sdpa:varlen", "AOTriton, packed"),
     ],
     AOTRITON_SOURCE: [
-        ("aotriton-source", "source:split", "AOTriton's Triton source, on any Triton back end"),
+        (
+            "aotriton-source",
+            "source:split",
+            "AOTriton's Triton source; off ROCm, only its algorithm",
+        ),
         ("aotriton-source-fused", "source:fused", "The same, with its fused backward pass"),
     ],
 }

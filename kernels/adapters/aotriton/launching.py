@@ -19,11 +19,7 @@ import triton
 from torch import Tensor
 
 from attncheck.kernels.adapters.checkout import INTERPRETED, digest_of, named_folder
-from attncheck.kernels.adapters.rocm_triton import (
-    BACKEND,
-    indexing_scalars,
-    within_limits,
-)
+from attncheck.kernels.adapters.rocm_triton import BACKEND, indexing_scalars, within_limits
 
 _VARIABLE = "ATTNCHECK_AOTRITON_SOURCE"
 

@@ -35,7 +35,7 @@ TABLE: Table = {
         (
             "flash-attn-triton-amd",
             "triton_amd:attention",
-            "FlashAttention 2's Triton kernels for AMD, on any Triton back end",
+            "FlashAttention 2's Triton kernels for AMD; off ROCm, only their algorithm",
         )
     ],
     FLASH_ATTENTION_2: [("flash-attn-2", "version_2:attention", "FlashAttention 2")],
