@@ -35,7 +35,7 @@ TABLE: Table = {
         (
             "flash-attn-triton-amd",
             "triton_amd:attention",
-            "FlashAttention 2's Triton kernels for AMD; off ROCm, only their algorithm",
+            "FA2's Triton for AMD; off ROCm, only its algorithm",
         )
     ],
     FLASH_ATTENTION_2: [("flash-attn-2", "version_2:attention", "FlashAttention 2")],
