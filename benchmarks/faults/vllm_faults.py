@@ -218,6 +218,21 @@ def fa3_paged_values_wider_than_keys(dim):
     return error(fa3_paged(q, k, v, 16), exact(q, k, v))
 
 
+@fault(control=100, trigger=437)
+def fa3_window_shows_future_keys(left):
+    q, k, v = qkv(1023, 1023, 80)
+    _, lse = fa3_with_lse(q, k, v, causal=True, window_size=(left, 0))
+    scores = (q.double() @ k.double().mT * 0.125).masked_fill(~band(q, k, left), -torch.inf)
+    return error(lse, scores.logsumexp(-1), 0.001)
+
+
+@fault(control=16, trigger=128)
+def fa3_tiles_cross_pages(page_size):
+    (q, k, _), v = qkv(256, 256), qkv(256, 256, 128)[2]
+    out = fa3_paged(q, k, v, page_size, causal=True)
+    return error(out, exact(q, k, v, visible=band(q, k)), 0.01)
+
+
 @fault(control=1, trigger=2)
 def flashmla_output_buffer(queries):
     q, k = latents(5, 16, queries)

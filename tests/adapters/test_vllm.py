@@ -162,6 +162,7 @@ def test_a_broken_library_is_rejected(load, name, case, function, change):
         ("fa3", f"{PAGED} sink_logits=true dtype=fp16"),
         ("fa3", f"{PAGED} cp_world_size=2 window_left=3"),
         ("fa3", f"{PAGED} head_dim=128 value_dim=64"),
+        ("fa3", "heads_q=65537 seq_q=1 head_dim=8 num_splits=2"),
         ("flashmla-fp8", DENSE),
     ],
 )

@@ -123,6 +123,8 @@ def _has_such_dims(case: attncheck.Case) -> bool:
 def _goes_together(case: attncheck.Case) -> bool:
     if case.sink_logits and (case.dtype != "bf16" or case.heads_q > 64 or case.unequal_dims):
         return False
+    if case.num_splits > 1 and case.heads_q >= 2**16:  # by an assertion in tile_scheduler.hpp
+        return False
     has_window = case.window_left is not None or case.window_right is not None
     if case.cp_world_size > 1 and (has_window or case.append):
         return False
