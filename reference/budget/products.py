@@ -145,8 +145,8 @@ def narrow_partials(roundings: Roundings) -> float:
 
 
 def result_underflow(roundings: Roundings) -> float:
-    """Return the variance of storing a result that may be subnormal."""
-    return roundings.result.tiny**2
+    """Return the variance of storing a result that may be subnormal, or its parts in fp16."""
+    return max(roundings.result.tiny, roundings.partials.tiny) ** 2
 
 
 def accumulator_underflow(narrow: Rounding, count: Tensor) -> Tensor:

@@ -96,6 +96,7 @@ PACKED = "varlen=packed heads_q=4 heads_kv=2"
         ("dense", "dtype=fp16 seq_q=130 head_dim=96 causal=true values=outliers"),
         ("dense", "dtype=fp32 seq_q=5 seq_k=200 head_dim=128 values=flat layout_k=transposed"),
         ("dense", "dtype=fp16 seq_q=20 seq_k=3 values=tiny"),
+        ("dense", "dtype=fp32 batch=5 seq_q=1 values=first_key seed=654"),
         ("varlen", f"{PACKED} seq_q=3,0,130 seq_k=70,5,2"),
         ("varlen", f"{PACKED} dtype=fp16 seq_q=66,2 causal=true values=offset"),
     ],

@@ -126,6 +126,7 @@ def result_underflow(term):
     value = normal(MANY) * 1e-5
     yield error(value, FP16), term(declared("dtype=fp16")) ** 0.5
     yield flush(value, FP16) - value, term(declared("dtype=fp16", flush_subnormals=True)) ** 0.5
+    yield error(value, FP16), term(declared("dtype=fp32", partials="fp16")) ** 0.5
 
 
 def prescaled_summands(term):
