@@ -28,14 +28,14 @@ def partial_tile_is_not_masked(attend, keys):
     return error(attend(q, k, v), exact(q, k, v))
 
 
-@fault(control=128, trigger=64, of=BOTH)
-def causal_reads_a_scale_too_many(attend, length):
+@fault(control=128, trigger=64)
+def causal_reads_a_scale_too_many(length):
     """It goes on to the end of 128 keys. The scale after K's last is what memory held before."""
     q, k, v = qkv(length, length, heads=32)
     torch.cuda.empty_cache()
     freed = [torch.full((128,), torch.nan, device="cuda") for _ in range(2**15)]
     del freed
-    return error(attend(q, k, v, causal=True), exact(q, k, v, visible=band(q, k)))
+    return error(dense(q, k, v, causal=True), exact(q, k, v, visible=band(q, k)))
 
 
 @fault(control=128, trigger=512, of=BOTH)
@@ -45,13 +45,6 @@ def high_score_outweighs_the_mask(attend, size):
     q[:], k[:] = size, 0
     k[:, :, -1] = size
     return error(attend(q, k, v, causal=True), exact(q, k, v, visible=band(q, k)))
-
-
-@fault(control=2.0**-10, trigger=2.0**-24, of=BOTH)
-def small_values_underflow_fp16(attend, size):
-    """V is in bf16, which holds them."""
-    q, k, v = qkv(16, 64)
-    return error(attend(q, k, v * size), exact(q, k, v * size))
 
 
 @fault(control=1000, trigger=1100, of=BOTH)

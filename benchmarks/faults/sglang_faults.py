@@ -53,7 +53,7 @@ def extend(q, k, v, scale=0.125, **options):
     """It is causal, and gives out and LSE."""
     q, k, v = tokens(q, k, v)
     prefix, (out, lse) = len(k) - len(q), results(q)
-    tensors = q, *(x[prefix:].to(q.dtype).contiguous() for x in (k, v)), out, k, v, ends(len(q))
+    tensors = q, k[prefix:].contiguous(), v[prefix:].contiguous(), out, k, v, ends(len(q))
     rest = None, True, None, len(q), 1.0, 1.0, scale
     extending.extend_attention_fwd(*tensors, *slots(prefix), *rest, lse_extend=lse, **options)
     return out.transpose(0, 1)[None], lse
@@ -115,8 +115,8 @@ def products_overflow_fp16(descale):
     return error(decode(q, k, v, k_scale=descale)[0], exact(q, k.double() * descale, v))
 
 
-@fault(control=256, trigger=192, of=EXTENDS)
-def fp8_loses_the_last_32_channels(attend, dim):
+@fault(control=256, trigger=192)
+def fp8_loses_the_last_32_channels(dim):
     """On sm90, ptxas 12.8, which Triton 3.6 brings, leaves their matrix descriptor uninitialised.
 
     Set TRITON_PTXAS_PATH to a later one, and it is right.
@@ -125,7 +125,7 @@ def fp8_loses_the_last_32_channels(attend, dim):
     q[:], k[:] = 1, 0
     k[:, :, 0, -32:] = 1
     k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
-    return error(attend(q, k, v)[0], exact(q, k, v))
+    return error(unified(q, k, v)[0], exact(q, k, v))
 
 
 @fault(control=2**28, trigger=2**29, of=(*EXTENDS, decode, grouped_decode))
