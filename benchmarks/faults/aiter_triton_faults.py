@@ -37,9 +37,9 @@ def mha(q, k, v, scale=0.125, **options):
     return out.transpose(1, 2), lse
 
 
-def unified(q, k, v, scale=0.125, left=-1, cap=0.0, **options):
+def unified(q, k, v, scale=0.125, left=-1, cap=0.0, keys=None, **options):
     """One causal sequence, in pages of 16 keys."""
-    queries, keys = q.shape[2], k.shape[2]
+    queries, keys = q.shape[2], keys or k.shape[2]
     k, v = (x[0].transpose(0, 1).unflatten(0, (-1, 16)).contiguous() for x in (k, v))
     q, table = q[0].transpose(0, 1).contiguous(), integers(*range(len(k)), 0, 0, 0)[None]
     out, lengths = torch.empty_like(q), (integers(0, queries), queries, integers(keys), keys)
@@ -96,6 +96,24 @@ def mha_writes_past_the_lse_of_a_sequence_without_keys(keys):
     return without_rocm.written_past(
         lambda: MHA.flash_attn_varlen_func(q, k, v, *lengths, causal=True)
     )
+
+
+@fault(control=2**29, trigger=2**30)
+def mha_backward_offsets_wrap(stride):
+    """The third sequence of dO lies at twice that stride."""
+    q, k, v = qkv(2, 2, batch=3, **HALF)
+    memory = v.new_empty(2**31 + 3 * stride)
+    dout = memory.as_strided(v.shape, (stride, *v.stride()[1:]), 2**31).copy_(v)
+    got = gradient(lambda q: mha(q, k, v)[0], q, dout)
+    return error(got, gradient(lambda q: exact(q, k, v), q, v))
+
+
+@fault(control=0.0, trigger=torch.nan)
+def unified_reads_the_tail_of_a_page(junk):
+    """One query, whose 15 keys leave a slot of their page unused."""
+    q, k, v = qkv(1, 16, **HALF)
+    v[:, :, 15] = junk
+    return error(unified(q, k, v, keys=15), exact(q, k[:, :, :15], v[:, :, :15]))
 
 
 @fault(control=0.125, trigger=0.0)

@@ -105,6 +105,10 @@ def _sequences(given):
 
 
 def _forward(given):
+    if given["num_seqlens"] > 0 and "seq_strides_q" in given:
+        table = given["seq_strides_q" if len(given["seq_strides_q"]) else "cu_seqlens_q"]
+        shape = 1, given["q"].shape[1], int(table[-1])
+        given["l"] = given["l"].flatten()[: shape[1] * shape[2]].view(shape)
     for number, rows, _, _, out, lse in _sequences(given):
         given["out"][rows] = out
         by_sequence = number, slice(None), slice(lse.shape[1])

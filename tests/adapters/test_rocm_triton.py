@@ -93,6 +93,7 @@ def check(kernel, *cases):
 def test_aotriton_passes_and_is_rejected_for_a_groups_bias(name, minor, load, tmp_path):
     kernel = load(name, AOTRITON, stand_ins.aotriton(tmp_path, minor))
     check(kernel, *EVERY_AOTRITON, *(LATER_AOTRITON if minor > 11 else [GROUPED_BIAS]))
+    attncheck.check_case(kernel, f"{RAGGED} varlen=packed", properties="spare-room:tokens")
     assert kernel.choices.allows("varlen", "strided") == (minor > 11)
     stand_ins.FAULTS.add("grouped bias")
     with pytest.raises(AssertionError, match=r"d[qkv] at"):

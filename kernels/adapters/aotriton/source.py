@@ -107,6 +107,9 @@ def _attention(
     if not HAS_STRIDED:  # the LSE is (batch, heads, longest)
         in_use = torch.arange(max_seqlen_q, device=q.device) < given["cu_seqlens_q"].diff()[:, None]
         lse = lse.transpose(0, 1)[None, :, in_use]
+    elif cu_seqlens_q is not None:  # its heads lie as far apart as there are queries in use
+        total = int(cu_seqlens_q[-1])
+        lse = lse.flatten()[: q.shape[1] * total].view(1, q.shape[1], total)
     return out.squeeze(0).transpose(0, 1), lse[0]
 
 
