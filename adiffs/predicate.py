@@ -1,5 +1,6 @@
 """Which cases an entry is about: a condition on each of some fields."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,10 @@ from attncheck.reference.fields import flag, integer, real, write_value
 from attncheck.suites import files
 
 # What a predicate can test. Of several lengths it tests the longest.
-_READERS = {x: y for schema in SCHEMAS for x, y in schema.facts.items()} | {"empty_rows": flag}
-FACTS = tuple(_READERS)
+FACTS = (*dict.fromkeys(name for schema in SCHEMAS for name in schema.facts), "empty_rows")
 NUMERIC = {name for schema in SCHEMAS for name in schema.numeric}
 _KEYS = ("min", "max", "modulo", "remainder", "not")
-_ATTRIBUTES = [{"seq_q": "max_q", "seq_k": "max_k"}.get(x, x) for x in FACTS[:-1]]
+_ATTRIBUTES = [{"seq_q": "max_q", "seq_k": "max_k", "seq": "longest"}.get(x, x) for x in FACTS[:-1]]
 _INDEX = {name: number for number, name in enumerate(FACTS)}
 
 Facts = tuple[Any, ...]  # in the order of FACTS
@@ -102,7 +102,7 @@ class Predicate:
 
 def _read(name: str, entry: object) -> Condition:
     if not isinstance(entry, dict):
-        values = tuple(dict.fromkeys(map(_READERS[name], files.listed(entry))))
+        values = tuple(dict.fromkeys(_value(name, each) for each in files.listed(entry)))
         if not values or any(isinstance(each, tuple) for each in values):
             raise InputError(f"expected a value or a list of values, got {brief(entry)}")
         return Condition(values=values)
@@ -121,6 +121,15 @@ def _read(name: str, entry: object) -> Condition:
     remainder = integer(0, (modulo or 1) - 1)(entry.get("remainder", 0))
     excluded = _read(name, entry["not"]) if "not" in entry else None
     return Condition(low=low, high=high, modulo=modulo, remainder=remainder, excluded=excluded)
+
+
+def _value(name: str, given: object) -> Any:
+    """Read it as any family does that has such a value of that field."""
+    *readers, last = [x.facts[name] for x in reversed(SCHEMAS) if name in x.facts] or [flag]
+    for reader in readers:
+        with contextlib.suppress(InputError):
+            return reader(given)
+    return last(given)
 
 
 def _number(value: object) -> float:

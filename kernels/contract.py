@@ -10,14 +10,15 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from attncheck.kernels import configuration, keywords, serving
+from attncheck.kernels import configuration, keywords, operators, serving
 from attncheck.kernels.naming import Identity
 from attncheck.reference import fields
 from attncheck.reference.arithmetic import Arithmetic
-from attncheck.reference.base_case import BaseCase, Changes
+from attncheck.reference.base_case import DEFAULT_OP, BaseCase, Changes
 from attncheck.reference.case import DEFAULTS, Case
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, about, brief, unknown
+from attncheck.reference.family import FAMILIES, read_op, require_own_fields
 from attncheck.reference.fields import Reader, choice, flag, integer, word
 from attncheck.reference.formats import DTYPES, FP8_FORMATS, format_name
 from attncheck.reference.problem import Functions
@@ -108,7 +109,10 @@ class Kernel:
     def adopt(self, case: AnyCase) -> AnyCase:
         """Return the case with the alignment and storage that it leaves open set to ours."""
         if not isinstance(case, Case):
-            return case
+            contract = FAMILIES[self.op].contract
+            return self._with_ours(
+                case, (*contract.built_in, *contract.storage) if contract else ()
+            )
         if case.align is None and case.alignment_matters:
             case = case.replace(align=self.align)
         for field in (*_ADOPTED, *_ADOPTED_IF_POSSIBLE):
@@ -117,6 +121,19 @@ class Kernel:
                 with contextlib.suppress(*[InputError] * (field in _ADOPTED_IF_POSSIBLE)):
                     case = case.replace(**{field: self.choices.allowed[field][0]})
         return case
+
+    def _with_ours(self, case: AnyCase, names: tuple[str, ...]) -> AnyCase:
+        for name in (each for each in names if each in case.schema.defaults):
+            default = case.schema.defaults[name]
+            if getattr(case, name) == default and not self.choices.allows(name, default):
+                with contextlib.suppress(InputError):
+                    case = case.replace(**{name: self.choices.allowed[name][0]})
+        return case
+
+    def require_family(self, op: str, what: str) -> None:
+        """Raise `InputError` unless a case or a suite of that family can be given to the kernel."""
+        if op != self.op:
+            raise InputError(f"{self.name} is a kernel of op={self.op}, and {what} is of op={op}")
 
     def changed(self, case: AnyCase, changes: Changes) -> AnyCase | None:
         """Return the changed case if it is possible, new, and claimed by this kernel."""
@@ -137,7 +154,7 @@ def kernel(**declarations: Any) -> Callable[[Function], Kernel]: ...
 def kernel(
     function: Function | None = None, /, **declarations: Any
 ) -> Kernel | Callable[[Function], Kernel]:
-    """Declare what an attention function accepts and how it computes.
+    """Declare what a function accepts and how it computes.
 
     `docs/kernels.md` describes each declaration: name, dtypes, head_dims, value_dims, layout,
     align, exclusive_window, gqa, scaled_sinks, sink_dtype, unequal_lengths, strides, accepts,
@@ -145,7 +162,7 @@ def kernel(
     cuda_graphs, exempt, devices, cases_per_shape, compiles_for, compiles_with,
     cases_per_configuration and versions. `docs/serving.md` describes claims, mask_mod, score_mod,
     padded_slots, rotary, rotary_dtype, quantised, out_dtype, out_layout, max_logit,
-    batch_invariant and rejects_bad_metadata.
+    batch_invariant and rejects_bad_metadata. With `op`, it is of another family than attention.
     """
     if function is None:
         return lambda function: kernel(function, **declarations)
@@ -169,11 +186,12 @@ def _arithmetic(value: object) -> Arithmetic:
     return value
 
 
-def _accepted(given: Any) -> Choices:
+def _accepted(op: str, given: Any) -> Choices:
     """Read a table of fields, a predicate of a case, or a list of such tables and predicates."""
     parts = [given] if callable(given) or isinstance(given, Mapping) else list(given)
     tables = (x.items() if isinstance(x, Mapping) else [x] for x in parts if not callable(x))
-    choices = Choices(dict(itertools.chain(*tables)))
+    require_own_fields(entries := dict(itertools.chain(*tables)), op)
+    choices = Choices(entries, FAMILIES[op].case.schema)
     choices.predicates = (*filter(callable, parts),)
     return choices
 
@@ -185,6 +203,7 @@ def _each(reader: Reader) -> Reader:
 
 # Each declaration's default and, if it alone makes the `Kernel` field of its name, its reader.
 _DECLARATIONS: dict[str, tuple[Any, Reader | None]] = {
+    "op": (DEFAULT_OP, None),
     "dtypes": (("bf16", "fp16"), None),
     "head_dims": ((32, 64, 128), None),
     "value_dims": (None, None),
@@ -208,7 +227,7 @@ _DECLARATIONS: dict[str, tuple[Any, Reader | None]] = {
     "exempt": ((), _each(word)),
     "devices": (("cpu", "cuda"), _each(choice("cpu", "cuda"))),
     "cases_per_shape": (1, integer(1, 1000)),
-    "compiles_for": ((), _each(choice(*configuration.FIELDS))),
+    "compiles_for": ((), None),
     "compiles_with": ((), _each(choice(*configuration.WHEN_ON))),
     "cases_per_configuration": (300, integer(1, 10**6)),
     "versions": ({}, lambda given: {word(k): str(v) for k, v in dict(given).items()}),
@@ -246,7 +265,40 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
         except (TypeError, ValueError) as error:
             raise InputError(f"{key}: {error}") from None
 
-    accepts, values = read("accepts", _accepted), serving.declared_values(declared, read)
+    if (op := read("op", read_op)) == DEFAULT_OP:
+        parameters, choices = _of_attention(function, declared, read)
+        compiled_in = configuration.FIELDS
+        differentiable = [*DIFFERENTIABLE[:3], *parameters.named & {*DIFFERENTIABLE}]
+    else:
+        operators.require_own_declarations(op, declarations)
+        parameters = operators.read_signature(op, function)
+        accepts = read("accepts", functools.partial(_accepted, op))
+        choices = operators.claimed(op, parameters, declarations, accepts, read)
+        compiled_in, differentiable = operators.compiled_in(op), operators.differentiable(op)
+    has_gradients = declared["gradients"] is not None
+    return Kernel(
+        function=function,
+        name=name,
+        keywords=parameters.named,
+        unused_parameters=parameters.unused,
+        functions=Functions(declared["mask_mod"], declared["score_mod"]),
+        choices=choices,
+        align=read("align", choice(*fields.ALIGNMENTS)),
+        gradients=read("gradients", _each(choice(*differentiable))) if has_gradients else None,
+        interleaved=word(declarations.get("gqa")) == "interleaved",
+        compiles_for=read("compiles_for", _each(choice(*compiled_in))),
+        declarations=declarations,
+        **{key: read(key, _READERS[key]) for key in Kernel.__annotations__ if key in _READERS},
+    )
+
+
+def _of_attention(
+    function: Function, declared: dict[str, Any], read: serving.Read
+) -> tuple[keywords.Parameters, Choices]:
+    accepts, values = (
+        read("accepts", functools.partial(_accepted, DEFAULT_OP)),
+        serving.declared_values(declared, read),
+    )
     claims = read("claims", _each(choice(*keywords.CLAIMABLE)))
     implied = ("k_new",) * read("padded_slots", fields.flag)
     switched_on = serving.switched_on((*claims, *implied), values, accepts)
@@ -254,15 +306,7 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
     named = parameters.named
     for keyword in (each for each in claims if each not in named):
         raise InputError(f"claims: it has no parameter {keyword}")
-    align = read("align", choice(*fields.ALIGNMENTS))
-    gradients = None
-    if declared["gradients"] is not None:
-        gradients = read(
-            "gradients", _each(choice(*DIFFERENTIABLE[:3], *named & {*DIFFERENTIABLE}))
-        )
-
-    interleaved = word(declared["gqa"]) == "interleaved"
-    declared["gqa"] = interleaved or declared["gqa"]
+    declared["gqa"] = word(declared["gqa"]) == "interleaved" or declared["gqa"]
     formats = read("dtypes", _each(format_name))
     fp8 = [each for each in formats if each in FP8_FORMATS]
     limits: dict[str, Any] = {
@@ -278,7 +322,7 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
         if limits["sink_dtype"] == "input" and read("scaled_sinks", flag):
             raise InputError("scaled_sinks needs sink_dtype=fp32, since 16 bits would round them")
     if "align" not in named:
-        limits["align"] = align
+        limits["align"] = read("align", choice(*fields.ALIGNMENTS))
     if declared["value_dims"] is not None:
         limits["value_dim"] = declared["value_dims"]
     elif "value_dim" not in accepts.allowed:
@@ -287,20 +331,7 @@ def _declare(function: Function, name: str, declarations: dict[str, Any]) -> Ker
     choices = keywords.claimed(named) | Choices(limits) | served | accepts
     choices = serving.with_records(choices, named, has_fp8=bool(fp8) or "fp8" in accepts.allowed)
     _reject_inexpressible(choices, keywords.expressible(named))
-
-    return Kernel(
-        function=function,
-        name=name,
-        keywords=named,
-        unused_parameters=parameters.unused,
-        functions=Functions(declared["mask_mod"], declared["score_mod"]),
-        choices=choices,
-        align=align,
-        gradients=gradients,
-        interleaved=interleaved,
-        declarations=declarations,
-        **{key: read(key, _READERS[key]) for key in Kernel.__annotations__ if key in _READERS},
-    )
+    return parameters, choices
 
 
 def _reject_inexpressible(choices: Choices, expressible: Choices) -> None:

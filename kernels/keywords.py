@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attncheck.reference.base_case import DEFAULT_OP
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, unknown
+from attncheck.reference.family import FAMILIES
 from attncheck.reference.features import BY_FIELD, FEATURES
 
 # A keyword is of no use without one from each of its groups of companions.
@@ -31,17 +33,35 @@ class Parameters(NamedTuple):
     unused: tuple[str, ...]  # its other optional parameters
 
 
-def read_signature(function: Callable[..., Any], declared: Collection[str] = ()) -> Parameters:
-    """Return what `function` names. `declared` has the fields that its declarations switch on."""
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     if isinstance(function, torch.nn.Module):
         function = function.forward
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         raise InputError("its signature cannot be read; wrap it in a Python function") from None
+
+
+def require_own_keyword(name: str, op: str) -> None:
+    """Raise `InputError` if a parameter that this family lacks is another family's."""
+    for other, (*_, contract) in FAMILIES.items():
+        if other != op and name in (
+            (*contract.operands, *contract.keywords) if contract else KEYWORDS
+        ):
+            raise InputError(
+                f"{name} is a parameter of op={other}, and not of op={op}. If that is the kernel's "
+                f'family, declare @attncheck.kernel(op="{other}")'
+            )
+
+
+def read_signature(function: Callable[..., Any], declared: Collection[str] = ()) -> Parameters:
+    """Return what `function` names. `declared` has the fields that its declarations switch on."""
+    parameters = parameters_of(function)
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     operands = positional[:3]
     if len(operands) < 3 or operands[0].name == "self":
+        for each in operands if [x.name for x in operands[:1]] != ["q"] else ():
+            require_own_keyword(each.name, DEFAULT_OP)
         # Behind a bare *args there may be features, which would then never be drawn.
         raise InputError(
             "its signature must start with q, k and v, and name its features; wrap it in a "
@@ -62,6 +82,7 @@ def read_signature(function: Callable[..., Any], declared: Collection[str] = ())
         elif parameter.default is parameter.empty:
             if meant := _SYNONYMS.get(parameter.name):
                 raise InputError(f"unknown keyword {parameter.name!r}; did you mean {meant}?")
+            require_own_keyword(parameter.name, DEFAULT_OP)
             raise unknown("keyword", parameter.name, KEYWORDS)
         else:
             unused.append(parameter.name)

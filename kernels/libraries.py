@@ -5,7 +5,7 @@ from importlib import import_module
 from attncheck.kernels.adapters.library import Adapter
 
 _FOLDERS = (
-    *("pytorch", "jax", "onnxruntime", "flash_attention", "flashinfer", "tilegym"),
+    *("pytorch", "jax", "onnxruntime", "flash_attention", "flashinfer", "tilegym", "fla"),
     *("vllm", "sglang", "sageattention", "aotriton", "aiter"),
 )
 ADAPTERS = {

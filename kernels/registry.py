@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 
-from attncheck.kernels import sdpa, tiled
+from attncheck.kernels import delta_rule, elementwise, sdpa, tiled
 from attncheck.kernels.architecture import architecture
 from attncheck.kernels.containment import contained
 from attncheck.kernels.contract import Function, Kernel, kernel
 from attncheck.kernels.libraries import ADAPTERS
+from attncheck.reference.base_case import DEFAULT_OP
 from attncheck.reference.errors import InputError, Unavailable, Unsupported, unknown
 from attncheck.reference.fields import word
 
@@ -42,6 +43,9 @@ REGISTERED: dict[str, tuple[str, Callable[[torch.device], Kernel]]] = {
     "sdpa-flash": ("PyTorch SDPA, FlashAttention", sdpa.flash),
     "sdpa-efficient": ("PyTorch SDPA, memory-efficient", sdpa.efficient),
     "sdpa-cudnn": ("PyTorch SDPA, cuDNN", sdpa.cudnn),
+    "delta-rule": ("The gated delta rule by chunks, in plain torch", lambda _: delta_rule.chunked),
+    "rope": ("RoPE in plain torch", lambda _: elementwise.rope),
+    "rms-norm": ("RMS norm in plain torch", lambda _: elementwise.rms_norm),
     **{name: (adapter.description, adapter) for name, adapter in ADAPTERS.items()},
 }
 ENTRY_POINTS = "attncheck.kernels"
@@ -114,8 +118,10 @@ def _found(given: str | Function, device: torch.device) -> Kernel:
     return dataclasses.replace(kernel(function), address=address, **names)
 
 
-def defaults(device: torch.device) -> list[str]:
+def defaults(device: torch.device, op: str = DEFAULT_OP) -> list[str]:
     """Return `tiled`, `sdpa-math`, and `triton` only on a GPU, as its interpreter is too slow."""
+    if op != DEFAULT_OP:
+        return [_spelled(op)]
     names = ["tiled", "sdpa-math"]
     if device.type == "cuda":
         with contextlib.suppress(Unavailable):

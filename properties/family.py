@@ -1,17 +1,27 @@
 """How each family is checked. Workers, the search and shrinking reach a family only from here."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.check import CheckCase, Setup, check_case
+from attncheck.properties.operators import delta_rule, script, trials
+from attncheck.properties.operators import steps as operator_steps
+from attncheck.properties.operators.check import Checker
+from attncheck.properties.operators.trials import Trial
+from attncheck.properties.script import Body
 from attncheck.properties.signature import signature_of
 from attncheck.properties.signature.path import Signature
 from attncheck.properties.triage import steps
 from attncheck.properties.triage.axes import Axis, axes_of
 from attncheck.reference.base_case import DEFAULT_OP, BaseCase, Changes
 from attncheck.reference.features import drawing, long_axes, sizes
+from attncheck.reference.operators.delta_rule.operator import DeltaRule
+from attncheck.reference.operators.operator import Operator
+from attncheck.reference.operators.rms_norm.operator import RmsNorm
+from attncheck.reference.operators.rope.operator import Rope
 from attncheck.reference.picker import Picker
 
 
@@ -42,6 +52,21 @@ class Checks(NamedTuple):
     long_fields: Sequence[str] = ()  # a run makes each very long once; `draw` does so on request
     #: For each long axis, the longest first: the case with it halved, halved again, and so on.
     halvings: Callable[[Kernel, Any], Mapping[str, Sequence[BaseCase]]] = lambda kernel, case: {}
+    script: Body | None = None  # it writes a reproducer's calls, if they are not attention's
+
+
+def _of(operator: Operator, own_trials: Mapping[str, Trial]) -> Checks:
+    checker = Checker(operator, {**own_trials, **trials.TRIALS})
+    return Checks(
+        checker.check_case,
+        operator.draw,
+        [operator_steps.simpler],
+        operator_steps.removals,
+        operator_steps.probing,
+        signature=checker.signature,
+        axes=operator_steps.axes,
+        script=partial(script.body, operator),
+    )
 
 
 _ATTENTION = Checks(
@@ -61,4 +86,8 @@ _ATTENTION = Checks(
     long_fields=sizes.LONG_FIELDS,
     halvings=steps.halvings,
 )
-CHECKS = {DEFAULT_OP: _ATTENTION}
+OPERATORS = {"delta_rule": DeltaRule(), "rope": Rope(), "rms_norm": RmsNorm()}
+_OWN_TRIALS = {"delta_rule": delta_rule.TRIALS}
+CHECKS = {DEFAULT_OP: _ATTENTION} | {
+    op: _of(x, _OWN_TRIALS.get(op, {})) for op, x in OPERATORS.items()
+}

@@ -36,13 +36,15 @@ PROPERTIES = {
     "spare-room": "Spare tokens, sequences and pages, and a high max_seqlen, move no real row",
     "autotune": "Each configuration that a Triton autotuner could choose gives the right results",
     "batch-invariance": "A sequence has the same bits in any batch, if that is declared",
+    "carry": "Cutting a sequence, and carrying the delta rule's state, changes nothing",
+    "causality": "No token of the delta rule affects an earlier one",
     "reject-or-be-right": "Inconsistent metadata gives an error or the right answer",
 }
 OPT_IN = ("reject-or-be-right",)  # `all` has it only for a kernel that declares it
 GROUPS = {
     "invariance": (
         *("hidden-keys", "other-sequences", "page-order", "splits", "decode", "packing", "merge"),
-        *("views", "one-gradient", "inference"),
+        *("views", "one-gradient", "inference", "carry", "causality"),
     ),
     "memory": ("padding", "freed", "guards", "inputs"),
     "state": ("repeat", "stale", "graphs"),

@@ -1,6 +1,8 @@
 """Suite files: which cases a run draws, and how many. `docs/suites.md` gives the format."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -9,10 +11,11 @@ from typing import Any
 from attncheck.properties.family import CHECKS
 from attncheck.properties.selection import DRAWN_TRIALS, TrialSelection, members
 from attncheck.properties.trials import read_selection
-from attncheck.reference.base_case import BaseCase
+from attncheck.reference.base_case import DEFAULT_OP, BaseCase
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about, brief, unknown
+from attncheck.reference.family import FAMILIES, op_of, parse_case, read_op, require_own_fields
 from attncheck.reference.fields import Reader, flag, integer, real, word
 from attncheck.reference.picker import DEFAULT_MAX_ELEMENTS
 from attncheck.suites import files
@@ -42,14 +45,34 @@ class Suite:
     long_sums: int = 0  # small cases with one long sum, whatever lengths `draw` allows
     properties: tuple[str, ...] | None = None  # None is all that apply
     trials: int | None = None  # for each case. None is a few if it is drawn, and else all
-    include: tuple[Case, ...] = ()
-    draw: Choices
+    include: tuple[BaseCase, ...] = ()
+    draw: Choices  # its schema says which family the suite is of
+    #: For each further family that it serves, the settings that differ.
+    families: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def serves(self, op: str) -> bool:
+        """A suite that says nothing of its cases serves every family."""
+        is_open = not (self.include or self.draw.allowed or self.draw.schema.op != DEFAULT_OP)
+        return is_open or op == self.draw.schema.op or op in self.families
+
+    @property
+    def of_attention(self) -> list[Case]:
+        """The included cases, if they are attention's."""
+        return [each for each in self.include if isinstance(each, Case)]
+
+    def of(self, op: str) -> "Suite":
+        """Return the suite as it stands for kernels of that family."""
+        if op == self.draw.schema.op:
+            return self
+        anything = Choices(schema=FAMILIES[op].case.schema)
+        bare = replace(self, draw=anything, include=(), fit=False, max_cost=None, long_sums=0)
+        return replace(bare, **self.families.get(op, {}))
 
     def admits(self, case: BaseCase) -> bool:
         """Return whether it might draw the case."""
-        cost = CHECKS[case.schema.op].cost
-        fits = case.size <= self.max_elements or cost(case) <= (self.max_cost or 0)
-        return fits and not self.draw.refusal(case)
+        cost, own = CHECKS[case.schema.op].cost, self.of(case.schema.op)
+        fits = case.size <= own.max_elements or cost(case) <= (own.max_cost or 0)
+        return fits and not own.draw.refusal(case)
 
     def selection(self, *, is_drawn: bool) -> TrialSelection:
         most = DRAWN_TRIALS if self.trials is None and is_drawn else self.trials
@@ -83,20 +106,41 @@ def _parse(path: Path | Traversable, name: str, gpu: bool) -> Suite:
     text = files.read_text(path, "suite")
     with about(name):
         table = files.parse_toml(text, "suite", SUITE_VERSION)
-        on_gpu = _settings(files.table(table.pop("gpu", {})))
-        settings: dict[str, Any] = {"draw": Choices(), **_settings(table)}
+        with about("op"):
+            op = read_op(table.pop("op", DEFAULT_OP))
+        others = {x: table.pop(x) for x in FAMILIES if x in table and x not in (op, DEFAULT_OP)}
+        settings, families = _on_the_device(table, op, gpu), {}
+        for other, each in others.items():
+            with about(other):
+                families[other] = _on_the_device(files.table(each), other, gpu)
+                for key in sorted(families[other].keys() - {*_OF_A_FAMILY}):
+                    raise InputError(f"{key} is for the whole suite, so it belongs at the top")
+    return Suite(name=name, families=families, **settings)
+
+
+def _on_the_device(table: dict[str, Any], op: str, gpu: bool) -> dict[str, Any]:
+    anything = Choices(schema=FAMILIES[op].case.schema)
+    on_gpu = _settings(files.table(table.pop("gpu", {})), op)
+    settings: dict[str, Any] = {"draw": anything, **_settings(table, op)}
     if gpu:
-        settings |= on_gpu | {"draw": settings["draw"] | on_gpu.get("draw", Choices())}
-    return Suite(name=name, **settings)
+        settings |= on_gpu | {"draw": settings["draw"] | on_gpu.get("draw", anything)}
+    return settings
 
 
-def _included(value: object) -> tuple[Case, ...]:
+def _draw(op: str, value: object) -> Choices:
+    require_own_fields(table := files.table(value), op)
+    return Choices(table, FAMILIES[op].case.schema)
+
+
+def _included(op: str, value: object) -> tuple[BaseCase, ...]:
     cases = []
     for number, text in enumerate(files.listed(value), 1):
         with about(f"case {number}"):
             if not isinstance(text, str):
                 raise InputError(f"expected a case as text, got {brief(text)}")
-            cases.append(Case.parse(text))
+            if op_of(text) != op:
+                raise InputError(f"it is of op={op_of(text)}, and the suite of op={op}")
+            cases.append(parse_case(text))
     return tuple(cases)
 
 
@@ -114,18 +158,19 @@ _READERS: dict[str, Reader] = {
     "long_sums": integer(0, 100),
     "properties": read_selection,
     "trials": integer(0, 1000),
-    "include": _included,
-    "draw": lambda value: Choices(files.table(value)),
 }
+_OF_A_FAMILY = ("max_elements", "usual_elements", "draw", "include")
 
 
-def _settings(table: dict[str, Any]) -> dict[str, Any]:
-    settings = {}
+def _settings(table: dict[str, Any], op: str) -> dict[str, Any]:
+    settings, readers = {}, dict(_READERS)
+    readers["include"], readers["draw"] = partial(_included, op), partial(_draw, op)
     for key, value in table.items():
-        if key not in _READERS:
-            if key in Case.__dataclass_fields__:
+        if key not in readers:
+            if key in FAMILIES[op].case.schema.readers:
                 raise InputError(f"{key} is a case field, so it belongs under [draw]")
-            raise unknown("key", key, [*_READERS, "version", "gpu"])
+            others = [name for name in FAMILIES if name != DEFAULT_OP]
+            raise unknown("key", key, [*readers, "version", "gpu", "op", *others])
         with about(key):
-            settings[key] = _READERS[key](value)
+            settings[key] = readers[key](value)
     return settings

@@ -18,6 +18,7 @@ from attncheck.adiffs.results import ResultTable, counted, read_results
 from attncheck.adiffs.ruling import rule
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about
+from attncheck.reference.family import parse_case
 from attncheck.reference.wording import count
 from attncheck.suites import files
 from attncheck.suites.runs.discovery import open_runs
@@ -80,8 +81,9 @@ def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Lin
     elif len({each.versions.wanted.get("aotriton") for each in entries} - {None}) > 1:
         raise InputError(f"{path} is about several releases of AOTriton; choose one with --release")
     suite = suite_path(path.parent, architecture)
-    cases = [Case.parse(text) for entry in entries for text in entry.examples]
-    for case in dict.fromkeys([*cases, *(load(suite).include if suite.exists() else ())]):
+    examples = (parse_case(text) for entry in entries for text in entry.examples)
+    cases = [each for each in examples if isinstance(each, Case)]
+    for case in dict.fromkeys([*cases, *(load(suite).of_attention if suite.exists() else ())]):
         facts = facts_of(case, False)
         near = [x for x in entries if x.when.holds(facts) or str(case) in x.examples]
         if any(not entry.is_gap for entry in near):

@@ -84,7 +84,7 @@ class Import:
             if name not in drafts:
                 drafts[name] = Draft(adiffs, name, heading=_HEADING)
                 earlier = suite_path(self.folder, name)
-                cases[name] = list(load(earlier).include) if earlier.exists() else []
+                cases[name] = load(earlier).of_attention if earlier.exists() else []
             versions = Versions.read({"aotriton": release} if release else {})
             boxes = _condensed(lines)
             prefix = f"aotriton-{release}-" if release else "aotriton-any-"

@@ -16,11 +16,16 @@ FIELD_BITS = 6.0
 _VALUE_BITS = 3.0
 _OBSCURE_BITS = 2.0  # for a field that only qualifies a feature, or that follows from others
 _MODULI = (8, 16, 32, 64, 128, 256)
-_TILED = ("seq_q", "seq_k", "head_dim", "value_dim")
+_TILED = ("seq_q", "seq_k", "head_dim", "value_dim", "seq", "dim")
 _FEW = 8  # nearly any fault needs a few queries and keys, so that says little of this one
 _OFF = {name: off for schema in SCHEMAS for name, off in schema.off.items()} | {"grad": False}
-_SIZES = ("batch", "heads_kv", "seq_q", "seq_k", "head_dim")
-_USUAL = {name: x.defaults[name] for x in SCHEMAS for name in ("dtype", "values")}
+_SIZES = ("batch", "heads_kv", "seq_q", "seq_k", "head_dim", "heads_k", "seq", "dim")
+_USUAL = {
+    name: x.defaults[name]
+    for x in SCHEMAS
+    for name in ("dtype", "values", "decay", "beta")
+    if name in x.defaults
+}
 _OBVIOUS = {*_OFF, *_SIZES, *_USUAL}
 
 

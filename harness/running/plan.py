@@ -22,6 +22,7 @@ from attncheck.properties.expectations.source import PATHS, ReferenceOptions
 from attncheck.properties.selection import DRAWN_TRIALS
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.budget import BUDGET_VERSION
+from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
 from attncheck.reference.errors import InputError, about
 from attncheck.reference.fields import Reader, choice, flag, integer
@@ -87,16 +88,23 @@ class Plan:
         if self.suite.cases:
             stream.require_possible(self.suite)
         include, room = self.suite.include, self.reference.device or device
-        if include and all(memory.shortage(x, room) for x in include):
-            first = include[0]
-            raise InputError(f"{self.suite.name}: {first}: {memory.shortage(first, room)}")
+        shortages = (isinstance(x, Case) and memory.shortage(x, room) for x in include)
+        if include and (first := next(shortages)) and all(shortages):
+            raise InputError(f"{self.suite.name}: {include[0]}: {first}")
         given = request.kernels or (self.earlier.addresses() if self.earlier else ())
-        kernels = [registry.resolve(x, device) for x in given or registry.defaults(device)]
+        kernels = [
+            registry.resolve(x, device)
+            for x in given or registry.defaults(device, self.suite.draw.schema.op)
+        ]
         if not given and self.suite.cases:  # of the defaults, those that the suite is for
             kernels = [x for x in kernels if not stream.mismatch(self.suite, x)] or kernels
         self.kernels = list({kernel.name: kernel for kernel in kernels}.values())
         for kernel in self.kernels:
             trials.exemptions(kernel)
+            if not self.suite.serves(kernel.op):
+                kernel.require_family(self.suite.draw.schema.op, f"the suite {self.suite.name}")
+            if self.suite.cases and kernel.op != self.suite.draw.schema.op:
+                stream.require_possible(self.suite.of(kernel.op))
         if self.earlier:
             self.earlier.require_this_checkout(self.kernels)
         self._records: dict[str, dict[str, Any]] = {}
@@ -132,9 +140,10 @@ class Plan:
     def _fixed(self, kernel: Kernel) -> list[tuple[BaseCase, Trials]]:
         if repetition := self.repetition(kernel):
             return list(repetition.cases.items())
-        cases = self.suite.include
+        cases = self.suite.of(kernel.op).include
         if self.suite.fit:
-            cases = (*dict.fromkeys(fitted(kernel, case) for case in cases),)
+            fits = (fitted(kernel, x) if isinstance(x, Case) else x for x in cases)
+            cases = (*dict.fromkeys(fits),)
         return [(case, None) for case in cases]
 
     def units(
@@ -207,7 +216,8 @@ class Plan:
         """Return whether a later kernel will want some of the same expectations."""
         has_fixed, draw = bool(self.earlier or self.suite.include), self.suite.draw
         return any(
-            each.arithmetic == kernel.arithmetic
+            each.op == kernel.op == draw.schema.op
+            and each.arithmetic == kernel.arithmetic
             and (has_fixed or (draw & each.choices).allowed == (draw & kernel.choices).allowed)
             for each in self.kernels[self.kernels.index(kernel) + 1 :]
         )
@@ -226,7 +236,7 @@ class Plan:
     def checker(self, tally: Tally, on_progress: Callable[[], None] = lambda: None) -> Checker:
         mark = partial(self.known.mark, tally.kernel)
         expects_trouble = partial(self.known.expects_trouble, tally.kernel)
-        return Checker(tally, self.suite, mark, on_progress, expects_trouble)
+        return Checker(tally, self.suite.of(tally.kernel.op), mark, on_progress, expects_trouble)
 
     @property
     def must_complete(self) -> bool:
@@ -235,14 +245,18 @@ class Plan:
         return self.shard.count > 1 and is_set
 
     def _labels(self, kernel: Kernel) -> list[str]:
-        return possible_labels(self.suite.draw & kernel.choices)
+        return possible_labels(self.suite.of(kernel.op).draw & kernel.choices)
+
+    @property
+    def _suite_digest(self) -> str:
+        return "+".join(self.suite.of(op).digest for op in sorted({x.op for x in self.kernels}))
 
     def header(self) -> dict[str, Any]:
         """Return the contents of `run.json`."""
         device, request = self.devices[0], self.request
         return {
             "suite": self.suite.name,
-            "suite_digest": self.earlier.digest if self.earlier else self.suite.digest,
+            "suite_digest": self.earlier.digest if self.earlier else self._suite_digest,
             "like": request.like and str(request.like),
             "seed": self.seed,
             "cases": request.cases,

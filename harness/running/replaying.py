@@ -60,6 +60,8 @@ def replay(
         reproducing.require_free(script)
     chosen = devices.resolve(device)
     found = registry.resolve(kernel, chosen)
+    for each in (*earlier, case):
+        found.require_family(each.schema.op, "the case")
     registry.require_device(found, chosen)
     trials.exemptions(found)
     found.choices.refusal(found.adopt(case))  # a predicate that raises is the user's to mend

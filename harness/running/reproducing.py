@@ -11,6 +11,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties import script
 from attncheck.properties.autotuning.script import AutotunedWriter
 from attncheck.properties.check import CheckCase, Setup
+from attncheck.properties.family import CHECKS
 from attncheck.properties.script.kernel_text import text_of
 from attncheck.properties.selection import VALUES_ONLY
 from attncheck.properties.verdict.result import FATAL, Result
@@ -74,7 +75,9 @@ def _written(
         f"Case: {failure.case}",
         f"Seen on {devices.name(device)}, with {', '.join(libraries)}.",
     ]
-    check_case: CheckCase = AutotunedWriter(script.Writer(failure, notes)).check_case
+    check_case: CheckCase = AutotunedWriter(
+        script.Writer(failure, notes, CHECKS[kernel.op].script)
+    ).check_case
     if timeout is None or not processes.AVAILABLE:
         return check_case(Setup(kernel, device), failure.case, VALUES_ONLY)
     worker = Worker(kernel, device, TimeoutPolicy(timeout), torch.get_num_threads(), check_case)

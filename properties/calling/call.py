@@ -24,6 +24,11 @@ _NO_BACKWARD = ("derivative for", "no autograd formula", "must implement")
 _MISSING_DTYPE = "not implemented for '"
 
 
+def means_no_backward(error: RuntimeError) -> bool:
+    is_said = isinstance(error, NotImplementedError) or any(x in str(error) for x in _NO_BACKWARD)
+    return is_said and _MISSING_DTYPE not in str(error)
+
+
 class Malformed(Exception):
     """A result has the wrong type, shape, dtype or device, or was written to the wrong place."""
 
@@ -180,9 +185,7 @@ class Call:
                 torch.cuda.synchronize(self._device)
 
     def _means_no_backward(self, error: RuntimeError) -> bool:
-        if self._kernel.gradients is not None or _MISSING_DTYPE in str(error):
-            return False
-        return isinstance(error, NotImplementedError) or any(x in str(error) for x in _NO_BACKWARD)
+        return self._kernel.gradients is None and means_no_backward(error)
 
     def forms(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """Return the shape and dtype that each result which the kernel returns should have."""

@@ -10,13 +10,13 @@ import torch
 from attncheck.properties.calling.call import Malformed
 from attncheck.properties.expectations import memory
 from attncheck.properties.verdict.result import Result
-from attncheck.reference.case import Case
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.errors import Unsupported
 
 _MOST_CHARACTERS = 400
 
 
-def result_of_raising(kernel: str, case: Case, error: BaseException) -> Result:
+def result_of_raising(kernel: str, case: BaseCase, error: BaseException) -> Result:
     result = partial(Result, kernel=kernel, case=case)
     if isinstance(error, Unsupported):
         reason = " ".join(str(error).split())[:_MOST_CHARACTERS]
@@ -45,7 +45,8 @@ def device_fault(device: torch.device) -> str | None:
 def is_from_a_call(error: BaseException) -> bool:
     """Return whether a kernel's call raised it. Any other error is the harness's own fault."""
     frames = traceback.extract_tb(error.__traceback__)
-    return any(frame.filename == str(Path(__file__).with_name("call.py")) for frame in frames)
+    calls = {str(Path(__file__).parents[1] / each / "call.py") for each in ("calling", "operators")}
+    return any(frame.filename in calls for frame in frames)
 
 
 def headline(error: BaseException) -> str:

@@ -32,7 +32,10 @@ def needed_bytes(case: Case, device: torch.device) -> int:
 
 def shortage(case: Case, device: torch.device) -> str | None:
     """Return why the case does not fit, or None if it does."""
-    needed = needed_bytes(case, device)
+    return lack_of(needed_bytes(case, device), device)
+
+
+def lack_of(needed: int, device: torch.device) -> str | None:
     if needed < _SMALL or (device.type == "cuda" and needed <= torch.cuda.mem_get_info(device)[0]):
         return None
     if needed <= (free := free_bytes(device)):

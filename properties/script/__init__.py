@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from attncheck.kernels.contract import Kernel
@@ -23,6 +23,8 @@ from attncheck.reference.wording import printable
 FIRST_LINE = "# An attention kernel's failure, as attncheck found it."
 REPRODUCED = "REPRODUCED"
 
+Body = Callable[[Setup, Result, Data], Iterator[str]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Writer:
@@ -30,6 +32,7 @@ class Writer:
 
     failure: Result
     notes: Sequence[str]
+    body: Body | None = None  # for a family other than attention
 
     def check_case(self, setup: Setup, case: Case, selection: TrialSelection) -> Result:
         result = partial(Result, kernel=setup.kernel.name, case=case)
@@ -40,8 +43,16 @@ class Writer:
 
     def _script(self, setup: Setup, case: Case) -> str:
         source, data, device = kernel_text.text_of(setup.kernel), Data(), setup.device
-        body = "\n".join(_body(setup, case, self.failure, data))
-        passes = [_forward(setup.kernel, case), *[calls_text.BACKWARD] * ("backward(" in body)]
+        body = "\n".join(
+            self.body(setup, self.failure, data)
+            if self.body
+            else _body(setup, case, self.failure, data)
+        )
+        passes = (
+            []
+            if self.body
+            else [_forward(setup.kernel, case), *[calls_text.BACKWARD] * ("backward(" in body)]
+        )
         function = "\n".join([data.helpers(), *passes, body])
         lines = [
             FIRST_LINE,

@@ -23,7 +23,8 @@ _NOT_THE_KERNEL = (
     *("jinja2", "filelock", "packaging", "typing_extensions", "pytest", "_pytest", "attncheck"),
 )
 _OUR_KERNELS = tuple(
-    f"attncheck.kernels.{x}" for x in ("adapters", "faults", "sdpa", "sound", "tiled", "triton")
+    f"attncheck.kernels.{x}"
+    for x in ("adapters", "delta_rule", "elementwise", "faults", "sdpa", "sound", "tiled", "triton")
 )
 _MOST_STEPS = 30_000  # instructions in one pass. What comes later goes unseen
 _LONGEST_TEXT = 160

@@ -24,7 +24,7 @@ def shrink(
     """
     tried = {failure.case}
     # What needs no other compilation comes first, since one can take all the time.
-    for within in (kernel.configuration(failure.case), Choices()):
+    for within in (kernel.configuration(failure.case), Choices(schema=failure.case.schema)):
         progressed = True
         while progressed:
             progressed = False

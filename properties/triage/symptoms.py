@@ -4,6 +4,7 @@ import math
 
 from attncheck.properties.autotuning import pins
 from attncheck.properties.verdict.result import Result
+from attncheck.reference.base_case import DEFAULT_OP
 
 # What went wrong, where, and under which property or in which autotuned kernel.
 Symptom = tuple[str | None, str | None, str | None]
@@ -20,6 +21,8 @@ def symptom(failure: Result) -> Symptom:
     if failure.misaligned:
         return ("misaligned", None, broken)
     place = "gradients" if failure.tensor in ("dq", "dk", "dv") else failure.tensor
+    if failure.case.schema.op != DEFAULT_OP:  # there, one fault shows first in any of the results
+        place = None
     first = failure.measurements.get(str(failure.tensor))
     # What a trial finds in memory is NaN in one case, and merely wrong in the next.
     is_wrong = failure.trial or (first and math.isfinite(first.got))

@@ -13,6 +13,7 @@ from attncheck.properties.selection import TrialSelection
 from attncheck.properties.trials import poison
 from attncheck.properties.verdict.judge import copied
 from attncheck.properties.verdict.result import Result
+from attncheck.reference.base_case import BaseCase
 
 POISONED = "and with NaN in newly allocated memory"
 # A case with few trials gets this many of a kernel's configurations, or this share if that is
@@ -22,15 +23,17 @@ _LEAST, _SHARE = 3, 1 / 4
 
 def trials(checked: CheckedCase, selection: TrialSelection) -> Iterator[tuple[str, Trial]]:
     """Yield a trial for each of the case's pins. Which won makes no difference to them."""
-    if (tuners := checked.tuners) is None:
-        return
+    if (tuners := checked.tuners) is not None:
+        for pin in chosen(tuners, checked.case, selection):
+            yield pin, Trial(partial(_pinned, tuners, pin))
+
+
+def chosen(tuners: Tuners, case: BaseCase, selection: TrialSelection) -> Iterator[str]:
     for offered in pins.by_kernel(filter(selection.has, tuners.offered)).values():
-        drawn = sorted(offered, key=lambda pin: random.Random(f"{checked.case} {pin}").random())
+        drawn = sorted(offered, key=lambda pin: random.Random(f"{case} {pin}").random())
         if (most := selection.most) is not None:
             del drawn[most if most < 2 else max(_LEAST, math.ceil(_SHARE * len(offered))) :]
-        for pin in offered:
-            if pin in drawn or pin in selection.names:
-                yield pin, Trial(partial(_pinned, tuners, pin))
+        yield from (pin for pin in offered if pin in drawn or pin in selection.names)
 
 
 def _pinned(tuners: Tuners, pin: str, checked: CheckedCase) -> Result | None:

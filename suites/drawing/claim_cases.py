@@ -21,7 +21,7 @@ def cases_for(
     claims: Sequence[Claim], kernel: Kernel, suite: Suite, seed: int
 ) -> dict[Claim, list[BaseCase]]:
     """Return cases for each claim, like those of the suite. There may be none that has it."""
-    shares, found = Counter(each.field for each in claims), {}
+    suite, shares, found = suite.of(kernel.op), Counter(each.field for each in claims), {}
     larger = replace(suite, max_elements=_LARGER * suite.max_elements)
     for claim in claims:
         count = max(_FOR_A_VALUE, _FOR_A_FIELD // shares[claim.field])

@@ -13,7 +13,7 @@ from attncheck.kernels import configuration
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.family import CHECKS
 from attncheck.properties.strategies import drawn
-from attncheck.reference.base_case import BaseCase
+from attncheck.reference.base_case import DEFAULT_OP, BaseCase
 from attncheck.reference.choices import Choices, describe
 from attncheck.reference.errors import InputError, Unavailable, about
 from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
@@ -48,6 +48,7 @@ class Stream:
     """Distinct cases that the suite allows and the kernel claims, as numbered pages."""
 
     def __init__(self, suite: Suite, kernel: Kernel, seed: int) -> None:
+        suite = suite.of(kernel.op)
         self._suite, self._kernel, self._seed = suite, kernel, seed
         self._checks = CHECKS[kernel.op]
         self.choices = suite.draw & kernel.choices
@@ -220,6 +221,7 @@ def require_possible(suite: Suite) -> None:
 
 def mismatch(suite: Suite, kernel: Kernel) -> str | None:
     """Return why the suite can draw no case for the kernel, if one field shows it."""
+    suite = suite.of(kernel.op)
     for field, allowed in (suite.draw & kernel.choices).allowed.items():
         if not allowed:
             drawn_, taken = (describe(each.allowed[field]) for each in (suite.draw, kernel.choices))
@@ -267,6 +269,7 @@ def _variants(case: BaseCase, count: int, choices: Choices) -> Iterator[BaseCase
     """Yield the case, and then the same shapes and features with other values."""
     yield case
     recipes = choices.among("values", (*MODEL_VALUES, *EXTREME_VALUES))
+    recipes = recipes if case.schema.op == DEFAULT_OP else [case.values]
     for step in range(1, count):
         recipe = recipes[(recipes.index(case.values) + step) % len(recipes)]
         seed = case.seed + step if choices.allows("seed", case.seed + step) else case.seed

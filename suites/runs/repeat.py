@@ -35,6 +35,10 @@ class EarlierKernel:
         return self.run.about(self.name)
 
     @property
+    def op(self) -> str:
+        return claims.schema_of(self.about).op
+
+    @property
     def identity(self) -> naming.Identity:
         return self.run.identity(self.name)
 
@@ -48,7 +52,7 @@ class EarlierKernel:
         labels, every = {*self.about.get("features", ())}, {*possible_labels(kernel.choices)}
         drawable = set() if is_ours else every
         with contextlib.suppress(InputError):  # what its suite left out says nothing of claims
-            drawable = {*possible_labels(load(self.run.header.get("suite", "")).draw)}
+            drawable = {*possible_labels(load(self.run.header.get("suite", "")).of(kernel.op).draw)}
         return claims.with_only(labels | (every - drawable), kernel.choices.schema)
 
 
@@ -99,7 +103,8 @@ class Earlier:
     ) -> Repetition:
         """Return its counterpart's cases, or all if it has none, and cases for its new claims."""
         follows = self._counterpart(kernel, among)
-        chosen = [follows] if follows else self._kernels
+        chosen = [follows] if follows else [x for x in self._kernels if x.op == kernel.op]
+        kernel.require_family((chosen or self._kernels)[0].op, "the run that --like names")
         cases = {case: trials for each in chosen for case, trials in each.cases.items()}
         before = (
             follows.claimed(kernel, about) if follows else claims.shown_by(cases, kernel.choices)

@@ -13,6 +13,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.kernels.faults import PLANTED
 from attncheck.properties.expectations.source import SEARCHING
 from attncheck.properties.verdict.result import TESTED, Result
+from attncheck.reference.base_case import DEFAULT_OP
 from attncheck.suites import suite, units
 from attncheck.suites.search.scheduling import side_by_side
 from attncheck.suites.selftest import labels
@@ -72,8 +73,9 @@ class Selftest:
             module = "faults" if name in PLANTED else "sound"
             kernel = registry.resolve(f"attncheck.kernels.{module}:{name}", self.device)
             drawn = units.units(self._suite, kernel, [], seed, units.Shard())
-            copies = itertools.tee(itertools.islice(drawn, self.cases), len(self.rules))
-            for rule, copy in zip(self.rules, copies, strict=True):
+            rules = self.rules if kernel.op == DEFAULT_OP else [OURS]  # the others are attention's
+            copies = itertools.tee(itertools.islice(drawn, self.cases), len(rules))
+            for rule, copy in zip(rules, copies, strict=True):
                 outcome = Outcome(kernel=name, rule=rule, seed=seed)
                 self._search(kernel, copy, outcome)
                 with self._lock:
@@ -90,7 +92,8 @@ class Selftest:
         self._live.append(worker)
         try:
             worker.start()
-            started, selection = time.monotonic(), self._suite.selection(is_drawn=True)
+            own = self._suite.of(kernel.op)
+            started, selection = time.monotonic(), own.selection(is_drawn=True)
             for unit in itertools.takewhile(lambda _: not self._is_stopped, drawn):
                 result = worker.check(unit.case, selection=selection)
                 outcome.cases += 1
@@ -104,7 +107,7 @@ class Selftest:
             if outcome.first and outcome.kernel in PLANTED and not peer:
                 further = itertools.chain([unit], itertools.islice(drawn, labels.FURTHER_CASES))
                 worker.retire()  # a fault that keeps state would fail its case in another way now
-                outcome.grade = labels.graded(worker, self._suite, outcome.first, further)
+                outcome.grade = labels.graded(worker, own, outcome.first, further)
         finally:
             self._live.remove(worker)
             worker.close()

@@ -22,6 +22,7 @@ class Mutations:
     """Each stays in the suite, and in the configuration that the kernel compiled for its parent."""
 
     def __init__(self, kernel: Kernel, suite: Suite, generator: random.Random) -> None:
+        suite = suite.of(kernel.op)
         self._kernel, self._suite, self._random = kernel, suite, generator
         self._checks, self._choices = CHECKS[kernel.op], suite.draw & kernel.choices
         self._usual = suite.usual_elements or suite.max_elements

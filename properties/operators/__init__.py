@@ -1,0 +1,1 @@
+"""Checking a case of any family that is given as an `Operator`."""
