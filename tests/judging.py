@@ -10,17 +10,20 @@ from attncheck import Case
 from attncheck.kernels import registry, tiled
 from attncheck.properties import inputs
 from attncheck.properties.check import Setup, check_case
-from attncheck.properties.selection import TrialSelection, members
+from attncheck.properties.family import CHECKS
+from attncheck.properties.selection import VALUES_ONLY, TrialSelection, members
 from attncheck.properties.trials import TRIALS
 from attncheck.properties.verdict.measure import measure_all
+from attncheck.reference.family import parse_case
 from attncheck.suites import suite, units
 
 CPU = torch.device("cpu")
 
 
 def judge(kernel, case, device=CPU):
-    case = case if isinstance(case, Case) else Case.parse(case)
-    return check_case(Setup(registry.resolve(kernel, device), device), case)
+    case = parse_case(case) if isinstance(case, str) else case
+    setup = Setup(registry.resolve(kernel, device), device)
+    return CHECKS[case.schema.op].check_case(setup, case, VALUES_ONLY)
 
 
 def tried(kernel, case, *names, device=CPU):

@@ -12,6 +12,7 @@ from attncheck.kernels.faults import (  # noqa: F401 - importing a module lists 
     integers,
     lse,
     masks,
+    operators,
     padded,
     races,
     roundings,

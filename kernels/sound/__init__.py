@@ -6,6 +6,7 @@ whether the budget and the checks fit more than the kernels that they were deriv
 
 from attncheck.kernels.sound import (  # noqa: F401 - each lists its kernels
     addressing,
+    operators,
     plain,
     roundings,
     storage,

@@ -18,7 +18,8 @@ def sound(
     """Return a decorator like `@kernel`, which also lists the kernel in `SOUND`."""
 
     def declare(function: Function) -> Kernel:
-        declared = maker(function, **{"head_dims": DIMS, **declarations})
+        given = {"head_dims": DIMS, **declarations}
+        declared = maker(function, **{x: y for x, y in given.items() if y is not None})
         address = f"{__package__}:{declared.name}"
         SOUND[declared.name] = dataclasses.replace(declared, address=address)
         return SOUND[declared.name]

@@ -17,6 +17,7 @@ from attncheck.kernels.naming import Identity
 from attncheck.properties import selection
 from attncheck.reference import fields
 from attncheck.reference.case import READERS, TRAITS
+from attncheck.reference.family import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -63,8 +64,28 @@ def test_the_example_files_are_the_ones_shown():
         ("kernels.md serving.md", contract._DEFAULTS),
         ("kernels.md", registry.REGISTERED.keys() - libraries.ADAPTERS.keys()),
         ("libraries.md", libraries.ADAPTERS),
-        ("adiffs.md", [*entry._READERS, *entry.SYMPTOMS, *entry.FIGURES, *predicate.FACTS[-4:]]),
-        ("properties.md", [*selection.PROPERTIES, *(x for x in selection.GROUPS if x != "all")]),
+        (
+            "adiffs.md",
+            [
+                *entry._READERS,
+                *entry.SYMPTOMS,
+                *entry.FIGURES,
+                *[*Case.schema.facts][-3:],
+                "empty_rows",
+            ],
+        ),
+        *(
+            (
+                "delta-rule.md adding-an-operator.md",
+                [*x.case.schema.facts, *x.results, *x.contract.keywords],
+            )
+            for x in FAMILIES.values()
+            if x.contract
+        ),
+        (
+            "properties.md delta-rule.md",
+            [*selection.PROPERTIES, *(x for x in selection.GROUPS if x != "all")],
+        ),
         ("verdict.md", [field.name for field in dataclasses.fields(Arithmetic)]),
     ],
 )

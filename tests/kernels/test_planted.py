@@ -10,6 +10,7 @@ from attncheck import Case, InputError
 from attncheck.kernels import registry
 from attncheck.kernels.faults import PLANTED, memory
 from attncheck.kernels.sound import SOUND
+from attncheck.reference.family import parse_case
 from attncheck.suites.fitting import fitted
 
 CLASSES = {
@@ -30,6 +31,7 @@ CLASSES = {
     "spare room in buffers",
     *("structured masks", "users' functions", "append, rope, output buffers", "quantisation"),
     *("other results", "ranks and merges", "batch invariance", "inconsistent metadata"),
+    *("gated delta rule", "rope, rms norm"),
 }
 FAULTS_OF_LIBRARIES = {
     "Composable Kernel": 3,
@@ -70,10 +72,15 @@ def test_a_misspelt_name_gets_a_suggestion():
 
 def as_claimed(kernel, text):
     """The case, without the masks that the kernel does not have, and in a form that it takes."""
+    if kernel.op != "attention":
+        return parse_case(f"op={kernel.op} seq=2")
     return fitted(kernel, Case.parse(text))
 
 
-NO_TRIGGER = ("epsilon_in_denominator", "merge_multiplies_nan_by_0")
+NO_TRIGGER = (
+    *("epsilon_in_denominator", "merge_multiplies_nan_by_0", "rope_backward_turns_forward"),
+    "state_comes_from_the_last_call",
+)
 
 
 @pytest.mark.parametrize("name", [x for x in PLANTED if x not in NO_TRIGGER])

@@ -1,5 +1,7 @@
 """TileGym's adapters."""
 
+import dataclasses
+
 from attncheck.kernels.adapters.library import Library, Table
 
 TILEGYM = Library("tilegym", "pip install 'tilegym[tileiras]'", "NVIDIA")
@@ -17,5 +19,11 @@ TABLE: Table = {
         ("tilegym-sparse-mla", "mla:sparse", "The same, with top-k indices"),
         ("tilegym-mla-decode", "mla:decode", "TileGym, MLA decode"),
         ("tilegym-mla-decode-split", "mla:decode_split", "The same, split-KV"),
+    ],
+    dataclasses.replace(TILEGYM, has_run=False): [
+        ("tilegym-gdn", "operators:gdn", "TileGym, the gated delta rule by chunks"),
+        ("tilegym-gdn-recurrent", "operators:gdn_recurrent", "The same, token by token"),
+        ("tilegym-rope", "operators:rope", "TileGym, RoPE"),
+        ("tilegym-rms-norm", "operators:rms_norm", "TileGym, RMS norm"),
     ],
 }
