@@ -7,8 +7,8 @@ import types
 import pytest
 import torch
 from judging import CPU, judge
-from test_adapters_flash_attention import Two
-from test_adapters_torch_jax import load
+from test_flash_attention import Two
+from test_torch_jax import load
 
 from attncheck.kernels import libraries
 from attncheck.kernels.adapters import library
