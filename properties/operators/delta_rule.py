@@ -51,7 +51,7 @@ def _in_pieces(checked: Checked, cuts: list[int]) -> Result | None:
 def _carry(checked: Checked) -> Result | None:
     case = checked.problem.case
     require(case.longest > 1)
-    edges = [x for x in (case.chunk - 1, case.chunk, case.chunk + 1) if x < case.longest]
+    edges = [x for x in range(case.chunk_size - 1, case.chunk_size + 2) if x < case.longest]
     anywhere = [checked.random.randrange(1, case.longest)]
     return _in_pieces(checked, [checked.random.choice(edges + anywhere * 3)])
 

@@ -60,6 +60,10 @@ class Operator:
         """
         raise NotImplementedError
 
+    def variants(self, case: Any) -> list[Any]:
+        """Return up to four cases with the same results, whose roundings a kernel may have."""
+        return [case]
+
     def authority(self, case: Any, x: Tensors) -> Tensors | None:
         """Compute in a plainer way, if there is one. Only that can then fail a kernel."""
         return None

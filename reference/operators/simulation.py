@@ -64,24 +64,23 @@ def needed_bytes(size: int, device: torch.device) -> int:
     return BYTES_FOR_AN_ELEMENT * size * _together(size, device)
 
 
-def _together(size: int, device: torch.device) -> int:
-    return next((n for n in (12, 6, 4, 3, 2) if n * size <= _AT_ONCE[device.type]), 1)
+def _together(size: int, device: torch.device, samples: int = SAMPLES) -> int:
+    fitting = (n for n in range(samples, 1, -1) if n * size <= _AT_ONCE[device.type])
+    return next((n for n in fitting if samples % n == 0), 1)
 
 
 def expect(problem: Problem, arithmetic: Arithmetic) -> Expectation:
     operator, case, device = problem.operator, problem.case, problem.device
-    compute = partial(operator.compute, case)
-    values = _results(problem, partial(compute, rounded=Rounder()), 1)
+    values = _results(problem, partial(operator.compute, case, rounded=Rounder()), 1)
     assert values is not None
-    squares = {name: torch.zeros_like(each[0]) for name, each in values.items()}
-    count = _together(case.size, device)
-    for first in range(0, SAMPLES, count):
-        rounder = Rounder(arithmetic, case.dtype, range(first, first + count))
-        sampled = _results(problem, partial(compute, rounded=rounder), count) or {}
-        for name, each in sampled.items():
-            squares[name] += each.sub_(values[name]).square_().sum(0)
+    variants = operator.variants(case)
+    share = SAMPLES // len(variants)
+    variances = [
+        _variances(problem, each, arithmetic, values, range(n * share, (n + 1) * share))
+        for n, each in enumerate(variants)
+    ]
     tensors = {
-        name: Expected(x[0], _sigma(problem, arithmetic, name, x[0], squares[name] / SAMPLES))
+        name: Expected(x[0], _sigma(problem, arithmetic, name, x[0], [y[name] for y in variances]))
         for name, x in values.items()
     }
     no_rows = torch.zeros((), dtype=torch.bool, device=device)
@@ -92,6 +91,19 @@ def expect(problem: Problem, arithmetic: Arithmetic) -> Expectation:
         return Expectation(exact, no_rows)
 
     return Expectation(tensors, no_rows, confirmed)
+
+
+def _variances(
+    problem: Problem, variant: Any, arithmetic: Arithmetic, values: Tensors, samples: range
+) -> Tensors:
+    found = {name: torch.zeros_like(each[0]) for name, each in values.items()}
+    count = _together(problem.case.size, problem.device, len(samples))
+    for first in samples[::count]:
+        rounder = Rounder(arithmetic, variant.dtype, range(first, first + count))
+        compute = partial(problem.operator.compute, variant, rounded=rounder)
+        for name, each in (_results(problem, compute, count) or {}).items():
+            found[name] += each.sub_(values[name]).square_().sum(0) / len(samples)
+    return found
 
 
 @torch.enable_grad()
@@ -111,15 +123,17 @@ def _results(
 
 
 def _sigma(
-    problem: Problem, arithmetic: Arithmetic, name: str, value: Tensor, variance: Tensor
+    problem: Problem, arithmetic: Arithmetic, name: str, value: Tensor, variances: list[Tensor]
 ) -> Tensor:
-    """Return the largest error of a rounding with that variance, and of storing the result."""
+    """Return the largest error of a rounding with those variances, and of storing the result."""
     operator, case, of = problem.operator, problem.case, problem.gradients.get(name)
     stored = FORMATS[format_name(problem.inputs[of].dtype if of else operator.dtype_of(case, name))]
     unit = stored.unit * (1 + (arithmetic.rounding == "truncate"))
     tiny = stored.smallest_normal * (2 if arithmetic.flush_subnormals else unit)
     undefined = operator.undefined(case, name, value.device)
-    variance = _pooled(variance if undefined is None else variance.masked_fill(undefined, 0))
+    by_variant = torch.stack(variances)
+    by_variant = by_variant if undefined is None else by_variant.masked_fill(undefined, 0)
+    variance = by_variant.mean(0).maximum(_pooled(by_variant).amax(0))
     variance += operator.least_error**2 * value.square().mean((-2, -1), keepdim=True)
     sigma = (3 * variance + (unit * value).square() + max(tiny, _FLOOR) ** 2).sqrt()
     is_free = ~(value.abs() + 5 * sigma < stored.largest)  # it may overflow, or the samples have
@@ -127,13 +141,11 @@ def _sigma(
 
 
 def _pooled(variance: Tensor) -> Tensor:
-    """Raise each estimate to that of its neighbours, since few samples may all be small."""
-    if not variance.numel():
-        return variance
+    """Return each element's estimate from its neighbours, since few samples may all be small."""
     rows, columns = variance.mean(-1, keepdim=True), variance.mean(-2, keepdim=True)
     if variance.shape[-1] < _NARROW:
         flat, width = rows.reshape(-1, 1, rows.shape[-2]), 2 * _NEIGHBOURS + 1
         near = avg_pool1d(flat, width, 1, _NEIGHBOURS, count_include_pad=False)
         rows = rows.maximum(near.view_as(rows))
     standing_out = (columns / columns.mean(-1, keepdim=True).clamp_min(1e-300)).clamp_min(1)
-    return variance.maximum(rows * standing_out)
+    return rows * standing_out

@@ -51,10 +51,19 @@ def changed(change):
             f"{DELTA} dtype=fp16 seq=70 gate=channel normalise=true "
             "decay=resets strides=transposed",
         ),
+        (
+            "delta-rule",
+            "op=delta_rule seq=87 head_dim=14 chunk=32 scale=0.02 final_grad=true decay=none "
+            "values=repeated seed=428",
+        ),
         ("delta-rule", f"{DELTA} batch=3 seq=2 pool=input padded_slots=true"),
         ("delta-rule", f"{DELTA} dtype=fp32 batch=2 seq=9 pool=fp32 state_layout=vk value_dim=4"),
         (sound.recurrent_delta_rule, f"{DELTA} seq=65 decay=none beta=mixed values=repeated"),
         (sound.narrow_delta_rule, "op=delta_rule heads_k=3 seq=118 head_dim=8 beta=mixed seed=179"),
+        (
+            sound.narrow_delta_rule,
+            f"{DELTA} seq=511 initial_state=true decay=resets beta=one values=one_key seed=192",
+        ),
         (sound.narrow_delta_rule, "op=delta_rule dtype=fp16 seq=3 decay=strong values=tiny"),
         (
             "rope",

@@ -26,7 +26,7 @@ def test_only_what_is_named_is_drawn():
     assert {x.gate for x in cases} == {"head"}
     assert not any(x.initial_state or x.normalise or x.scale or x.unequal_dims for x in cases)
     assert {(x.varlen, x.pool, x.state_layout, x.chunk) for x in cases} == {
-        ("none", "none", "kv", 64)
+        ("none", "none", "kv", None)
     }
     assert {63, 64, 65} <= {
         x.seq for x in some(attncheck.kernel(plain, op="delta_rule"), count=200)

@@ -33,7 +33,7 @@ class DeltaCase(BaseCase):
     seq: Annotated[int | tuple[int, ...], fields.read_lengths] = 64
     head_dim: HeadDim = 64
     value_dim: HeadDim = contract.FOLLOWS
-    chunk: Annotated[int, _read_chunk] = 64
+    chunk: Annotated[int | None, fields.optional(_read_chunk)] = None  # the kernel does not say
     scale: Annotated[float | None, _read_scale, Switch()] = None
     gate: Annotated[str, fields.choice("head", "channel"), Switch()] = "head"
     initial_state: Feature = False
@@ -83,6 +83,10 @@ class DeltaCase(BaseCase):
         return max(self.seq) if isinstance(self.seq, tuple) else self.seq
 
     @property
+    def chunk_size(self) -> int:
+        return self.chunk or CHUNKS[0]
+
+    @property
     def group(self) -> int:
         return self.heads_v // self.heads_k
 
@@ -110,7 +114,7 @@ class DeltaCase(BaseCase):
     @property
     def size(self) -> int:
         """The elements of q, v, the chunks' matrices and their states, with sequences padded."""
-        chunk = min(self.chunk, self.longest)
+        chunk = min(self.chunk_size, self.longest)
         width = self.head_dim * (4 if self.gate == "channel" else 1) + self.value_dim + chunk
         states = -(-self.longest // chunk) * self.head_dim * self.value_dim // 2
         return self.batch * self.heads_v * (self.longest * width + states)

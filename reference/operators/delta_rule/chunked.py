@@ -47,7 +47,8 @@ def chunked(
     ):
         entering.append(r(state))
         corrected.append(new := r(u_now - w_now @ entering[-1]))
-        state = rounded.gradient(decay.expand_as(state)) * state + written @ new
+        added = rounded.gradient(written @ new)  # the state's gradient is an operand there
+        state = rounded.gradient(decay.expand_as(state)) * state + added
         if shares.shape[-1] == 1:  # a head's decay may go on the new values, and not on the keys
             state = state + keys @ (r(new * shares) - new * shares)
         state = rounded.to(rounded.arithmetic.accumulator, state)

@@ -31,7 +31,7 @@ def draw_case(pick: Picker) -> DeltaCase:
 
 def _draw_shape(drawing: Drawing[DeltaCase]) -> None:
     """The length is drawn before the heads and the batch, so that they leave it room."""
-    pick, chunk, has_pool = drawing.pick, drawing.case.chunk, drawing.case.pool != "none"
+    pick, chunk, has_pool = drawing.pick, drawing.case.chunk_size, drawing.case.pool != "none"
     if pick.wants("unequal_dims", 30):
         drawing.size("head_dim", _DIMS)
         drawing.size("value_dim", [each for each in _DIMS if each != drawing.case.head_dim])

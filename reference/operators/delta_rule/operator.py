@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from attncheck.reference.noise import Noise
 from attncheck.reference.operators.delta_rule import drawing, inputs
-from attncheck.reference.operators.delta_rule.case import CONTRACT, DeltaCase
+from attncheck.reference.operators.delta_rule.case import CHUNKS, CONTRACT, DeltaCase
 from attncheck.reference.operators.delta_rule.chunked import chunked
 from attncheck.reference.operators.delta_rule.recurrence import recurrence
 from attncheck.reference.operators.operator import Operator, Overwritten, Tensors
@@ -40,8 +40,13 @@ class DeltaRule(Operator):
 
     def compute(self, case: DeltaCase, x: Tensors, rounded: Rounder) -> Tensors:
         operands, state = _operands(case, x, rounded)
-        out, state = chunked(operands, state, case.chunk, rounded)
+        out, state = chunked(operands, state, case.chunk_size, rounded)
         return {"out": out, "final_state": state}
+
+    def variants(self, case: DeltaCase) -> list[DeltaCase]:
+        """Under equal keys the errors peak at the ends of chunks, wherever those lie."""
+        is_known = case.chunk or case.longest <= min(CHUNKS[:3])
+        return [case] if is_known else [case.replace(chunk=each) for each in CHUNKS[:3]]
 
     def authority(self, case: DeltaCase, x: Tensors) -> Tensors:
         (q, k, v, g, beta), state = _operands(case, x, Rounder())
@@ -61,7 +66,7 @@ class DeltaRule(Operator):
 
     def arguments(self, case: DeltaCase, x: Tensors) -> dict[str, Any]:
         found = dict.fromkeys(CONTRACT.keywords) | super().arguments(case, x)
-        found |= {"scale": case.output_scale, "chunk_size": case.chunk}
+        found |= {"scale": case.output_scale, "chunk_size": case.chunk_size}
         found |= {"normalise": case.normalise, "state_layout": case.state_layout}
         device, starts = x["q"].device, [0, *itertools.accumulate(case.lengths)]
         if case.varlen == "packed":
