@@ -67,7 +67,8 @@ def require_own_fields(names: Iterable[object], op: str) -> None:
     for name in (x for x in map(word, names) if x not in FAMILIES[op].case.schema.facts):
         if owners := [x for x, each in FAMILIES.items() if name in each.case.schema.facts]:
             raise InputError(
-                f"{name} is a case field of op={' and op='.join(owners)}, and not of op={op}"
+                f"{name} is a case field of op={' and op='.join(owners)}, and not of op={op}. "
+                f"A case or suite is attention's unless it says otherwise, as in op={owners[0]}"
             )
 
 

@@ -52,7 +52,8 @@ class Suite:
 
     def serves(self, op: str) -> bool:
         """A suite that says nothing of its cases serves every family."""
-        is_open = not (self.include or self.draw.allowed or self.draw.schema.op != DEFAULT_OP)
+        is_open = not (self.include or self.draw.allowed or self.families)
+        is_open = is_open and self.draw.schema.op == DEFAULT_OP
         return is_open or op == self.draw.schema.op or op in self.families
 
     @property
@@ -108,7 +109,7 @@ def _parse(path: Path | Traversable, name: str, gpu: bool) -> Suite:
         table = files.parse_toml(text, "suite", SUITE_VERSION)
         with about("op"):
             op = read_op(table.pop("op", DEFAULT_OP))
-        others = {x: table.pop(x) for x in FAMILIES if x in table and x not in (op, DEFAULT_OP)}
+        others = {x: table.pop(x) for x in FAMILIES if x in table and x != op}
         settings, families = _on_the_device(table, op, gpu), {}
         for other, each in others.items():
             with about(other):
@@ -169,8 +170,11 @@ def _settings(table: dict[str, Any], op: str) -> dict[str, Any]:
         if key not in readers:
             if key in FAMILIES[op].case.schema.readers:
                 raise InputError(f"{key} is a case field, so it belongs under [draw]")
-            others = [name for name in FAMILIES if name != DEFAULT_OP]
-            raise unknown("key", key, [*readers, "version", "gpu", "op", *others])
+            if key == op:
+                raise InputError(f"it is of op={op} already, so those keys need no [{op}] table")
+            if key in ("op", *FAMILIES):
+                raise InputError(f"{key} belongs at the top of the suite, outside any other table")
+            raise unknown("key", key, [*readers, "version", "gpu", "op", *FAMILIES])
         with about(key):
             settings[key] = readers[key](value)
     return settings

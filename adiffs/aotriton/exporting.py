@@ -18,7 +18,7 @@ from attncheck.adiffs.results import ResultTable, counted, read_results
 from attncheck.adiffs.ruling import rule
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, about
-from attncheck.reference.family import parse_case
+from attncheck.reference.family import parse_case, stored_case
 from attncheck.reference.wording import count
 from attncheck.suites import files
 from attncheck.suites.runs.discovery import open_runs
@@ -57,17 +57,19 @@ def export(sources: Sequence[Path], release: str | None) -> tuple[str, str]:
     return "".join(f"{text}\n" for text in written), note
 
 
-def _of_results(results: ResultTable) -> Iterator[Line]:
+def _of_results(results: ResultTable) -> Iterator[Line | None]:
+    """Yield None for a case of another family."""
     errors = {name: results.number(name, "max_abs_error") for name in TENSORS}
     for failure in counted(results.failures):
-        case, row = Case.stored(str(failure.result.case)), failure.row
-        if not rule(failure.result, ()).is_slight:
+        if not isinstance(case := failure.result.case, Case):
+            yield None
+        elif not rule(failure.result, ()).is_slight:
             yield Line(case, "NAN")
         else:
-            measured = {name: float(x[row]) for name, x in errors.items() if x[row] >= 0}
-            yield _numeric(case, measured)
-    for text in itertools.compress(results.cases, results.status == "oom"):
-        yield Line(Case.stored(text), "OOM")
+            row = failure.row
+            yield _numeric(case, {name: float(x[row]) for name, x in errors.items() if x[row] >= 0})
+    for each in map(stored_case, itertools.compress(results.cases, results.status == "oom")):
+        yield Line(each, "OOM") if isinstance(each, Case) else None
 
 
 def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Line | None]:
@@ -81,8 +83,9 @@ def _of_file(path: Path, architecture: str, release: str | None) -> Iterator[Lin
     elif len({each.versions.wanted.get("aotriton") for each in entries} - {None}) > 1:
         raise InputError(f"{path} is about several releases of AOTriton; choose one with --release")
     suite = suite_path(path.parent, architecture)
-    examples = (parse_case(text) for entry in entries for text in entry.examples)
+    examples = [parse_case(text) for entry in entries for text in entry.examples]
     cases = [each for each in examples if isinstance(each, Case)]
+    yield from [None] * (len(examples) - len(cases))
     for case in dict.fromkeys([*cases, *(load(suite).of_attention if suite.exists() else ())]):
         facts = facts_of(case, False)
         near = [x for x in entries if x.when.holds(facts) or str(case) in x.examples]

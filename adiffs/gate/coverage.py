@@ -66,6 +66,7 @@ def reservations(results: ResultTable, comparisons: Sequence[Comparison]) -> Ite
     yield from Extent(
         counts=_counts(results),
         tensors=results.tensors,
+        op=claims.schema_of(about).op,
         unreached=unreached,
         exempt=about.get("exempt", ()),
         properties=() if ["all"] in asked else [*dict.fromkeys(itertools.chain(*asked))],

@@ -146,6 +146,7 @@ class SessionRun:
         return Extent(
             counts=kernel.counts,
             tensors=kernel.tensors,
+            op=about["op"],
             unreached=unreached(claims, kernel.kinds) if claims else (),
             exempt=about["exempt"],
             left_out=kernel.left_out,

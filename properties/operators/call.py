@@ -12,6 +12,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.properties.calling.call import Malformed, means_no_backward
 from attncheck.properties.calling.layouts import lay_out
 from attncheck.properties.observer import Observer
+from attncheck.properties.selection import members
 from attncheck.reference.errors import Unsupported, brief
 from attncheck.reference.family import FAMILIES
 from attncheck.reference.operators.operator import Overwritten, Tensors
@@ -30,6 +31,7 @@ class Call:
         self.before = {x: every[x] for x in (*self.operands, *sorted(kernel.keywords))}
         self.arguments = {name: self._copy(name, each) for name, each in self.before.items()}
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.works_in_place = "inputs" in members(kernel.exempt)
         self.unchecked: dict[str, str] = {}
         #: The gradients that its results were given, in the kernel's layout.
         self.upstream: Tensors = {}
@@ -53,6 +55,11 @@ class Call:
         }
         leaves = {x: self.arguments[x].detach().requires_grad_() for x in names.values()}
         given = self.arguments | leaves
+        if self.works_in_place:  # autograd allows that on neither a leaf nor a view
+            with torch.enable_grad():
+                given |= {
+                    x: y.new_empty_strided(y.shape, y.stride()).copy_(y) for x, y in leaves.items()
+                }
         operands = [given.pop(name) for name in self.operands]
         with self._passing(), torch.enable_grad():
             returned = self._kernel(*operands, **given)

@@ -37,6 +37,8 @@ def body(operator: Operator, setup: Setup, failure: Result, data: Data) -> Itera
     leaves = [x for x in problem.gradients.values() if x in (kernel.gradients or [x])]
     leaves *= kernel.gradients != ()
     yield f"leaves = [given[name].requires_grad_() for name in {leaves}]"
+    if call.works_in_place:
+        yield f"given |= {{name: given[name].clone() for name in {leaves}}}"
     yield f"results = kernel(*[given.pop(name) for name in {call.operands}], **given)"
     yield "results = results if isinstance(results, (tuple, list)) else [results]"
     places = [*operator.shapes(case)]

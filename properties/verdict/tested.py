@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from attncheck.properties.verdict.result import TESTED, Result
+from attncheck.reference.base_case import DEFAULT_OP
 from attncheck.reference.wording import count, listing
 
 FEW = 100  # with fewer tested cases, a run is small
@@ -51,6 +52,7 @@ class Extent:
 
     counts: Counter[str]  # by status
     tensors: Collection[str]  # that some case checked
+    op: str = DEFAULT_OP
     unreached: Sequence[str] = ()  # features and dtypes that it claims, and no tested case had
     exempt: Sequence[str] = ()
     properties: Sequence[str] = ()  # if only these were asked for
@@ -78,6 +80,7 @@ class Extent:
             f"{count(self.mishaps, 'call')} failed while watched for paths": self.mishaps,
             "time ran out with cases left": self.timed_out,
             "forward only, no gradient checked": not any(x[0] == "d" for x in self.tensors),
+            "no final state checked": self.op == "delta_rule" and "final_state" not in self.tensors,
             f"no case with {listing(self.unreached, 'or')}": self.unreached,
             f"exempt from {listing(self.exempt)}": self.exempt,
             f"no property but {listing(self.properties)}": is_narrowed,

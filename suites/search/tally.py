@@ -78,6 +78,7 @@ class Tally:
         return Extent(
             counts=self.counts,
             tensors=self.tensors,
+            op=self.kernel.op,
             unreached=unreached(self.kernel.choices, self.features | self._dtypes),
             exempt=self.kernel.exempt,
             properties=self.asked,

@@ -1,5 +1,6 @@
 """Verdicts and properties of the other families, and their way through runs and the gate."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from judging import CPU
+from judging import CPU, drawn
 
 import attncheck
 from attncheck import Arithmetic
@@ -63,6 +64,11 @@ def changed(change):
         (
             sound.narrow_delta_rule,
             f"{DELTA} seq=511 initial_state=true decay=resets beta=one values=one_key seed=192",
+        ),
+        (
+            sound.narrow_delta_rule,
+            f"{DELTA} dtype=fp16 seq=512 final_grad=true decay=weak beta=mixed "
+            "values=alike seed=723",
         ),
         (sound.narrow_delta_rule, "op=delta_rule dtype=fp16 seq=3 decay=strong values=tiny"),
         (
@@ -233,6 +239,35 @@ def test_an_undeclared_rounding_is_called_imprecise_and_a_fault_is_not():
     )
 
 
+def test_a_kernel_may_work_in_place_if_it_says_so():
+    def in_place(q, k, cos, sin):
+        return [x.copy_(y) for x, y in zip((q, k), elementwise.rope(q, k, cos, sin), strict=True)]
+
+    declared = attncheck.kernel(in_place, op="rope", exempt=["inputs"])
+    result = tried(declared, "op=rope heads_q=2 strides=transposed", "all")
+    assert (result.status, "dk" in result.measurements) == ("pass", True), result.message
+    assert (
+        tried(attncheck.kernel(in_place, op="rope"), "op=rope grad=false", "all").kind
+        == "overwrite"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [faults.beta_is_clamped_to_1, faults.eps_is_outside_the_root])
+def test_a_short_smoke_run_meets_a_high_beta_and_an_eps_that_matters(kernel):
+    cases = itertools.islice(drawn(kernel), 20)
+    assert any(tried(kernel, str(case)).failed for case in cases)
+
+
+def test_the_gate_warns_of_a_final_state_that_was_never_returned(command):
+    Path("s.toml").write_text('op = "delta_rule"\ncases = 2\ntrials = 0\ndraw.seq = 3')
+    kernel = changed(lambda run, given: run()[0])
+    with pytest.warns(UserWarning, match="final_state not checked"):
+        report = attncheck.check(kernel, "s.toml", device="cpu", out="run")
+    assert "no final state checked" in report.text
+    assert "no final state checked" in command("gate run")[1]
+
+
 def test_rms_norm_and_rope_mean_what_they_usually_do():
     x, weight = torch.tensor([[[3.0, 4.0]]]), torch.tensor([1.0, 2.0])
     assert elementwise.rms_norm(x, weight, eps=12.5, offset=1)[0, 0].tolist() == pytest.approx(
@@ -283,6 +318,7 @@ def test_one_gate_judges_every_family_and_a_fault_can_be_recorded(command):
     assert command("gate new bad --baseline old")[0] == 1
     assert json.loads(command("report new bad --format json")[1])["passed"] is False
     assert command("report new bad")[0] == 0
+    assert "cannot be written as a test id" in "".join(command("adiffs export bad")[1:])
     assert command("adiffs record bad --accept-defects --reason 'It is known'")[0] == 0
     assert command("gate new bad")[0] == 0
     code, _, error = command("run --like bad --kernel tiled")

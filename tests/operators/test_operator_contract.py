@@ -131,3 +131,26 @@ def test_no_field_of_another_family_is_by_chance_an_attribute_of_a_case():
     for each in FAMILIES.values():
         foreign = every - each.case.schema.facts.keys() - {"group"}
         assert [name for name in foreign if hasattr(each.case, name)] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('op = "rope"\n[rope]\nmax_elements = 9', "of op=rope already"),
+        ("[gpu.rms_norm]\nmax_elements = 9", "rms_norm belongs at the top"),
+        ("[rope]\ncases = 9", "cases is for the whole suite"),
+        ("[rope]\ndraw.causal = true", "causal is a case field of op=attention"),
+        ('include = ["op=rope"]', "it is of op=rope, and the suite of op=attention"),
+    ],
+)
+def test_a_suite_with_a_table_in_the_wrong_place_says_so(tmp_path, text, message):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        suite.load(tmp_path / "s.toml")
+
+
+def test_a_suite_serves_the_families_that_it_names(tmp_path):
+    (tmp_path / "s.toml").write_text('op = "rope"\n[attention]\ndraw.seq_q = 3')
+    found = suite.load(tmp_path / "s.toml")
+    assert [op for op in FAMILIES if found.serves(op)] == ["attention", "rope"]
+    assert found.of("attention").draw.allowed == {"seq_q": (3,)}

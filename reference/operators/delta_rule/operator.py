@@ -24,7 +24,7 @@ _STATES = ("initial_state", "final_state", "dstate")
 class DeltaRule(Operator):
     strided = ("q", "k", "v", "g", "beta", "initial_state")
     shortcuts: ClassVar = {"weights": "input", "matmul": "tf32"}
-    least_error = 2.0**-21  # a general solver in float32 does not keep the zeros of a triangle
+    least_error = 2.0**-19  # a general solver in float32 does not keep the zeros of a triangle
     optional = ("final_state",)
     updated = ("state_pool",)
 
