@@ -46,9 +46,14 @@ class Drawing(Generic[AnyCase]):
         fitting = [x for x in options if x in cases and cases[x].size <= self._most]
         self.case = cases[self.pick.one_of(fitting or [min(cases)])]
 
-    def heads(self, few: str, many: str) -> None:
-        """Draw two numbers of heads, of which the second is a multiple of the first."""
+    def groups(self, many: str) -> tuple[int, ...]:
+        """Draw whether heads are grouped, and keep room for that. Return the sizes of a group."""
         groups = (2, 2, 3, 4, 8) if self.pick.wants("gqa", 40) else (1,)
+        self.set(**{many: min(groups)})
+        return groups
+
+    def heads(self, few: str, many: str, groups: tuple[int, ...]) -> None:
+        """Draw two numbers of heads, of which the second is a multiple of the first."""
         self.size(few, (1, 2, 2, 3, 4, 8, 16), lambda n: {few: n, many: n * min(groups)})
         self.size(many, [getattr(self.case, few) * each for each in groups])
 

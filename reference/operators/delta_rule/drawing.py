@@ -32,6 +32,7 @@ def draw_case(pick: Picker) -> DeltaCase:
 def _draw_shape(drawing: Drawing[DeltaCase]) -> None:
     """The length is drawn before the heads and the batch, so that they leave it room."""
     pick, chunk, has_pool = drawing.pick, drawing.case.chunk_size, drawing.case.pool != "none"
+    groups = drawing.groups("heads_v")
     if pick.wants("unequal_dims", 30):
         drawing.size("head_dim", _DIMS)
         drawing.size("value_dim", [each for each in _DIMS if each != drawing.case.head_dim])
@@ -41,7 +42,7 @@ def _draw_shape(drawing: Drawing[DeltaCase]) -> None:
     edges = around(16, chunk, chunk, 2 * chunk, 3 * chunk, 4 * chunk, 512, 1024, 4096, 32768)
     lengths = (1, 2, 1 + pick.below(chunk), 1 + pick.below(5 * chunk), *edges)
     drawing.size("seq", (1, 1, 1, 2, 4) if has_pool else lengths)
-    drawing.heads("heads_k", "heads_v")
+    drawing.heads("heads_k", "heads_v", groups)
     is_packed = drawing.case.varlen != "none"
     drawing.size("batch", (2, 3, 5, 1, 9) if has_pool or is_packed else (1, 2, 1, 3))
     if has_pool and drawing.case.batch > 1:

@@ -25,7 +25,7 @@ class Rope(Operator):
             dim = drawing.case.head_dim
             some = (max(2, each - each % 2) for each in (dim // 2, dim // 4, dim - 2, 2))
             drawing.field("rotary_dim", some)
-        drawing.heads("heads_kv", "heads_q")
+        drawing.heads("heads_kv", "heads_q", drawing.groups("heads_q"))
         drawing.size("batch", (1, 2, 3, 8))
         drawing.size("seq", (1, 2, 7, *around(16, 64, 128, 512, 2048), 65537))
         drawing.feature("interleaved", 50)
