@@ -55,6 +55,9 @@ def simpler(kernel: Kernel, case: Any) -> Iterator[Changes]:
     yield from removals(case).values()
     if getattr(case, "pool", "none") != "none":  # it may need only some initial state
         yield {"pool": "none", "initial_state": True}
+    for few, many in _TIED[:2]:
+        if few in case.schema.readers and getattr(case, many) > 2 * getattr(case, few):
+            yield {many: 2 * getattr(case, few)}
     if isinstance(case.seq, tuple):
         for n in range(case.batch):
             yield {"batch": case.batch - 1, "seq": case.seq[:n] + case.seq[n + 1 :]}
