@@ -11,6 +11,7 @@ import attncheck
 from attncheck.kernels import faults, tiled
 from attncheck.kernels.sound import SOUND
 from attncheck.properties.check import Setup, check_case
+from attncheck.properties.operators import delta_rule
 from attncheck.properties.selection import PROPERTIES, TrialSelection, property_of
 from attncheck.properties.trials import TRIALS, serving
 
@@ -180,11 +181,11 @@ def test_every_trial_can_be_made_and_accepts_tiled(device):
     made = {trial for each in results for trial in each.trials}
     rare = {"graphs", "offsets:results-31", "offsets:results-32", *serving.TRIALS}
     assert {*TRIALS} - made <= {*rare, *(x for x in TRIALS if "32" in x and device != CPU)}
-    assert {*map(property_of, TRIALS), "inputs", "autotune"} == {*PROPERTIES}
+    assert {*map(property_of, TRIALS | delta_rule.TRIALS), "inputs", "autotune"} == {*PROPERTIES}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", [x for x in SOUND if SOUND[x].op == "attention"])
 def test_sound_kernels_hold_every_property(name):
     kernel, selection = SOUND[name], TrialSelection(most=4)
     widest = max(64, min(kernel.choices.allowed["head_dim"]))
