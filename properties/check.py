@@ -26,6 +26,7 @@ from attncheck.properties.verdict.judge import Got, Judge, copied, measured
 from attncheck.properties.verdict.measurement import NEAR
 from attncheck.properties.verdict.result import KINDS, Result
 from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.base_case import BaseCase
 from attncheck.reference.budget.roundings import Roundings
 from attncheck.reference.case import Case
 from attncheck.reference.choices import Choices
@@ -61,17 +62,35 @@ def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY
     """Run one case, compare its values with the reference's, and make the selected trials."""
     kernel, device, options, observer = setup
     case = kernel.adopt(case)
+
+    def prepare() -> tuple[blame.Check, TrialSelection]:
+        source = ExpectationSource(options, observer)
+        problem = with_functions(kernel, source.built(case, device))
+        return partial(_check, setup, source, problem), trials.fitted(
+            selection, kernel, case, device
+        )
+
+    return if_possible(
+        setup, case, partial(memory.shortage, case, options.device or device), prepare
+    )
+
+
+def if_possible(
+    setup: Setup,
+    case: BaseCase,
+    shortage: Callable[[], str | None],
+    prepare: Callable[[], tuple[blame.Check, TrialSelection]],
+) -> Result:
+    """Make the check of a case of any family, unless it is not claimed or the memory is short."""
+    kernel, device, _, observer = setup
     result = partial(Result, kernel=kernel.name, case=case)
     if refusal := kernel.choices.refusal(case):
         return result(status="declined", message=f"the kernel does not claim this case: {refusal}")
-    if shortage := memory.shortage(case, options.device or device):
-        return result(status="oom", ran_out="harness", message=shortage)
-    selection = trials.fitted(selection, kernel, case, device)
+    if message := shortage():
+        return result(status="oom", ran_out="harness", message=message)
     try:
         with torch.inference_mode(False):  # the caller's would hide every gradient
-            source = ExpectationSource(options, observer)
-            problem = with_functions(kernel, source.built(case, device))
-            check = partial(_check, setup, source, problem)
+            check, selection = prepare()
             tuners = Tuners(observer, device, TrialSelection(names=trials.exemptions(kernel)))
             return blame.checked(check, tuners, selection, observer)
     except (MemoryError, RuntimeError) as error:

@@ -4,28 +4,26 @@ import dataclasses
 import math
 import random
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from attncheck.properties.autotuning import blame
 from attncheck.properties.autotuning.tuners import Tuners
 from attncheck.properties.calling import raised
-from attncheck.properties.check import Setup
+from attncheck.properties.check import Setup, if_possible
 from attncheck.properties.checked_case import NotApplicable
 from attncheck.properties.expectations import memory
+from attncheck.properties.observer import Observer
 from attncheck.properties.operators import trials
 from attncheck.properties.operators.call import Call
 from attncheck.properties.operators.trials import Checked, Trial
 from attncheck.properties.operators.verdict import labelled, verdict
 from attncheck.properties.selection import TrialSelection, property_of
-from attncheck.properties.signature import branches, launches
+from attncheck.properties.signature import watched_call
 from attncheck.properties.signature.path import Signature
-from attncheck.properties.trials import autotune, exemptions
+from attncheck.properties.trials import autotune
 from attncheck.properties.verdict.result import SOME_TRIALS, Result
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.operators.operator import Operator
@@ -38,44 +36,20 @@ class Checker:
     trials: Mapping[str, Trial]
 
     def check_case(self, setup: Setup, case: Any, selection: TrialSelection) -> Result:
-        kernel, device, _, observer = setup
-        result = partial(Result, kernel=kernel.name, case=(case := kernel.adopt(case)))
-        if refusal := kernel.choices.refusal(case):
-            return result(
-                status="declined", message=f"the kernel does not claim this case: {refusal}"
-            )
-        if shortage := memory.lack_of(needed_bytes(case.size, device), device):
-            return result(status="oom", ran_out="harness", message=shortage)
-        tuners = Tuners(observer, device, TrialSelection(names=exemptions(kernel)))
-        try:
-            with torch.inference_mode(False):
-                check = partial(self._check, setup, Problem.of(self.operator, case, device))
-                return blame.checked(check, tuners, selection, observer)
-        except (MemoryError, RuntimeError) as error:
-            if not memory.is_out_of_memory(error):
-                raise
-            message = f"the case is too large for memory: the harness met {raised.headline(error)}"
-            return result(status="oom", ran_out="harness", message=message)
+        case, device = setup.kernel.adopt(case), setup.device
+
+        def prepare() -> tuple[blame.Check, TrialSelection]:
+            return partial(self._check, setup, Problem.of(self.operator, case, device)), selection
+
+        shortage = partial(memory.lack_of, needed_bytes(case.size, device), device)
+        return if_possible(setup, case, shortage, prepare)
 
     def signature(self, setup: Setup, case: Any) -> Signature | None:
-        kernel, device, _, observer = setup
-        found = Signature()
+        def call(observer: Observer) -> Call:
+            problem = Problem.of(self.operator, setup.kernel.adopt(case), setup.device)
+            return Call(setup.kernel, problem, observer)
 
-        @contextmanager
-        def watched() -> Iterator[None]:
-            with launches.of_triton(found), branches.watched(found):
-                yield
-
-        try:
-            with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
-                problem = Problem.of(self.operator, kernel.adopt(case), device)
-                call = Call(kernel, problem, Tuners(observer, device, TrialSelection()).observer)
-                call.around = watched
-                with launches.on_the_gpu(found, device):
-                    call.run()
-        except (Exception, SystemExit) as error:
-            return {} if isinstance(error, Unsupported) or memory.is_out_of_memory(error) else None
-        return found
+        return watched_call(setup, call, Call.run)
 
     def _check(
         self, setup: Setup, problem: Problem, tuners: Tuners, selection: TrialSelection

@@ -8,7 +8,8 @@ can never change a verdict.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 
@@ -17,12 +18,16 @@ from attncheck.properties.autotuning.tuners import Tuners
 from attncheck.properties.calling.call import Call
 from attncheck.properties.check import Setup
 from attncheck.properties.expectations import memory
+from attncheck.properties.observer import Observer
+from attncheck.properties.operators.call import Call as OperatorCall
 from attncheck.properties.selection import TrialSelection
 from attncheck.properties.signature import branches, launches
 from attncheck.properties.signature.path import Signature
 from attncheck.reference.case import Case
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.noise import Noise, Shape
+
+AnyCall = TypeVar("AnyCall", Call, OperatorCall)
 
 _PERIOD = 1021
 
@@ -43,30 +48,42 @@ def _normal_numbers(device: torch.device) -> torch.Tensor:
 
 def signature_of(setup: Setup, case: Case) -> Signature | None:
     """Call the kernel. The signature is empty if it declines the case, and None if it fails."""
-    try:
-        return {} if memory.shortage(case, setup.device) else _watched_call(setup, case)
-    except (Exception, SystemExit) as error:
-        return {} if isinstance(error, Unsupported) or memory.is_out_of_memory(error) else None
+
+    def call(observer: Observer) -> Call:
+        if shortage := memory.shortage(case, setup.device):
+            raise Unsupported(shortage)
+        problem = inputs.build(setup.kernel.adopt(case), setup.device, _QuickNoise)
+        return Call(setup.kernel, problem, observer)
+
+    return watched_call(setup, call, _both_passes)
 
 
-def _watched_call(setup: Setup, case: Case) -> Signature:
-    kernel, device, _, observer = setup
-    # An autotuner must run as it does in a check, also in Triton's interpreter.
-    observer = Tuners(observer, device, TrialSelection()).observer
-    case, found = kernel.adopt(case), Signature()
+def _both_passes(call: Call) -> None:
+    call.forward()
+    call.backward()
+
+
+def watched_call(
+    setup: Setup, prepare: Callable[[Observer], AnyCall], run: Callable[[AnyCall], object]
+) -> Signature | None:
+    """Return the signature of a call of any family, as `signature_of` does."""
+    device, found = setup.device, Signature()
 
     @contextlib.contextmanager
     def watched() -> Iterator[None]:
         with launches.of_triton(found), branches.watched(found):
             yield
 
-    # The trace of branches sees one thread, and autograd has another for each GPU.
-    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
-        call = Call(kernel, inputs.build(case, device, _QuickNoise), observer)
-        call.around = watched
-        with launches.on_the_gpu(found, device):
-            call.forward()
-            call.backward()
-    if device.type == "cuda":  # a fault must show in this call, also if nothing was profiled
-        torch.cuda.synchronize(device)
+    try:
+        # The trace of branches sees one thread, and autograd has another for each GPU.
+        with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+            # An autotuner must run as it does in a check, also in Triton's interpreter.
+            call = prepare(Tuners(setup.observer, device, TrialSelection()).observer)
+            call.around = watched
+            with launches.on_the_gpu(found, device):
+                run(call)
+        if device.type == "cuda":  # a fault must show in this call, also if nothing was profiled
+            torch.cuda.synchronize(device)
+    except (Exception, SystemExit) as error:
+        return {} if isinstance(error, Unsupported) or memory.is_out_of_memory(error) else None
     return found
