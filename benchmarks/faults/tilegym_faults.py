@@ -195,5 +195,19 @@ def too_many_heads(attend, heads):
     return error(attend(q, k, v), exact(q, k, v))
 
 
+def rope_operands(dim):
+    q, k, _ = qkv(4, 4, dim, dtype=torch.float32)
+    angles = torch.rand(1, 4, dim // 2, device=q.device).repeat(1, 1, 2) * 6
+    return q, k, angles.cos(), angles.sin()
+
+
+@fault(control=64, trigger=96)
+def rope_pairs_the_wrong_channels(dim):
+    q, k, cos, sin = rope_operands(dim)
+    first, second = q.chunk(2, -1)
+    expected = q * cos + torch.cat([-second, first], -1) * sin
+    return error(ops.apply_rope_base(q, k, cos, sin)[0], expected)
+
+
 if __name__ == "__main__":
     main(f"tilegym {tilegym.__version__}")

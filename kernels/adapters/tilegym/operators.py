@@ -50,7 +50,12 @@ def gdn(
     return ops.chunk_gated_delta_rule(q, k, v, g, beta, chunk_size=chunk_size, **options)
 
 
-@attncheck.kernel(**_GDN, accepts={"grad": False}, arithmetic=attncheck.Arithmetic(weights="fp32"))
+@attncheck.kernel(
+    **_GDN,
+    accepts={"grad": False},
+    arithmetic=attncheck.Arithmetic(weights="fp32"),
+    cases_per_shape=4,  # the length is compiled in
+)
 def gdn_recurrent(
     q: Tensor,
     k: Tensor,
@@ -80,6 +85,7 @@ def _options(initial_state: Tensor | None, normalise: bool) -> dict[str, Any]:
     gradients=["q", "k"],
     exempt=["inputs"],  # it turns Q and K in place
     compiles_for=["dtype", "head_dim", "rotary_dim", "heads_q", "heads_kv", "table_dtype"],
+    cases_per_shape=4,  # the length is compiled in
 )
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, rotary_dim: int) -> Any:
     """Its tables hold each angle twice, and it takes the turned channels as a share."""
@@ -88,6 +94,16 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, rotary_dim: int) -> 
     return ops.apply_rope_base(q, k, cos, sin, partial_rotary_factor=share, backend="cutile")
 
 
-@attncheck.kernel(**_COMMON, op="rms_norm", compiles_for=["dtype", "dim", "eps", "offset"])
+def _has_a_backward_pass(case: Any) -> bool:
+    """`_RMSNorm.backward` says that it is not implemented with an offset."""
+    return not (case.grad and case.offset)
+
+
+@attncheck.kernel(
+    **_COMMON,
+    op="rms_norm",
+    accepts=_has_a_backward_pass,
+    compiles_for=["dtype", "dim", "eps", "offset"],
+)
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float, offset: float) -> Any:
     return ops.rms_norm(x, x.shape[-1:], weight, eps, offset=offset, backend="cutile")
