@@ -87,7 +87,7 @@ DELTA = "op=delta_rule head_dim=16"
         (tilegym, "gdn", f"{DELTA} seq=9 initial_state=true normalise=true grad=false"),
         (tilegym, "gdn_recurrent", f"{DELTA} seq=9 heads_v=2 grad=false"),
         (tilegym, "rope", "op=rope head_dim=98 rotary_dim=2 batch=2 batched_tables=true"),
-        (tilegym, "rms_norm", "op=rms_norm offset=1"),
+        (tilegym, "rms_norm", "op=rms_norm offset=1 grad=false"),
     ],
 )
 def test_an_adapter_passes_a_sound_library_and_fails_a_broken_one(monkeypatch, library, name, case):
