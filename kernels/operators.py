@@ -83,6 +83,9 @@ def claimed(
                 )
         elif field in contract.storage:
             limits[field] = [off] * (keyword in parameters.optional) + [contract.storage[field]]
+    for field, (parent, when) in schema.qualifiers.items():  # such as final_grad without grad
+        if parent in accepts.allowed and not any(map(when, accepts.allowed[parent])):
+            limits[field] = [schema.defaults[field]]
     return Choices(limits, schema) | accepts
 
 

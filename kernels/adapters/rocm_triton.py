@@ -7,6 +7,7 @@ compiler or hardware. Runs record which it was, as the version `triton-backend`.
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -14,6 +15,7 @@ from unittest import mock
 
 import torch
 import triton
+from packaging.version import Version
 
 import attncheck
 from attncheck.kernels.adapters.checkout import INTERPRETED
@@ -70,6 +72,19 @@ def multiprocessors() -> int:
     if INTERPRETED:
         return 4  # few, since the interpreter runs one program at a time
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
+
+
+@functools.cache
+def has_faulty_assembler() -> bool:
+    """Return whether Triton assembles for Hopper with a ptxas before 13.4.
+
+    From the same PTX of AITER's backward pass with unequal dims, ptxas 12.8 makes a kernel that
+    faults the GPU, and 13.4 one that memcheck passes. Triton 3.9 has moved Hopper to 13.4.
+    """
+    if not ON_NVIDIA or torch.cuda.get_device_capability()[0] != 9:
+        return False
+    assembler = importlib.import_module("triton.backends.nvidia.compiler").get_ptxas(90)
+    return Version(assembler.version) < Version("13.4")
 
 
 def within_limits(launch: Callable[[], Any], grid: tuple[int, ...]) -> Any:

@@ -140,6 +140,18 @@ def test_aiters_backend_for_flash_attention_needs_a_gpu_and_has_its_own_lse(load
     check(kernel, f"{RAGGED} varlen=packed window_left=2 window_right=1 alibi=true")
 
 
+@pytest.mark.parametrize(
+    ("major", "version", "is_faulty"), [(9, "12.8", True), (9, "13.4", False), (8, "12.8", False)]
+)
+def test_only_an_old_assembler_on_hopper_is_avoided(monkeypatch, major, version, is_faulty):
+    ported = importlib.import_module("attncheck.kernels.adapters.rocm_triton")
+    compiler = importlib.import_module("triton.backends.nvidia.compiler")
+    monkeypatch.setattr(ported, "ON_NVIDIA", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    monkeypatch.setattr(compiler, "get_ptxas", lambda _: SimpleNamespace(version=version))
+    assert ported.has_faulty_assembler.__wrapped__() is is_faulty
+
+
 def test_only_nvidia_loses_amds_options_and_declines_for_its_own_limits(monkeypatch):
     porting = importlib.import_module("attncheck.kernels.adapters.rocm_triton")
     launches = []

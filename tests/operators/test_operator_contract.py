@@ -33,6 +33,12 @@ def test_only_what_is_named_is_drawn():
     }
 
 
+def test_a_kernel_without_gradients_claims_none_of_the_final_state():
+    forward = attncheck.kernel(plain, op="delta_rule", accepts={"grad": False})
+    assert not forward.choices.allows("final_grad", True)
+    assert attncheck.kernel(plain, op="delta_rule").choices.allows("final_grad", True)
+
+
 def test_storage_is_always_on_unless_its_keyword_has_a_default():
     always = attncheck.kernel(lambda q, k, v, g, beta, *, cu_seqlens: 0, op="delta_rule")
     either = attncheck.kernel(lambda q, k, v, g, beta, *, cu_seqlens=None: 0, op="delta_rule")

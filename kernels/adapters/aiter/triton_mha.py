@@ -11,7 +11,7 @@ from torch import Tensor
 import attncheck
 from attncheck.kernels.adapters.aiter.triton_files import load, versions_of
 from attncheck.kernels.adapters.checkout import INTERPRETED, TRITON_DEVICES, TRITON_DTYPES
-from attncheck.kernels.adapters.rocm_triton import DEFAULT_MATMUL, compiling
+from attncheck.kernels.adapters.rocm_triton import DEFAULT_MATMUL, compiling, has_faulty_assembler
 
 _MHA = load("mha")
 _POWERS = (16, 32, 64, 128, 256)
@@ -39,6 +39,8 @@ NEEDS = {"flash": "a GPU, since it asserts that its tensors are on one"} if INTE
 def _has_whole_parts(case: Any) -> bool:
     """`_flash_attn_forward` asserts that V's dim and the rest of Q's are powers of two."""
     rest = case.head_dim - case.value_dim
+    if rest and case.grad and has_faulty_assembler():
+        return False
     return not rest or (rest in _POWERS and case.value_dim in _POWERS)
 
 

@@ -84,6 +84,7 @@ def _options(initial_state: Tensor | None, normalise: bool) -> dict[str, Any]:
     head_dims=range(8, 257, 2),
     gradients=["q", "k"],
     exempt=["inputs"],  # it turns Q and K in place
+    arithmetic=attncheck.Arithmetic(rotation="input"),  # with 16-bit tables it casts nothing up
     compiles_for=["dtype", "head_dim", "rotary_dim", "heads_q", "heads_kv", "table_dtype"],
     cases_per_shape=4,  # the length is compiled in
 )
