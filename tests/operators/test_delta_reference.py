@@ -1,5 +1,6 @@
 """The recurrence against numbers worked by hand, and the chunked form against the recurrence."""
 
+import dataclasses
 import math
 
 import pytest
@@ -72,3 +73,19 @@ def test_a_sample_errs_as_much_as_the_format_and_equal_numbers_err_alike(dtype):
     errors = Rounder(Arithmetic(), name, range(12)).operand(x.repeat(12, 2)) - x.repeat(2)
     assert torch.equal(errors[:, :4000], errors[:, 4000:])
     assert (errors[:, :4000] / x).std() / (x.to(dtype) / x - 1).std() == pytest.approx(1, abs=0.1)
+
+
+def test_opposite_gradients_in_a_group_may_be_a_whole_step_off():
+    case = DeltaCase.parse("dtype=fp16 heads_k=1 heads_v=2 seq=8 head_dim=32 decay=total beta=one")
+    problem = Problem.of(DeltaRule(), case, CPU)
+    v, dout = problem.inputs["v"][:, :1], problem.upstream["out"][:, :1]
+    opposite = dataclasses.replace(
+        problem,
+        inputs=problem.inputs | {"v": torch.cat([v, -v], 1)},
+        upstream={"out": torch.cat([dout, dout], 1)},
+    )
+    alone = dataclasses.replace(opposite, upstream={"out": torch.cat([dout, 0 * dout], 1)})
+    term = expect(alone, Arithmetic()).tensors["dk"].value
+    both = expect(opposite, Arithmetic()).tensors["dk"]
+    assert both.value.abs().max() < 1e-12
+    assert (5 * both.sigma > term.abs() * 2**-10).float().mean() > 0.99

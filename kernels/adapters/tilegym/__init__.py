@@ -1,7 +1,5 @@
 """TileGym's adapters."""
 
-import dataclasses
-
 from attncheck.kernels.adapters.library import Library, Table
 
 TILEGYM = Library("tilegym", "pip install 'tilegym[tileiras]'", "NVIDIA")
@@ -19,8 +17,6 @@ TABLE: Table = {
         ("tilegym-sparse-mla", "mla:sparse", "The same, with top-k indices"),
         ("tilegym-mla-decode", "mla:decode", "TileGym, MLA decode"),
         ("tilegym-mla-decode-split", "mla:decode_split", "The same, split-KV"),
-    ],
-    dataclasses.replace(TILEGYM, has_run=False): [
         ("tilegym-gdn", "operators:gdn", "TileGym, the gated delta rule by chunks"),
         ("tilegym-gdn-recurrent", "operators:gdn_recurrent", "The same, token by token"),
         ("tilegym-rope", "operators:rope", "TileGym, RoPE"),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from attncheck.reference.formats import FORMATS
 from attncheck.reference.noise import Noise
 from attncheck.reference.operators.delta_rule import drawing, inputs
 from attncheck.reference.operators.delta_rule.case import CHUNKS, CONTRACT, DeltaCase
@@ -24,7 +25,9 @@ _STATES = ("initial_state", "final_state", "dstate")
 class DeltaRule(Operator):
     strided = ("q", "k", "v", "g", "beta", "initial_state")
     shortcuts: ClassVar = {"weights": "input", "matmul": "tf32"}
-    least_error = 2.0**-19  # a general solver in float32 does not keep the zeros of a triangle
+    # A pivoting solver gets each zero of a triangle as a float32 sum that cancels. Like every such
+    # sum in the simulation, that is allowed 32 roundings.
+    least_error = 32 * FORMATS["fp32"].unit
     optional = ("final_state",)
     updated = ("state_pool",)
 
@@ -119,9 +122,20 @@ def _operands(case: DeltaCase, x: Tensors, rounded: Rounder) -> tuple[tuple[Tens
     q, k, v, g, beta = (x[name] for name in CONTRACT.operands)
     if case.normalise:
         q, k = (_normalised(each, rounded) for each in (q, k))
-    q, k = (rounded.gradient(each.repeat_interleave(case.group, -3)) for each in (q, k))
+    q, k = (_for_each_value_head(each, case.group, rounded) for each in (q, k))
     state = x.get("initial_state", v.new_zeros(*v.shape[:-2], case.head_dim, case.value_dim))
     return (q * case.output_scale, k, v, g, beta), state
+
+
+def _for_each_value_head(x: Tensor, group: int, rounded: Rounder) -> Tensor:
+    """Each head of a group rounds its gradient on a grid of its own.
+
+    On one grid, nearly opposite gradients would err oppositely in all but a few samples, and their
+    sum would look exact. In a kernel it is now and then a whole step off.
+    """
+    places = torch.arange(x.shape[-3] * group, dtype=x.dtype, device=x.device) % group
+    stretch = (2 ** ((places + 0.5) / group - 0.5))[:, None, None]
+    return rounded.gradient(x.repeat_interleave(group, -3) * stretch) / stretch
 
 
 def _normalised(x: Tensor, rounded: Rounder) -> Tensor:
