@@ -26,7 +26,7 @@ from attncheck.properties.verdict.measurement import WORST_LIMIT
 from attncheck.properties.verdict.result import TESTED, Result, replay_command
 from attncheck.properties.verdict.tested import is_accurate
 from attncheck.reference.choices import PREDICATE_IS_FALSE
-from attncheck.reference.family import SCHEMAS, TENSORS, stored_case
+from attncheck.reference.family import FAMILIES, SCHEMAS, TENSORS, Family, op_of, stored_case
 from attncheck.reference.formats import DTYPES
 from attncheck.suites.runs.paths import PathNumbers, Paths
 from attncheck.suites.runs.stored_run import Record, StoredRun, result_of
@@ -286,6 +286,10 @@ class ResultTable:
     @cached_property
     def dtypes(self) -> dict[str, Rows]:
         return {name: self.where("dtype", name.__eq__) for name in DTYPES}
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[op_of(self.cases[0] if self.cases else "")]
 
     @cached_property
     def features(self) -> dict[str, Rows]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from attncheck.reference.base_case import DEFAULT_OP, BaseCase
 from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, unknown
-from attncheck.reference.fields import word
+from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES, word
 from attncheck.reference.operators.contract import Contract
 from attncheck.reference.operators.delta_rule import case as delta
 from attncheck.reference.operators.rms_norm import case as rms_norm
@@ -18,6 +18,7 @@ from attncheck.reference.tensors import RESULTS, ROW_STATISTICS, TensorSpec
 class Family(NamedTuple):
     case: type[BaseCase]
     results: Mapping[str, TensorSpec]
+    recipes: tuple[str, ...]  # what a case's `values` may be
     #: From a case, a result's name, its live rows and its columns: a low estimate of how many of
     #: its errors are independent. The limits on their RMS and mean follow from that.
     independent_errors: Callable[[Any, str, int, int], int] = lambda case, name, *sizes: max(
@@ -34,10 +35,14 @@ def _independent_errors(case: Case, name: str, rows: int, columns: int) -> int:
 
 
 FAMILIES = {
-    DEFAULT_OP: Family(Case, RESULTS, _independent_errors),
-    "delta_rule": Family(delta.DeltaCase, delta.RESULTS, delta.independent_errors, delta.CONTRACT),
-    "rope": Family(rope.RopeCase, rope.RESULTS, contract=rope.CONTRACT),
-    "rms_norm": Family(rms_norm.RmsNormCase, rms_norm.RESULTS, contract=rms_norm.CONTRACT),
+    DEFAULT_OP: Family(Case, RESULTS, (*MODEL_VALUES, *EXTREME_VALUES), _independent_errors),
+    "delta_rule": Family(
+        delta.DeltaCase, delta.RESULTS, delta.VALUES, delta.independent_errors, delta.CONTRACT
+    ),
+    "rope": Family(rope.RopeCase, rope.RESULTS, rope.VALUES, contract=rope.CONTRACT),
+    "rms_norm": Family(
+        rms_norm.RmsNormCase, rms_norm.RESULTS, rms_norm.VALUES, contract=rms_norm.CONTRACT
+    ),
 }
 SCHEMAS = [family.case.schema for family in FAMILIES.values()]
 TENSORS = tuple(dict.fromkeys(name for family in FAMILIES.values() for name in family.results))

@@ -11,7 +11,6 @@ from attncheck.adiffs.reports import needs
 from attncheck.adiffs.results import Numbers, ResultTable, Rows
 from attncheck.properties.autotuning import pins
 from attncheck.properties.verdict.result import STATUSES
-from attncheck.reference.fields import EXTREME_VALUES, MODEL_VALUES
 from attncheck.suites.combinations import Combinations
 
 Data = dict[str, Any]
@@ -39,10 +38,15 @@ def features(results: ResultTable) -> Data:
         return {key: n for key, n in cell(results, rows).items() if key in ("failed", "known")}
 
     found = {"all": cell(results, everything)}
-    found["all"] |= {"needed_by": failures(everything), "unsure": failures(~everything)}
+    found["all"] |= {
+        "of_another_family": False,
+        "needed_by": failures(everything),
+        "unsure": failures(~everything),
+    }
+    own = {*results.dtypes, *results.family.case.schema.labels.values()}
     for name, rows in (results.dtypes | results.features).items():
         marked = {"needed_by": failures(rows & needing[name]), "unsure": failures(rows & unsure)}
-        found[name] = cell(results, rows) | marked
+        found[name] = cell(results, rows) | marked | {"of_another_family": name not in own}
     return found
 
 
@@ -121,7 +125,7 @@ def coverage(results: ResultTable) -> Data:
         codes, values = results.column(fact)
         return sorted({values[code] for code in np.unique(codes[results.tested])} - {None})
 
-    recipes = seen("values")
+    recipes, own = seen("values"), sorted({*results.family.case.schema.labels.values()})
     sizes = {fact: seen(fact) for fact in ("batch", "heads_q", "seq_q", "seq_k", "head_dim")}
     return {
         "statuses": {status: int((results.status == status).sum()) for status in STATUSES},
@@ -129,12 +133,10 @@ def coverage(results: ResultTable) -> Data:
         "properties": results.properties,
         "configurations": _configurations(results),
         "sizes": {fact: [each[0], each[-1]] for fact, each in sizes.items() if each},
-        "features_not_tested": [
-            name for name, rows in results.features.items() if not (rows & results.tested).any()
-        ],
+        "features_not_tested": [x for x in own if not (results.features[x] & results.tested).any()],
         "combinations": _combinations(results),
         "paths": _paths(results),
-        "values_not_tested": [x for x in (*MODEL_VALUES, *EXTREME_VALUES) if x not in recipes],
+        "values_not_tested": [x for x in results.family.recipes if x not in recipes],
         "not_tested": [
             {"status": status, "reason": reason, "cases": cases}
             for (status, reason), cases in results.reasons.most_common(8)

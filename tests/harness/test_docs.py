@@ -17,7 +17,7 @@ from attncheck.kernels.naming import Identity
 from attncheck.properties import selection
 from attncheck.reference import fields
 from attncheck.reference.case import READERS, TRAITS
-from attncheck.reference.family import FAMILIES
+from attncheck.reference.family import FAMILIES, parse_case
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -143,6 +143,6 @@ def test_each_listed_fault_has_a_case_that_a_shipped_entry_is_about():
     rows = re.findall(r"^\| `([\w-]+)`.*\| `([^`]+)`[^|]*\|[^|]*\|$", page, re.M)
     assert len(rows) > 40
     for kernel, text in rows:
-        facts = [predicate.facts_of(Case.parse(text), empty) for empty in (False, True)]
+        facts = [predicate.facts_of(parse_case(text), empty) for empty in (False, True)]
         names = [Identity(library + kernel) for library in ("", "flashinfer-", "tilegym-")]
         assert any(any(map(x.names, names)) and any(map(x.when.holds, facts)) for x in entries)

@@ -306,6 +306,11 @@ def test_one_gate_judges_every_family_and_a_fault_can_be_recorded(command):
     assert command("run --like old --in-process --out new")[0] == 0
     code, out, _ = command("gate new --baseline old")
     assert (code, out.count("PASSED")) == (0, 1), out
+    reported = json.loads(command("report new --format json")[1])["kernels"]
+    lacking = {x["kernel"]: x["coverage"] for x in reported}
+    assert not {"pool", "final_grad", "partial"} & {*lacking["tiled"]["features_not_tested"]}
+    assert not {"causal", "alibi"} & {*lacking["delta-rule"]["features_not_tested"]}
+    assert {*lacking["rope"]["values_not_tested"]} <= {"outliers", "tiny"}
 
     broken = f"--kernel {FAULTS}:value_heads_are_interleaved"
     Path("d.toml").write_text(
