@@ -16,7 +16,8 @@ from attncheck.reference.errors import Unavailable
 from attncheck.running import text
 from attncheck.running.plan import Request, read_reference_options
 from attncheck.running.replaying import replay
-from attncheck.running.run import Report, Run
+from attncheck.running.report import Report
+from attncheck.running.run import Run
 
 
 class CheckFailed(AssertionError):
@@ -44,11 +45,13 @@ def check(
     reference_device: str | torch.device | None = None,
     fail_fast: bool = False,
     steer: bool = True,
+    raises: bool = True,
 ) -> Report:
     """Fuzz a kernel as `attncheck run` does, and raise `CheckFailed` unless it passes.
 
     A function runs in this process, with all its state, unless `workers` or `timeout` is given.
     A kernel that is given by name runs in a worker. A run folder is written only if `out` is given.
+    With `raises=False` it returns the report whatever that says.
     """
     __tracebackhide__ = True
     if registry.LOADING.get():
@@ -59,13 +62,13 @@ def check(
     try:
         run = Run(request)
     except Unavailable as error:
-        raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
+        return not_passed(_without_results(f"Nothing was tested: {error}"), raises)
     if out is not None:
         run.open_folder(Path(out))
     run.search()
     report = run.report()
     if not report.passed:
-        raise CheckFailed(report)
+        return not_passed(report, raises)
     known = [text.known(*each) for part in run.parts for each in part.known()]
     for caveat in (*known, *(each for tally in run.tallies for each in text.caveats(tally))):
         warnings.warn(caveat, stacklevel=2)
@@ -81,11 +84,12 @@ def check_case(
     reference: str | None = None,
     reference_device: str | torch.device | None = None,
     time: float | None = None,
+    raises: bool = True,
 ) -> Report:
     """Check one case as `attncheck replay` does, and raise `CheckFailed` if the kernel fails.
 
     A declined or uninformative case raises nothing, and its report has `passed` False. `time`
-    bounds the trials, in seconds.
+    bounds the trials, in seconds. With `raises=False` it returns the report of a failure too.
     """
     __tracebackhide__ = True
     if registry.LOADING.get():
@@ -94,10 +98,8 @@ def check_case(
         options = read_reference_options(reference, reference_device)
         report = replay(kernel, case, device, properties=properties, options=options, time=time)
     except Unavailable as error:
-        raise CheckFailed(_without_results(f"Nothing was tested: {error}")) from None
-    if report.failures:
-        raise CheckFailed(report)
-    return report
+        return not_passed(_without_results(f"Nothing was tested: {error}"), raises)
+    return not_passed(report, raises) if report.failures else report
 
 
 def as_tests(
@@ -117,6 +119,13 @@ def as_tests(
     given = {"suite": suite, "cases": cases, "seed": seed, "properties": properties}
     vars(test)["attncheck"] = {"kernels": [kernel], **given}
     return test
+
+
+def not_passed(report: Report, raises: bool) -> Report:
+    __tracebackhide__ = True
+    if raises:
+        raise CheckFailed(report) from None
+    return report
 
 
 def request_from(arguments: Mapping[str, Any], **changes: Any) -> Request:

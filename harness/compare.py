@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from attncheck.api import CheckFailed
+from attncheck.api import not_passed
 from attncheck.properties.captured.capture import REQUIRED, SETTINGS, TENSOR_NAMES, read_settings
 from attncheck.properties.captured.values import as_tensor
 from attncheck.properties.captured.verdict import Comparison
@@ -20,7 +20,7 @@ from attncheck.reference.errors import InputError, Unavailable, brief
 from attncheck.reference.fields import write_value
 from attncheck.reference.wording import paragraph
 from attncheck.running import text
-from attncheck.running.run import Report
+from attncheck.running.report import Report
 from attncheck.suites.workers import devices
 
 Array = Tensor | ArrayLike
@@ -66,6 +66,7 @@ def assert_attention_close(
     dsink: Array | None = None,
     arithmetic: Arithmetic | None = None,
     device: str | torch.device | None = None,
+    raises: bool = True,
 ) -> Report:
     """Raise `CheckFailed` unless `out` is the attention of q, k and v, within the error budget.
 
@@ -75,7 +76,7 @@ def assert_attention_close(
     The reference runs on `device`: by default q's GPU, or else the CPU.
 
     A result that zeros would also have passed raises `CheckFailed` too. Tensors that do not make
-    an attention problem raise `InputError`.
+    an attention problem raise `InputError`. With `raises=False`, only they raise.
     """
     given = dict(locals())
     __tracebackhide__ = True
@@ -89,9 +90,7 @@ def assert_attention_close(
         report = compare(arrays, settings, arithmetic or Arithmetic(), devices.resolve(device))
     except (InputError, Unavailable) as error:
         raise InputError(str(error)) from None  # without this package's frames
-    if not report.passed:
-        raise CheckFailed(report)
-    return report
+    return report if report.passed else not_passed(report, raises)
 
 
 def compare(

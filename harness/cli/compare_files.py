@@ -21,7 +21,7 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError, about, brief, unknown
 from attncheck.reference.fields import word
 from attncheck.reference.formats import FORMATS, FP8_FORMATS, format_name
-from attncheck.running.run import Report
+from attncheck.running.report import Report
 from attncheck.suites.workers import devices
 
 _NAMES = (*TENSOR_NAMES, *SETTINGS)

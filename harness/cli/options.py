@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 if TYPE_CHECKING:
-    from attncheck.running.run import Report
+    from attncheck.running.report import Report
 
 # The exit codes suit `git bisect run`.
 PASSED, FAILED, BAD_INPUT, NOT_TESTED, INTERRUPTED = 0, 1, 2, 125, 130

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from attncheck.pytest_plugin import keywords
 from attncheck.pytest_plugin.machines import Machines
 from attncheck.pytest_plugin.results import RunWriter
 
@@ -53,6 +54,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             config.add_cleanup(config.stash[_ITEMS].close)
         work = config.stash[_ITEMS].collect(metafunc.definition.nodeid, arguments)
         metafunc.parametrize("attncheck_unit", list(work.values()), ids=list(work), indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if _ITEMS in config.stash:
+        config.option.keyword = keywords.respelled(config.option.keyword)
+        for item in (x for x in items if "attncheck_unit" in getattr(x, "fixturenames", ())):
+            item.extra_keyword_matches |= keywords.keywords_of(item.name)
 
 
 @pytest.fixture

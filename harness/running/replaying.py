@@ -22,7 +22,7 @@ from attncheck.reference.errors import InputError, about
 from attncheck.reference.family import parse_case
 from attncheck.running import reproducing, text
 from attncheck.running.known import KnownHere
-from attncheck.running.run import Report
+from attncheck.running.report import Report
 from attncheck.suites.search import variants
 from attncheck.suites.search.explaining import explained
 from attncheck.suites.suite import read_seconds

@@ -5,7 +5,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -19,6 +18,7 @@ from attncheck.reference.errors import InputError, Unavailable
 from attncheck.reference.family import parse_case
 from attncheck.running import text
 from attncheck.running.plan import Plan, Request, plans
+from attncheck.running.report import Report, tensors_of
 from attncheck.running.resume import (
     Progress,
     completed,
@@ -39,26 +39,6 @@ _FAILED_FAST = "the run stopped at its first failure"
 _SHARD_TIMED_OUT = (
     "time ran out before this shard had run its cases; resume it, or give --time without --cases"
 )
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Report:
-    """What `check` found. Printing it gives what the command prints."""
-
-    counts: dict[str, int]  # cases by status
-    failures: list[Case]  # the smallest case of each cause
-    passed: bool  # every kernel was tested, and none failed
-    text: str
-
-    @classmethod
-    def of(cls, result: Result, text: str, *, is_complete: bool = True) -> "Report":
-        """Return the report on one case. It passes only if all that was asked for was done."""
-        counts = {status: int(status == result.status) for status in STATUSES}
-        failures, passed = [cast(Case, result.case)] * result.failed, result.status == "pass"
-        return cls(counts=counts, failures=failures, passed=passed and is_complete, text=text)
-
-    def __repr__(self) -> str:
-        return self.text
 
 
 class Part:
@@ -284,4 +264,8 @@ class Run:
             failures=cast(list[Case], cases),
             passed=not cases and all(x.counts_as_tested and not x.cut_short for x in self.tallies),
             text="\n\n".join([*failures, self.summary()]),
+            tensors=tensors_of(
+                [cause.example for _, _, cause in found]
+                + [result for tally in self.tallies for result in tally.nearest.values()]
+            ),
         )

@@ -47,6 +47,8 @@ class Tally:
     avoided: Counter[str] = field(default_factory=Counter)  # drawn cases, by the rule of declines
     mishaps: list[BaseCase] = field(default_factory=list)  # they ran, but not for their signature
     load: float = 0.0  # the largest share of a limit that a passing case used
+    #: By tensor, status and whether it was informative: the result with the most load there.
+    nearest: dict[tuple[str, str, bool], Result] = field(default_factory=dict)
     note: str | None = None  # why the search did not start, or stopped early
     cut_short: bool = False  # it did not do all that was asked
     timed_out: bool = False  # before it had drawn the number of cases that was set
@@ -123,6 +125,10 @@ class Tally:
             self._dtypes.add(getattr(result.case, "dtype", ""))
             for key in result.unchecked.items():
                 _count(self.unchecked, key)
+        for name, each in () if result.failed else result.measurements.items():
+            so_far = self.nearest.setdefault(at := (name, result.status, each.informative), result)
+            if each.load > so_far.measurements[name].load:
+                self.nearest[at] = result
         if result.status == "pass":
             self.load = max(self.load, result.load)
         elif result.status in ("declined", "oom"):

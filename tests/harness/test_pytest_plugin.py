@@ -183,3 +183,24 @@ def test_losing_one_of_two_machines_loses_no_finished_result(project, command, t
     assert sorted(each["unit"] for each in stored("r")) == list(range(600))
     assert command("gate r")[0] == 0
     assert not [*tmp_path.glob("*/r"), *tmp_path.glob("*/attncheck-runs")]
+
+
+@pytest.mark.slow
+def test_items_are_chosen_by_their_fields_and_by_their_ids(command):
+    cases = [
+        "head_dim=12",
+        "head_dim=128 causal=true",
+        "head_dim=128 seq_q=3,5 varlen=packed scale=-1",
+    ]
+    Path("s.toml").write_text(f"cases = 0\ninclude = {cases}")
+    Path("test_mine.py").write_text(TESTS.format(kernel="tiled", suite="s.toml"))
+
+    def chosen(*words):
+        printed = run_pytest("--collect-only", *words)[1]
+        return [each for each in printed.splitlines() if each.startswith("test_mine.py::")]
+
+    first, second, third = chosen()
+    assert "-head_dim=12-" in first
+    assert chosen("-k", "head_dim=12 or (seq_q=3,5 and scale=-1.0 and seed=0)") == [first, third]
+    assert chosen("-k", "head_dim=128 and not causal=true") == [third]
+    assert chosen("-k", second.partition("::")[2]) == chosen(second) == [second]
