@@ -21,6 +21,8 @@ if TYPE_CHECKING:  # `as` tells a type checker that a name is exported
     from attncheck.reference.errors import InputError as InputError
     from attncheck.reference.errors import Unsupported as Unsupported
     from attncheck.reference.quantisation.record import Quantised as Quantised
+    from attncheck.watching.own import watched as watched
+    from attncheck.watching.watch import watch as watch
 
 _HOMES = {
     "Arithmetic": "reference.arithmetic",
@@ -35,6 +37,8 @@ _HOMES = {
     "check_case": "api",
     "kernel": "kernels.contract",
     "merge_kernel": "kernels.merging",
+    "watch": "watching.watch",
+    "watched": "watching.own",
 }
 
 if not TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Judging tensors that a kernel gave somewhere else: in a model, or in another language."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from attncheck.api import not_passed
+from attncheck.kernels import registry
+from attncheck.properties.captured.again import on_a_kernel
 from attncheck.properties.captured.capture import REQUIRED, SETTINGS, TENSOR_NAMES, read_settings
 from attncheck.properties.captured.values import as_tensor
 from attncheck.properties.captured.verdict import Comparison
@@ -103,7 +105,7 @@ def compare(
     notes: Sequence[str] = (),
 ) -> Report:
     """Return the report on tensors by name. Its advice names keywords, or options `as_command`."""
-    spell = _as_option if as_command else _as_keyword
+    spell = _as_option if as_command else as_keyword
     tensors = {name: as_tensor(name, each) for name, each in arrays.items()}
     try:
         result = Comparison(tensors, read_settings(settings), arithmetic, device, spell).verdict()
@@ -115,8 +117,29 @@ def compare(
             f"large for the memory of {device}; give fewer sequences or heads at a time"
         ) from None
 
+    read_as = f"Read as: {_described(cast(Case, result.case), tensors)}"
+    lines = [read_as, *explanation(result, arithmetic, spell, notes)]
+    return Report.of(result, paragraph(_headline(result), lines))
+
+
+def compare_kernel(
+    kernel: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], device: torch.device
+) -> Report:
+    """Return the report on what a kernel makes of the inputs among those tensors."""
+    found = registry.resolve(kernel, device)
+    found.require_family("attention", "a saved call")
+    registry.require_device(found, device)
+    result = on_a_kernel(found, tensors, read_settings(settings), device)
     read_as = _described(cast(Case, result.case), tensors)
-    lines = [f"Read as: {read_as}", *filter(None, [result.message])]
+    verdict = text.verdict(found, result, ()).replace(f"Case: {result.case}", f"Read as: {read_as}")
+    return Report.of(result, verdict)
+
+
+def explanation(
+    result: Result, arithmetic: Arithmetic, spell: Callable[[str, Any], str], notes: Sequence[str]
+) -> list[str]:
+    """Return the lines under a verdict's headline."""
+    lines = [*filter(None, [result.message])]
     if result.fits:
         matches = ", or ".join(precision.described(arithmetic, each) for each in result.fits)
         lines += [
@@ -125,8 +148,7 @@ def compare(
             "If the kernel is meant to compute so, declare it:",
             *(f"  {spell('arithmetic', each)}" for each in result.fits),
         ]
-    lines += [*notes, "", text.errors_table(result.measurements)]
-    return Report.of(result, paragraph(_headline(result), lines))
+    return [*lines, *notes, "", text.errors_table(result.measurements)]
 
 
 def _headline(result: Result) -> str:
@@ -148,7 +170,7 @@ def _described(case: Case, tensors: Mapping[str, Tensor]) -> str:
     return " ".join([*items, *(f"{name}=({write_value(x)})" for name, x in shapes.items())])
 
 
-def _as_keyword(name: str, value: Any) -> str:
+def as_keyword(name: str, value: Any) -> str:
     prefix = "attncheck." if isinstance(value, Arithmetic) else ""
     return f"{name}={prefix}{value!r}".replace("'", '"')
 

@@ -17,7 +17,7 @@ KEYWORDS = {name: needs for feature in FEATURES for name, needs in feature.keywo
 #: Released kernels may have optional parameters of these names, which mean something else.
 CLAIMABLE = {name: x.field for x in FEATURES if x.needs_claim for name in x.keywords()}
 # Libraries' names whose nearest keyword by spelling is the wrong one.
-_SYNONYMS = {
+SYNONYMS = {
     **dict.fromkeys(("softmax_scale", "sm_scale"), "scale"),
     **dict.fromkeys(("logits_soft_cap", "logit_cap"), "softcap"),
     **dict.fromkeys(("cache_seqlens", "seqused_k"), "seqlens_k"),
@@ -80,7 +80,7 @@ def read_signature(function: Callable[..., Any], declared: Collection[str] = ())
                 raise InputError(f"{parameter.name} is passed by name, but is positional-only")
             named.add(parameter.name)
         elif parameter.default is parameter.empty:
-            if meant := _SYNONYMS.get(parameter.name):
+            if meant := SYNONYMS.get(parameter.name):
                 raise InputError(f"unknown keyword {parameter.name!r}; did you mean {meant}?")
             require_own_keyword(parameter.name, DEFAULT_OP)
             raise unknown("keyword", parameter.name, KEYWORDS)

@@ -28,6 +28,12 @@ _OPERATORS = {
     SDPBackend.EFFICIENT_ATTENTION: "_scaled_dot_product_efficient_attention",
     SDPBackend.CUDNN_ATTENTION: "_scaled_dot_product_cudnn_attention",
 }
+ARITHMETIC = {
+    SDPBackend.MATH: Arithmetic(weights="fp32", fast_exp=False),
+    SDPBackend.FLASH_ATTENTION: Arithmetic(normalised_weights=False),
+    SDPBackend.EFFICIENT_ATTENTION: Arithmetic(matmul="tf32x3", normalised_weights=False),
+    SDPBackend.CUDNN_ATTENTION: Arithmetic(normalised_weights=False),
+}
 # Errors by which a backend says that it does not do a case. Any other is a failure.
 _REFUSALS = (
     "No available kernel",
@@ -81,7 +87,6 @@ def math(device: torch.device) -> Kernel:
         value_dims=_ANY_DIM,
         strides="any",
         gradients=("q", "k", "v", "bias"),
-        arithmetic=Arithmetic(weights="fp32", fast_exp=False),
         accepts={"bias_dtype": ("input", "fp32"), "shared_kv": (False, True)},
     )
 
@@ -92,7 +97,6 @@ def flash(device: torch.device) -> Kernel:
         SDPBackend.FLASH_ATTENTION,
         on_gpu=device.type == "cuda",
         gradients=("q", "k", "v"),
-        arithmetic=Arithmetic(normalised_weights=False),
     )
     if device.type == "cpu":
         return adapter(dtypes=DTYPES, head_dims=_ANY_DIM, accepts={"dropout_p": 0})
@@ -109,7 +113,6 @@ def efficient(device: torch.device) -> Kernel:
         value_dims=dims,
         gqa=device.type == "cuda" and _efficient_takes_gqa(device),
         gradients=("q", "k", "v", "bias"),
-        arithmetic=Arithmetic(matmul="tf32x3", normalised_weights=False),
         devices="cuda",
     )
 
@@ -121,7 +124,6 @@ def cudnn(device: torch.device) -> Kernel:
         head_dims=dims,
         value_dims=dims,
         gradients=("q", "k", "v"),
-        arithmetic=Arithmetic(normalised_weights=False),
         devices="cuda",
         cases_per_shape=19,  # it builds a plan for each shape, so each gets every value recipe
         deterministic=False,  # with one query, the last bit of LSE varies from call to call
@@ -163,7 +165,7 @@ def _adapter(backend: SDPBackend, *, on_gpu: bool = False, **declarations: Any) 
     vars(attention)["standalone"] = _STANDALONE.format(
         backend=backend.name, joined=_JOINED * (backend == SDPBackend.MATH)
     )
-    declarations.setdefault("deterministic", "forward")
+    declarations = {"deterministic": "forward", "arithmetic": ARITHMETIC[backend]} | declarations
     return kernel(
         attention, align="top_left", cuda_graphs=True, lse_base=lse_base or "e", **declarations
     )

@@ -58,14 +58,20 @@ class Setup(NamedTuple):
 CheckCase = Callable[[Setup, Any, TrialSelection], Result]
 
 
-def check_case(setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY) -> Result:
-    """Run one case, compare its values with the reference's, and make the selected trials."""
+def check_case(
+    setup: Setup, case: Case, selection: TrialSelection = VALUES_ONLY, given: Problem | None = None
+) -> Result:
+    """Run one case, compare its values with the reference's, and make the selected trials.
+
+    `given` has the inputs, if they are not to come from the case's recipes.
+    """
     kernel, device, options, observer = setup
     case = kernel.adopt(case)
 
     def prepare() -> tuple[blame.Check, TrialSelection]:
         source = ExpectationSource(options, observer)
-        problem = with_functions(kernel, source.built(case, device))
+        inputs = dataclasses.replace(given, case=case) if given else source.built(case, device)
+        problem = with_functions(kernel, inputs)
         return partial(_check, setup, source, problem), trials.fitted(
             selection, kernel, case, device
         )

@@ -17,9 +17,8 @@ MOST_PAGE_BYTES = 4_500_000
 _MOST_FAILURES_ON_A_PAGE = 1500
 
 
-def page(gate: Gate) -> str:
-    """Return the report as one HTML file, with no script and nothing to fetch."""
-    folder = resources.files("attncheck.adiffs.reports")
+def template(source: str) -> jinja2.Template:
+    """Return a page's template, which escapes what it is given, and has `style` and the filters."""
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -28,12 +27,20 @@ def page(gate: Gate) -> str:
         "heat_map_image": pictures.heat_map_image,
         "key_map_image": pictures.key_map_image,
     }
-    template = environment.from_string((folder / "page.html").read_text("utf-8"))
+    return environment.from_string(source, {"style": _text_of("page.css")})
+
+
+def _text_of(name: str) -> str:
+    return resources.files("attncheck.adiffs.reports").joinpath(name).read_text("utf-8")
+
+
+def page(gate: Gate) -> str:
+    """Return the report as one HTML file, with no script and nothing to fetch."""
+    blank = template(_text_of("page.html"))
     summary = summarise(gate, _MOST_FAILURES_ON_A_PAGE)
     while True:
-        text = template.render(
+        text = blank.render(
             summary,
-            style=(folder / "page.css").read_text("utf-8"),
             chart=pictures.chart,
             heat_colours=pictures.HEAT_COLOURS,
             heat_levels=HEAT_LEVELS,

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from attncheck.cli import compare, kernel_commands, release, selftest
+from attncheck.cli import compare, kernel_commands, release, selftest, watch
 from attncheck.cli.options import BAD_INPUT, NOT_TESTED, PLAIN
 from attncheck.cli.terminal import say
 from attncheck.reference.errors import InputError, Unavailable
@@ -19,6 +19,7 @@ app = Typer(help="Fuzz attention kernels against a float64 reference.", **PLAIN)
 app.command()(kernel_commands.run)
 app.command()(kernel_commands.replay)
 app.command("list")(kernel_commands.list_all)
+app.command(context_settings=watch.SETTINGS)(watch.watch)
 app.command()(compare.compare)
 app.command()(selftest.selftest)
 app.command()(release.report)
@@ -45,7 +46,11 @@ def _with_default_script(words: list[str]) -> Iterator[str]:
     """Yield the words, giving a bare `--script` its default, as typer has no optional values."""
     for word, following in itertools.zip_longest(words, words[1:], fillvalue="-"):
         yield word
-        if word == "--script" and (following.startswith("-") or "=" in following):
+        if (
+            word == "--script"
+            and words[0] == "replay"
+            and (following.startswith("-") or "=" in following)
+        ):
             yield kernel_commands.DEFAULT_SCRIPT
 
 

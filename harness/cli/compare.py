@@ -54,6 +54,9 @@ def compare(
             metavar="FIELD=VALUE", help="Where the kernel rounds, such as scores=input. Repeatable."
         ),
     ] = None,
+    kernel: Annotated[
+        str | None, Option(help="Run this kernel on the inputs, and judge its results instead.")
+    ] = None,
     device: Annotated[
         str | None, Option(help="For the reference. Default: the first GPU, else the CPU.")
     ] = None,
@@ -76,6 +79,7 @@ def compare(
             dtypes=dtype or [],
             arithmetic=arithmetic or [],
             device=device,
+            kernel=kernel,
         )
     say(report.text)
     raise Exit(exit_code(report))

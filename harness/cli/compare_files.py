@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import re
 import shlex
@@ -14,15 +15,16 @@ import torch
 from torch import Tensor
 
 from attncheck.cli.tensor_files import Item, Stored, items_of
-from attncheck.compare import compare
+from attncheck.compare import compare, compare_kernel
 from attncheck.properties.captured.capture import REQUIRED, SETTINGS, TENSOR_NAMES
 from attncheck.properties.captured.values import FORMAT_OF, as_tensor, dtype_name, exactly
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError, about, brief, unknown
-from attncheck.reference.fields import word
+from attncheck.reference.fields import require_version, word
 from attncheck.reference.formats import FORMATS, FP8_FORMATS, format_name
 from attncheck.running.report import Report
 from attncheck.suites.workers import devices
+from attncheck.watching.saving.folder import WATCH_VERSION
 
 _NAMES = (*TENSOR_NAMES, *SETTINGS)
 _INPUTS = ("q", "k", "v", "dout")
@@ -40,6 +42,7 @@ def compare_files(
     dtypes: Sequence[str],
     arithmetic: Sequence[str],
     device: str | None,
+    kernel: str | None = None,
 ) -> Report:
     """Judge the tensors in the files. The settings in `options` override those in the files."""
     with about("--name"):
@@ -49,19 +52,23 @@ def compare_files(
             [part for each in arithmetic for part in each.split(",")],
             [field.name for field in dataclasses.fields(Arithmetic)],
         )
-    declared, chosen = Arithmetic(**fields), devices.resolve(device)
+    if kernel and fields:
+        raise InputError("a kernel declares its own arithmetic, so leave out --arithmetic")
+    chosen = devices.resolve(device)
     with about("--dtype"):
         formats = _formats(dtypes)
 
     items = [item for path in dict.fromkeys(paths) for item in items_of(path)]
+    from_a_watch = [item for item in items if item.is_metadata and item.name == "attncheck"]
+    declared = Arithmetic(**_saved_arithmetic(from_a_watch) | fields)
     with about("--ignore"):
         dropped = [item for name in ignored for item in _named(name, items, needed=True)]
-    items = [item for item in items if item not in dropped]
+    items = [item for item in items if item not in (*dropped, *from_a_watch)]
     found = _match(items, renamed)
     used = {item for each in found.values() for item in each}
     notes = list(_unused([item for item in items if item not in used], found))
     try:
-        if missing := [name for name in REQUIRED if name not in found]:
+        if missing := [x for x in ("qkv" if kernel else REQUIRED) if x not in found]:
             raise InputError(
                 f"the files have no {' or '.join(missing)}; if it has another name there, "
                 f"give --name {missing[0]}=THAT_NAME"
@@ -75,9 +82,24 @@ def compare_files(
         notes += [f"The options override {found[name][0]}." for name in options if name in found]
         if isinstance(window := settings.get("window"), str):
             settings["window"] = _window(window)
+        if kernel:
+            return compare_kernel(kernel, tensors, settings, chosen)
         return compare(tensors, settings, declared, chosen, as_command=True, notes=notes)
     except InputError as error:
         raise InputError("\n".join([str(error), *notes])) from None
+
+
+def _saved_arithmetic(items: Sequence[Item]) -> dict[str, Any]:
+    """Return the arithmetic of the backend that made a call which `watch` saved."""
+    for item in items:
+        try:
+            saved = json.loads(str(item.read()))
+            with about(str(item)):
+                require_version("a saved call", saved["version"], WATCH_VERSION)
+            return Arithmetic(**saved["arithmetic"]).departures()
+        except (json.JSONDecodeError, KeyError, TypeError):
+            raise InputError(f"{item} is not as attncheck watch wrote it") from None
+    return {}
 
 
 def _pairs(given: Sequence[str], known: Sequence[str]) -> dict[str, str]:

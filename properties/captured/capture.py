@@ -74,7 +74,7 @@ def capture(
     """Read the tensors. Raise `InputError` unless they make one problem that fits in memory."""
     _require_partners(tensors)
     queries, keys = (locate(side, tensors, settings["layout"]) for side in "qk")
-    _require_shapes(tensors, queries, keys)
+    require_shapes(tensors, queries, keys)
     case, pairwise = _case(tensors, settings, queries, keys)
     if shortage := memory.shortage(case, device):
         sizes = f"q is {tuple(tensors['q'].shape)} and k is {tuple(tensors['k'].shape)}"
@@ -131,7 +131,7 @@ def _require_partners(tensors: Mapping[str, Tensor]) -> None:
             raise InputError(f"{name} cannot be checked without {GRADIENTS[name]}")
 
 
-def _require_shapes(tensors: Mapping[str, Tensor], queries: Tokens, keys: Tokens) -> None:
+def require_shapes(tensors: Mapping[str, Tensor], queries: Tokens, keys: Tokens) -> None:
     q, k, v = (tensors[name] for name in "qkv")
     both = f"q is {tuple(q.shape)} as {queries.axes} and k is {tuple(k.shape)} as {keys.axes}"
     if len(queries.lengths) != len(keys.lengths):

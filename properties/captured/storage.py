@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,6 +40,14 @@ class Tokens:
             pages, slots = places // self.page_size, places % self.page_size
             taken = (stored[places] if self.axes == "thd" else stored[pages, slots]).transpose(1, 2)
         return torch.where(in_use(self.lengths, stored.device), taken, 0).contiguous()
+
+    def take_some(self, stored: Tensor, sequences: slice, heads: slice) -> Tensor:
+        """Return what `take` does for some of the sequences and heads, and read no others."""
+        table = None if self.block_table is None else self.block_table[sequences]
+        lengths, starts = self.lengths[sequences], self.starts[sequences]
+        by_axis = {"b": sequences, "h": heads}
+        stored = stored[tuple(by_axis.get(axis, slice(None)) for axis in self.axes)]
+        return replace(self, lengths=lengths, starts=starts, block_table=table).take(stored)
 
     def shares_tokens(self) -> bool:
         """Return whether two sequences have a page in common, as with a cached prefix."""

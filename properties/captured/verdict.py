@@ -20,7 +20,7 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError
 from attncheck.reference.expected import Expectation
 from attncheck.reference.formats import FORMATS
-from attncheck.reference.problem import in_use
+from attncheck.reference.problem import Problem, in_use
 from attncheck.reference.tensors import GRADIENTS
 from attncheck.reference.wording import count
 
@@ -37,6 +37,8 @@ class Comparison:
     arithmetic: Arithmetic
     device: torch.device
     spell: Callable[[str, Any], str]  # how the user would write a setting
+    #: It gives the problem what tensors cannot hold: a kernel's functions, or a sample of rows.
+    complete: Callable[[Problem], Problem] = lambda problem: problem
 
     def verdict(self) -> Result:
         """Return the result, whose message says all. A pass needs all tensors informative."""
@@ -62,9 +64,13 @@ class Comparison:
                 lines.append(f"Leave out {names} to judge the rest.")
         return dataclasses.replace(result, message="\n".join([*filter(None, lines), *notes]))
 
+    def _read(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Capture:
+        taken = capture(tensors, settings, self.device)
+        return dataclasses.replace(taken, problem=self.complete(taken.problem))
+
     def _capture(self) -> Capture:
         try:
-            return capture(self.tensors, self.settings, self.device)
+            return self._read(self.tensors, self.settings)
         except InputError as error:
             other = _OTHER[self.settings["layout"]]
             try:
@@ -88,7 +94,7 @@ class Comparison:
         forward = {name: each for name, each in self.tensors.items() if name not in left_out}
         for words, tensors, settings in self._readings(taken):
             with suppress(InputError):
-                other = capture(forward | tensors, {**self.settings, **settings}, self.device)
+                other = self._read(forward | tensors, {**self.settings, **settings})
                 result = judge.verdict(other.problem, other.got, judge.expect(other.problem))
                 if result.status == "pass":
                     spelled = [self.spell(*each) for each in settings.items()]

@@ -41,7 +41,7 @@ class RunFolder:
         self.header = {"version": RUN_VERSION, **own, **header, "finished": None}
         self._launches: dict[int, tuple[io.FileIO, int]] = {}  # each with its size, by slot
         try:
-            self.path = path or _fresh(f"{started:%Y%m%d-%H%M%S}")
+            self.path = path or fresh_folder(started)
             self._file = _claim(self.path, resume=resume)
         except OSError as error:
             message = f"cannot write the run folder {path or DEFAULT_PARENT}: {error.strerror}"
@@ -177,7 +177,8 @@ def _end_with_a_whole_line(file: io.FileIO) -> None:
         file.write(b"\n")
 
 
-def _fresh(name: str) -> Path:
+def fresh_folder(started: datetime) -> Path:
+    name = f"{started:%Y%m%d-%H%M%S}"
     DEFAULT_PARENT.mkdir(exist_ok=True)
     for number in itertools.count(1):
         path = DEFAULT_PARENT / (name if number == 1 else f"{name}-{number}")

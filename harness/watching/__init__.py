@@ -1,0 +1,1 @@
+"""Checking the attention calls that a program makes, on its own tensors."""

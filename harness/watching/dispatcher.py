@@ -1,0 +1,75 @@
+"""Seeing SDPA in torch's dispatcher.
+
+Every call passes there, under whatever name it was imported, and after autocast has cast its
+inputs. The Python function stays the object that tensor subclasses and compilers look for.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.kernels.adapters.pytorch.calls import SDPA
+from attncheck.watching import interception
+
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+# Autograd's keys come first, and inference mode skips them.
+_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
+_FUSED = {
+    "_scaled_dot_product_flash_attention_for_cpu": "sdpa-flash",
+    "_scaled_dot_product_flash_attention": "sdpa-flash",
+    "_scaled_dot_product_efficient_attention": "sdpa-efficient",
+    "_scaled_dot_product_cudnn_attention": "sdpa-cudnn",
+}
+_DIRECT = "run by compiled code, or as a bare operator"
+
+
+@contextmanager
+def watching_sdpa() -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for key in _KEYS:
+            library.impl(_OPERATOR, torch._disable_dynamo(_sdpa), key)
+        for name, backend in _FUSED.items():
+            operator = getattr(torch.ops.aten, name).default
+            counting = torch._disable_dynamo(partial(_fused, operator, backend))
+            library.impl(operator, counting, "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+
+
+def _composite(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Run torch's own SDPA, which chooses a backend."""
+    given = query, key, value, attn_mask, dropout_p, is_causal
+    return _OPERATOR.decompose(*given, scale=scale, enable_gqa=enable_gqa)
+
+
+def _sdpa(query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    kind = type(query).__name__
+    if kind == "FakeTensor":  # a compiler's later passes over the same call wrap that again
+        interception.unseen(SDPA.name, interception.TRACED)
+    if kind in ("FakeTensor", "FunctionalTensor"):
+        return _composite(query, *args, **kwargs)
+    return interception.intercepted(SDPA, _composite, (query, *args), kwargs)
+
+
+def _fused(operator: Any, backend: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """Count a fused operator that ran outside SDPA."""
+    if not args[0].is_meta:
+        interception.unseen(backend, _DIRECT)
+    later = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return operator.redispatch(later, *args, **kwargs)

@@ -1,0 +1,133 @@
+"""Putting wrappers in the place of entry points, also of those that are imported later."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+import wrapt
+
+from attncheck.kernels.adapters.entry_point import EntryPoint, EntryPoints
+from attncheck.kernels.libraries import entry_points
+from attncheck.watching import interception
+from attncheck.watching.dispatcher import watching_sdpa
+from attncheck.watching.interception import WRAPPED, wrapped
+
+
+class _Patches:
+    def __init__(self) -> None:
+        self._by_module: dict[str, EntryPoints] = {}
+        self._originals: dict[int, tuple[Any, Any]] = {}  # by the wrapper's id, with the wrapper
+        self._owners: list[tuple[type, str, Any]] = []  # classes, with what they had
+
+    def add(self, table: EntryPoints) -> None:
+        for place, entry in table.items():
+            module, _, name = place.partition(":")
+            self._by_module.setdefault(module, {})[name] = entry
+        replacements: dict[int, Any] = {}
+        for name in {place.partition(":")[0] for place in table}:
+            if module := sys.modules.get(name):
+                replacements |= self._patch(name, module)
+            else:
+                _patch_when_imported(name)
+        _rebind(lambda value: replacements.get(id(value)) or self._compiled(value, replacements))
+
+    def on_import(self, name: str, module: ModuleType) -> None:
+        if name in self._by_module:
+            self._patch(name, module)
+
+    def undo(self) -> None:
+        for owner, name, original in self._owners:
+            setattr(owner, name, original)
+        _rebind(lambda value: self._originals.get(id(value), (None,))[0])
+
+    def _patch(self, module_name: str, module: ModuleType) -> dict[int, Any]:
+        """Wrap those that this release of the library has. Return the wrappers by the old ids."""
+        replacements = {}
+        for place, entry in self._by_module[module_name].items():
+            owner_name, _, name = place.rpartition(".")
+            owner: Any = getattr(module, owner_name, None) if owner_name else module
+            original = vars(owner).get(name) if owner else None
+            if not callable(original) or id(original) in self._originals:
+                continue
+            wrapper = (
+                wrapped(original, entry)
+                if isinstance(entry, EntryPoint)
+                else entry(original, wrapped)
+            )
+            setattr(owner, name, wrapper)
+            self._originals[id(wrapper)] = original, wrapper
+            if owner_name:
+                self._owners.append((owner, name, original))
+            else:
+                replacements[id(original)] = wrapper
+        return replacements
+
+    def _compiled(self, value: Any, replacements: dict[int, Any]) -> Any:
+        """Return a wrapper for an entry point that went through `torch.compile` before."""
+        if type(value) is not FunctionType or "_torchdynamo_orig_callable" not in vars(value):
+            return None
+        plain = replacements.get(id(vars(value).get("__wrapped__")))
+        if plain is None or WRAPPED not in vars(plain):
+            return None
+        wrapper = wrapped(value, vars(plain)[WRAPPED][1], is_compiled=True)
+        self._originals[id(wrapper)] = value, wrapper
+        return wrapper
+
+
+_IN_FORCE: list[_Patches] = []
+_AWAITED: set[str] = set()  # modules with a hook, which cannot be taken back
+
+
+def _patch_when_imported(name: str) -> None:
+    def patch(module: ModuleType) -> None:
+        _AWAITED.discard(name)
+        for patches in _IN_FORCE:
+            patches.on_import(name, module)
+
+    if name not in _AWAITED:
+        _AWAITED.add(name)
+        wrapt.register_post_import_hook(patch, name)
+
+
+def _rebind(replacement: Callable[[Any], Any]) -> None:
+    """Replace what modules hold, since `from library import function` has copied it there."""
+    for module in [each for each in [*sys.modules.values()] if issubclass(type(each), ModuleType)]:
+        names = object.__getattribute__(module, "__dict__")  # without loading a lazy one
+        names.update({x: new for x, y in [*names.items()] if (new := replacement(y)) is not None})
+
+
+def _compiling(compile: Callable[..., Any], _: Any) -> Callable[..., Any]:
+    """Return a `torch.compile` that keeps the wrapper of an entry point outside the graph."""
+
+    @functools.wraps(compile)
+    def watching(model: Any = None, **options: Any) -> Any:
+        if type(model) is not FunctionType or WRAPPED not in vars(model):
+            return compile(model, **options)
+        function, entry = vars(model)[WRAPPED]
+        if model.__wrapped__ is not function:  # type: ignore[attr-defined]
+            return compile(model, **options)  # a decorator has copied the mark
+        return wrapped(compile(function, **options), entry, is_compiled=True)
+
+    return watching
+
+
+@contextmanager
+def listening(listener: interception.Listener, own: EntryPoints) -> Iterator[None]:
+    """Tell the listener of each call. The patches last as long as the outermost watch."""
+    with ExitStack() as stack:
+        if not _IN_FORCE:
+            _IN_FORCE.append(patches := _Patches())
+            stack.callback(_IN_FORCE.clear)
+            stack.callback(patches.undo)
+            stack.enter_context(watching_sdpa())
+            own = entry_points() | {f"{torch.__name__}:compile": _compiling} | own
+        _IN_FORCE[0].add(own)
+        interception.LISTENERS.append(listener)
+        try:
+            yield
+        finally:
+            interception.LISTENERS[:] = [x for x in interception.LISTENERS if x is not listener]

@@ -1,0 +1,1 @@
+"""What a watch writes: its log, its page, a suite and the calls that failed."""
