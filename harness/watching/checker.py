@@ -201,7 +201,7 @@ class Checker:
     ) -> None:
         if result.kind == "nan":
             result = dataclasses.replace(result, message=f"{result.message}\n{_MADE_HERE}")
-        saved, notes = None, []
+        saved, notes = None, list[str]()
         if saving and self._folder:
             saved, notes = evidence.save(self._folder, when, saving, arithmetic, whole)
         failure = Failure(

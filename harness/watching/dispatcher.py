@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from attncheck.kernels.adapters.pytorch.calls import SDPA
 from attncheck.watching import interception
@@ -32,10 +33,10 @@ def watching_sdpa() -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     try:
         for key in _KEYS:
-            library.impl(_OPERATOR, torch._disable_dynamo(_sdpa), key)
+            library.impl(_OPERATOR, _disable_dynamo(_sdpa), key)
         for name, backend in _FUSED.items():
             operator = getattr(torch.ops.aten, name).default
-            counting = torch._disable_dynamo(partial(_fused, operator, backend))
+            counting = _disable_dynamo(partial(_fused, operator, backend))
             library.impl(operator, counting, "BackendSelect", with_keyset=True)
         yield
     finally:

@@ -94,7 +94,7 @@ def intercepted(
     if not LISTENERS or THREAD.is_judging:
         return function(*args, **kwargs)
     before = _copies(entry, function, args, kwargs) if entry.overwrites else {}
-    outer, first_node = (THREAD.inner, THREAD.defers), torch.autograd._get_sequence_nr()
+    outer, first_node = (THREAD.inner, THREAD.defers), torch._C._autograd._get_sequence_nr()
     inner: list[Intercepted] = []
     THREAD.inner, THREAD.defers = inner, entry.defers and (outer[0] is None or outer[1])
     try:
@@ -159,7 +159,7 @@ def _copies(
 
 def _require_real(values: Sequence[Any]) -> None:
     tensors = [each for each in values if isinstance(each, Tensor)]
-    if torch.jit.is_tracing() or not tensors or any(each.is_meta for each in tensors):
+    if torch._C._is_tracing() or not tensors or any(each.is_meta for each in tensors):
         raise Unsupported("it was traced, and had no values")
     for each in tensors:
         if type(each) not in (Tensor, torch.nn.Parameter) or each.is_nested:

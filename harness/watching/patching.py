@@ -29,8 +29,8 @@ class _Patches:
             self._by_module.setdefault(module, {})[name] = entry
         replacements: dict[int, Any] = {}
         for name in {place.partition(":")[0] for place in table}:
-            if module := sys.modules.get(name):
-                replacements |= self._patch(name, module)
+            if loaded := sys.modules.get(name):
+                replacements |= self._patch(name, loaded)
             else:
                 _patch_when_imported(name)
         _rebind(lambda value: replacements.get(id(value)) or self._compiled(value, replacements))

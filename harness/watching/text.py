@@ -70,8 +70,8 @@ def warnings(record: Record, silent: Sequence[Place]) -> Iterator[str]:
         backward = ", in backward" * (notice.first.phase == "backward")
         said, calls = sentence.format(notice.figure), count(notice.calls, "call")
         yield f"{said}: {calls}, first {first}{backward}."
-    for (name, reason), calls in record.not_judged.most_common():
-        yield f"{count(calls, 'call')} of {name} could not be judged: {reason}."
+    for (name, reason), number in record.not_judged.most_common():
+        yield f"{count(number, 'call')} of {name} could not be judged: {reason}."
     if silent:
         some = listing([named(record, each) for each in silent], most=3)
         yield f"No call was seen in {some}. It did not run, or computes attention itself."

@@ -101,8 +101,8 @@ class Watch:
         elif not self.passed:
             not_passed(self.report, self._raises)
         elif self._raises:
-            for each in self.warnings:
-                warnings.warn(for_a_log(printable(each)), stacklevel=2)
+            for warning in self.warnings:
+                warnings.warn(for_a_log(printable(warning)), stacklevel=2)
 
     def _own(self, name: str, function: Callable[..., Any], wrap: Wrap) -> Callable[..., Any]:
         self._missing = [each for each in self._missing if each != name]
@@ -128,4 +128,5 @@ def watch(
     `rows` is the most queries of a head to check, or "all" to check even a huge call whole.
     """
     options = Options.read(out, layers, functions, every, rows, max_disk)
-    return Watch(options, options.out and Folder(options.out, options.max_disk), raises=raises)
+    folder = Folder(options.out, options.max_disk) if options.out else None
+    return Watch(options, folder, raises=raises)

@@ -75,7 +75,7 @@ class Workload:
         room = max(case.size for case in cases)
         document: dict[str, Any] = {
             "version": 1,
-            "description": "The shapes and features of a watched program, at up to twice its lengths",
+            "description": "A watched program's shapes and features, at up to twice its lengths",
             "max_elements": min(max(2 * room, 2**18), 2**22),
             "include": [
                 str(x.replace(grad=x.grad and self._has_gradients))
