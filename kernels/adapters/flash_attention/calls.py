@@ -1,5 +1,6 @@
 """Reading a program's calls to FlashAttention, and to the libraries that copy its arguments."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.kernels.adapters import served
 from attncheck.kernels.adapters.entry_point import (
     Arguments,
     Call,
@@ -26,7 +28,7 @@ _HARMLESS = (
     *("max_seqlen", "max_seqlen_q", "max_seqlen_k", "max_q", "max_k", "min_seqlen_k"),
     *("return_attn_probs", "return_softmax_lse", "return_lse", "return_aux", "out"),
     *("deterministic", "num_splits", "pack_gqa", "enable_gqa", "sm_margin", "scheduler_metadata"),
-    *("fa_version", "config", "rotary_interleaved"),
+    *("config", "rotary_interleaved", "seqlen_k_per_split", "disable_scheduler_metadata"),
 )
 
 
@@ -40,13 +42,26 @@ def read(name: str, arithmetic: Arithmetic, call: Call) -> Reading:
     given.ignore(*_HARMLESS)
     operands = _operands(given) | {"out": Operand(call.out)}
     q = operands["q"].view(operands["q"].source)
-    left, right = given.get("window_size") or (None, None)
-    settings = {"scale": given.get("softmax_scale", "scale"), "softcap": given.get("softcap")}
-    settings |= {"causal": bool(given.get("causal")), "window": (left, right), "layout": "bshd"}
-    tensors = _storage(given, q) | {"sink_logits": given.get("learnable_sink", "s_aux", "sink")}
+    if arithmetic != HOPPER_ARITHMETIC and any(served.is_8_bit(operands[x].source) for x in "qk"):
+        raise Unsupported("its arithmetic in FP8 is not known")
+    if q.dtype == torch.float32 and _has_tf32(q):  # only the builds in Triton take fp32
+        arithmetic = dataclasses.replace(arithmetic, matmul="tf32")
+    left, right, *sink_tokens = given.get("window_size") or (None, None)  # AITER has a third
+    settings = {
+        "scale": given.get("softmax_scale", "scale"),
+        "softcap": given.get("softcap", "logits_soft_cap"),
+        "causal": bool(given.get("causal", "is_causal")),
+        "window": (served.bound(left), served.bound(right)),
+        "sink_tokens": sum(sink_tokens),
+        "layout": "bshd",
+    }
+    tensors = _storage(given, q)
+    tensors["sink_logits"] = given.get("learnable_sink", "s_aux", "sink", "sink_ptr")
     for operand, (source, _) in ((x, operands[x]) for x in "qkv"):
         descale = given.get(f"{operand}_descale")  # servers pass ones beside 16-bit operands
-        tensors[f"{operand}_descale"] = descale if source.element_size() == 1 else None
+        tensors[f"{operand}_descale"] = descale if served.is_8_bit(source) else None
+    if tensors["cu_seqlens_k"] is not None and tensors["seqlens_k"] is not None:
+        _page_by_token(operands, tensors)
     if (slopes := given.get("alibi_slopes")) is not None and slopes.ndim > 1:
         if slopes.stride(0) and not bool((slopes == slopes[0]).all()):
             raise Unsupported("its ALiBi slopes differ from sequence to sequence")
@@ -61,10 +76,19 @@ def read(name: str, arithmetic: Arithmetic, call: Call) -> Reading:
     )
 
 
+def _has_tf32(tensor: Tensor) -> bool:
+    """Return whether Triton multiplies float32 matrices in TF32 on that tensor's device."""
+    if not (tensor.is_cuda and torch.version.hip):
+        return tensor.is_cuda
+    return str(torch.cuda.get_device_properties(tensor.device).gcnArchName).startswith("gfx942")
+
+
 def _operands(given: Arguments) -> dict[str, Operand]:
     def part(place: int) -> Callable[[Tensor], Tensor]:
         return lambda packed: packed.select(-3, place)
 
+    if given.get("num_heads_q") is not None:
+        raise Unsupported("its q, k and v are packed along the heads")
     if (qkv := given.get("qkv")) is not None:
         return {name: Operand(qkv, part(place)) for place, name in enumerate("qkv")}
     found = {"q": Operand(given.get("q", "query"))}
@@ -87,13 +111,30 @@ def _storage(given: Arguments, q: Tensor) -> dict[str, Tensor | None]:
         lengths = lengths + (new.shape[1] if added is None else added.diff())
     if table is not None and starts_k is not None:
         lengths, starts_k = starts_k.diff() if lengths is None else lengths, None
+    if (used_q := given.get("seqused_q")) is not None and starts_q is not None:
+        if not bool((used_q == starts_q.diff()).all()):
+            raise Unsupported("its packed queries have gaps between their sequences")
+        used_q = None
     return {
         "cu_seqlens_q": starts_q,
         "cu_seqlens_k": starts_k,
-        "seqlens_q": given.get("seqused_q"),
+        "seqlens_q": used_q,
         "seqlens_k": lengths,
         "block_table": table,
     }
+
+
+def _page_by_token(operands: dict[str, Operand], tensors: dict[str, Any]) -> None:
+    """Turn packed keys with gaps between their sequences into pages of one token."""
+    for name in "kv":
+        source, view = operands[name]
+        operands[name] = Operand(source, partial(_as_pages, view))
+    starts, slots = tensors.pop("cu_seqlens_k")[:-1], torch.arange(len(source))
+    tensors["block_table"] = served.table_of(starts, tensors["seqlens_k"], slots)
+
+
+def _as_pages(view: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    return view(tensor)[:, None]
 
 
 _FUNCTIONS = ("func", "varlen_func", "with_kvcache", "qkvpacked_func")
@@ -108,3 +149,4 @@ ENTRY_POINTS: EntryPoints = {
     )
     for function in functions
 }
+ENTRY_POINTS["torch.nn.attention.varlen:varlen_attn_out"] = flash_attention("torch-varlen")
