@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from attncheck.kernels.adapters.pytorch.dropout import generator_of
 from attncheck.kernels.contract import Kernel, kernel
 from attncheck.kernels.dispatch import Watcher
 from attncheck.reference.arithmetic import Arithmetic
@@ -221,8 +222,7 @@ def _seeded(device: torch.device, seed: int | None) -> contextlib.ExitStack:
     """Seed the device's own generator, and return a context that puts it back on exit."""
     restore = contextlib.ExitStack()
     if seed is not None:
-        cuda = device.type == "cuda"
-        generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+        generator = generator_of(device)
         restore.callback(generator.set_state, generator.get_state())
         generator.manual_seed(seed)
     return restore

@@ -87,12 +87,14 @@ def watch(
     if os.getpid() != process:  # a child that the program forked
         raise Exit(code)
     os.chdir(here)
-    if not watches:
-        say("NOT TESTED: the program did not import torch.", error=True)
-        raise Exit(code or NOT_TESTED)
-    watches[0].stop()
-    say(repr(watches[0]), error=True)
-    raise Exit(code or exit_code(watches[0].report))
+    for each in watches:
+        each.stop()
+    say(
+        repr(watches[0]) if watches else "NOT TESTED: the program did not import torch.", error=True
+    )
+    if code:
+        say(f"The program failed, with exit code {code}.", error=True)
+    raise Exit(code or (exit_code(watches[0].report) if watches else NOT_TESTED))
 
 
 def _run(program: list[str], *, is_module: bool) -> int:

@@ -122,10 +122,12 @@ class Checker:
     ) -> None:
         if not self.is_on:
             return
+        is_cast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         with self._judging(when), computing():
             self.record.row(when).calls += 1
             if isinstance(gradients, str):
                 raise Unsupported(gradients)
+            arithmetic = judging.under_autocast(arithmetic, sample) if is_cast else arithmetic
             forward = sample.to(gradients["out"].device)
             judge = functools.partial(
                 judging.judged, arithmetic=arithmetic, defines_empty_rows=True

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from attncheck.kernels.adapters.pytorch.calls import SDPA
+from attncheck.kernels.adapters.pytorch.dropout import generator_of
 from attncheck.watching import interception
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
@@ -31,16 +32,20 @@ _DIRECT = "run by compiled code, or as a bare operator"
 @contextmanager
 def watching_sdpa() -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
+    fused = {getattr(torch.ops.aten, name).default: backend for name, backend in _FUSED.items()}
     try:
         for key in _KEYS:
             library.impl(_OPERATOR, _disable_dynamo(_sdpa), key)
-        for name, backend in _FUSED.items():
-            operator = getattr(torch.ops.aten, name).default
+        for operator, backend in fused.items():
             counting = _disable_dynamo(partial(_fused, operator, backend))
             library.impl(operator, counting, "BackendSelect", with_keyset=True)
         yield
     finally:
         library._destroy()
+        # Compilers dispatch in Python, which would go on looking for these kernels, lose the
+        # gradients of SDPA, and only warn.
+        for operator in (_OPERATOR, *fused):
+            operator._dispatch_cache.clear()
 
 
 def _composite(
@@ -53,8 +58,9 @@ def _composite(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    random_state: Tensor | None = None,
 ) -> Any:
-    """Run torch's own SDPA, which chooses a backend."""
+    """Run torch's own SDPA, which chooses a backend. Only its reader needs `random_state`."""
     given = query, key, value, attn_mask, dropout_p, is_causal
     return _OPERATOR.decompose(*given, scale=scale, enable_gqa=enable_gqa)
 
@@ -65,6 +71,9 @@ def _sdpa(query: Tensor, *args: Any, **kwargs: Any) -> Any:
         interception.unseen(SDPA.name, interception.TRACED)
     if kind in ("FakeTensor", "FunctionalTensor"):
         return _composite(query, *args, **kwargs)
+    if args[3:] and args[3] and not (query.is_cuda and torch.cuda.is_current_stream_capturing()):
+        with interception.unobserved():
+            kwargs["random_state"] = generator_of(query.device).get_state()
     return interception.intercepted(SDPA, _composite, (query, *args), kwargs)
 
 

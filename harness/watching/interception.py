@@ -138,7 +138,6 @@ def computing() -> Iterator[None]:
         yield
 
 
-@functools.lru_cache(256)
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(
         function.forward if isinstance(function, torch.nn.Module) else function

@@ -16,6 +16,7 @@ from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
 from attncheck.properties.verdict.result import Result, explain
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.errors import Unsupported
 from attncheck.reference.tensors import RESULTS
 from attncheck.reference.wording import listing
 from attncheck.watching.sample import Part, Sample, Whole
@@ -124,4 +125,14 @@ def made_nan(sample: Sample) -> Result | None:
     found = {"out": measured}
     return Result(
         kernel="watch", case=problem.case, message="\n".join(lines), measurements=found, **failure
+    )
+
+
+def under_autocast(arithmetic: Arithmetic, sample: Sample) -> Arithmetic:
+    """Return the arithmetic of a backward pass inside autocast, which narrows its products."""
+    if sample.tensors["q"].dtype == torch.float32:
+        raise Unsupported("it ran under autocast, and its forward pass did not")
+    is_wide = arithmetic.weights == "fp32"
+    return (
+        dataclasses.replace(arithmetic, weights="input", prescaled=True) if is_wide else arithmetic
     )

@@ -30,7 +30,10 @@ _SETTINGS = [each for each in SETTINGS if each != "lse_base"]
 # A library's sliding window may count the query's own key, or not.
 _ALIASES = {x: y for x, y in SYNONYMS.items() if y != "window"}
 _ALIASES |= {"is_causal": "causal", "attn_mask": "mask", "window_size": "window"}
-_HARMLESS = ("self", "seed", "num_splits", "max_seqlen_q", "max_seqlen_k", "enable_gqa")
+_HARMLESS = (
+    *("self", "seed", "num_splits", "max_seqlen_q", "max_seqlen_k", "enable_gqa", "out_dtype"),
+    *("return_lse", "return_max_logit", "cp_seqlens_k"),
+)
 
 
 @overload

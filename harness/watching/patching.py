@@ -29,10 +29,12 @@ class _Patches:
             self._by_module.setdefault(module, {})[name] = entry
         replacements: dict[int, Any] = {}
         for name in {place.partition(":")[0] for place in table}:
-            if loaded := sys.modules.get(name):
-                replacements |= self._patch(name, loaded)
-            else:
+            if not (loaded := sys.modules.get(name)):
                 _patch_when_imported(name)
+            elif loaded is not torch and getattr(loaded.__spec__, "_initializing", False):
+                _patch_when_finished(name, loaded)
+            else:
+                replacements |= self._patch(name, loaded)
         _rebind(lambda value: replacements.get(id(value)) or self._compiled(value, replacements))
 
     def on_import(self, name: str, module: ModuleType) -> None:
@@ -91,6 +93,21 @@ def _patch_when_imported(name: str) -> None:
     if name not in _AWAITED:
         _AWAITED.add(name)
         wrapt.register_post_import_hook(patch, name)
+
+
+def _patch_when_finished(name: str, module: ModuleType) -> None:
+    """Wait for a module that is half imported, as the one is that first imports torch."""
+    spec: Any = module.__spec__
+    plain = type(spec)
+
+    def noticing(_: object, attribute: str, value: object) -> None:
+        object.__setattr__(spec, attribute, value)
+        if attribute == "_initializing" and not value:
+            object.__setattr__(spec, "__class__", plain)
+            for patches in _IN_FORCE:
+                patches.on_import(name, module)
+
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": noticing})
 
 
 def _rebind(replacement: Callable[[Any], Any]) -> None:

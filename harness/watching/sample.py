@@ -18,7 +18,7 @@ from attncheck.properties.captured.capture import (
     require_shapes,
 )
 from attncheck.properties.captured.storage import locate
-from attncheck.properties.captured.values import FORMAT_OF
+from attncheck.properties.captured.values import operand_formats
 from attncheck.reference.attention.masks import Visibility
 from attncheck.reference.attention.sampling import sampled_rows
 from attncheck.reference.errors import Unsupported
@@ -52,6 +52,7 @@ class Whole:
         if self.operands["out"].element_size() == 1:
             raise Unsupported("its result is in FP8")
         self.queries, self.keys = (locate(x, self._tensors, self._settings["layout"]) for x in "qk")
+        self._format = operand_formats(self._tensors)["dtype"]
         require_shapes(self._tensors, self.queries, self.keys)
         q, k = self.operands["q"], self.operands["k"]
         self.device, self.dtype, self.dim = q.device, q.dtype, q.shape[-1]
@@ -66,7 +67,7 @@ class Whole:
     def sizes(self) -> dict[str, Any]:
         """The call's sizes, by the names of a case's fields, with the longest lengths."""
         return {
-            "dtype": FORMAT_OF.get(self.dtype, "?"),
+            "dtype": self._format,
             "batch": self.batch,
             "heads_q": self.heads_kv * self.group,
             "heads_kv": self.heads_kv,

@@ -58,7 +58,7 @@ def save(
         else None,
         "privacy": _PRIVATE,
     }
-    settings = {x: write_value(y) for x, y in sample.settings.items() if y is not None}
+    settings = {x: write_value(y).lower() for x, y in sample.settings.items() if y is not None}
     data = safetensors.torch.save(tensors, settings | {"attncheck": json.dumps(about)})
     layer = re.sub(r"[^\w.]+", "-", when.place.path, flags=re.ASCII)[-100:].strip(".-")
     stem = f"{layer}-step{when.step}-{when.phase}"

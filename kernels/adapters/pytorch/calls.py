@@ -15,9 +15,9 @@ from attncheck.kernels.adapters.entry_point import (
     EntryPoints,
     Operand,
     Reading,
-    without_dropout,
 )
 from attncheck.kernels.adapters.flash_attention.calls import flash_attention
+from attncheck.kernels.adapters.pytorch import dropout
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.problem import Functions
@@ -58,8 +58,9 @@ def _sdpa_arithmetic(backend: SDPBackend, q: Tensor) -> Arithmetic:
 
 
 def _read_sdpa(call: Call) -> Reading:
-    q, k, v, mask, dropout_p, causal, scale, gqa = map(call.given.get, call.given.parameters)
-    chosen = torch._fused_sdp_choice(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=gqa)
+    q, k, v, mask, dropout_p, causal, scale, gqa, state = map(call.given.get, call.given.parameters)
+    given, options = (q, k, v, mask, dropout_p, causal), {"scale": scale, "enable_gqa": gqa}
+    chosen = torch._fused_sdp_choice(*given, **options)
     if (backend := SDPBackend(chosen)) not in _BACKENDS:
         raise Unsupported(f"the arithmetic of its backend, {backend.name}, is not known")
     if not q.shape[:-3] == k.shape[:-3] == v.shape[:-3]:
@@ -67,6 +68,10 @@ def _read_sdpa(call: Call) -> Reading:
 
     def view(tensor: Tensor) -> Tensor:
         return tensor.flatten(0, -4) if tensor.ndim > 3 else tensor[(None,) * (4 - tensor.ndim)]
+
+    def dropped() -> dict[str, Any]:
+        keep = view(dropout.kept(backend, state, *given, **options))
+        return {"keep": keep, "dropout_p": dropout_p}
 
     if mask is not None and q.ndim > 4 and mask.ndim > 3:
         mask = view(mask.expand(*q.shape[:-3], *mask.shape[-3:]))
@@ -78,7 +83,7 @@ def _read_sdpa(call: Call) -> Reading:
         },
         tensors={"bias" if mask is not None and mask.is_floating_point() else "mask": mask},
         settings={"scale": scale, "causal": causal, "align": "top_left"},
-        obstacle=without_dropout(dropout_p),
+        details=dropped if dropout_p else dict,
     )
 
 

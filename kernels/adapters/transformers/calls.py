@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attncheck.kernels.adapters.entry_point import (
     Call,
@@ -52,17 +53,20 @@ def _read(implementation: str, is_theirs: bool, call: Call) -> Reading:
         arithmetic = flex_arithmetic(q)
     dropout_p = given.get("dropout") if module.training or not is_eager else 0
     weights = call.result[1] if dropout_p and is_eager else None
+    is_plain = len(call.inner) == 1 and implementation in ("sdpa", "flex_attention")
     given.ignore(*given.values)  # the rest is for other implementations, or for other layers
 
     def details() -> dict[str, Any]:
         cut = None if mask is None else mask[..., : k.shape[2]]
         found = _masks(cut, options["position_bias"], q, k, simplified=not call.inner)
-        return found | ({} if weights is None else {"keep": weights != 0, "dropout_p": dropout_p})
+        if dropout_p:
+            keep = call.inner[0].details()["keep"] if weights is None else weights != 0
+            found |= {"keep": pad(keep, (0, k.shape[2] - keep.shape[3])), "dropout_p": dropout_p}
+        return found
 
     is_cast = torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64
     dtype = torch.get_autocast_dtype(q.device.type) if is_cast else v.dtype
     operands = {x: Operand(y, lambda z: z.to(dtype)) for x, y in {"q": q, "k": k, "v": v}.items()}
-    is_plain = len(call.inner) == 1 and implementation in ("sdpa", "flex_attention")
     return Reading(
         backend=call.inner[0].backend if is_plain else implementation,
         arithmetic=arithmetic,
@@ -71,7 +75,7 @@ def _read(implementation: str, is_theirs: bool, call: Call) -> Reading:
         settings=settings,
         functions=functions,
         details=details,
-        obstacle=None if weights is not None else without_dropout(dropout_p),
+        obstacle=None if is_plain or weights is not None else without_dropout(dropout_p),
         warning=next((f"{implementation} ignores the model's {_OPTIONS[x]}" for x in lost), None),
     )
 
@@ -130,17 +134,13 @@ def _entry_point(implementation: str, is_theirs: bool) -> EntryPoint:
 
 
 def _watching(get_interface: Callable[..., Any], wrap: Wrap) -> Callable[..., Any]:
-    @functools.lru_cache(256)
-    def wrapped(function: Callable[..., Any], implementation: str) -> Callable[..., Any]:
-        is_theirs = str(getattr(function, "__module__", "")).startswith("transformers.")
-        return wrap(function, _entry_point(implementation, is_theirs))
-
     @functools.wraps(get_interface)
     def watching(self: Any, attn_implementation: str | None, default: Any) -> Any:
         function = get_interface(self, attn_implementation, default)
         if torch.compiler.is_compiling():
             return wrap(function, _TRACED)
-        return wrapped(function, attn_implementation or "eager")
+        is_theirs = str(getattr(function, "__module__", "")).startswith("transformers.")
+        return wrap(function, _entry_point(attn_implementation or "eager", is_theirs))
 
     return watching
 
