@@ -18,8 +18,6 @@ from attncheck.kernels.adapters.pytorch.dropout import generator_of
 from attncheck.watching import interception
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
-# Autograd's keys come first, and inference mode skips them.
-_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
 _FUSED = {
     "_scaled_dot_product_flash_attention_for_cpu": "sdpa-flash",
     "_scaled_dot_product_flash_attention": "sdpa-flash",
@@ -34,21 +32,24 @@ def watching_sdpa() -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     fused = {getattr(torch.ops.aten, name).default: backend for name, backend in _FUSED.items()}
     try:
-        for key in _KEYS:
-            library.impl(_OPERATOR, _disable_dynamo(_sdpa), key)
+        # Inference mode skips autograd's keys. A kernel for the CPU or CUDA key would serve there
+        # too, but compilers would then stop decomposing the operator.
+        for key in ("AutogradCPU", "AutogradCUDA", "BackendSelect"):
+            library.impl(_OPERATOR, _disable_dynamo(partial(_sdpa, key)), key, with_keyset=True)
         for operator, backend in fused.items():
             counting = _disable_dynamo(partial(_fused, operator, backend))
             library.impl(operator, counting, "BackendSelect", with_keyset=True)
         yield
     finally:
         library._destroy()
-        # Compilers dispatch in Python, which would go on looking for these kernels, lose the
-        # gradients of SDPA, and only warn.
+        # Compilers dispatch in Python, which would go on looking for these kernels.
         for operator in (_OPERATOR, *fused):
             operator._dispatch_cache.clear()
 
 
-def _composite(
+def _as_usual(
+    at: str,
+    keys: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -62,24 +63,34 @@ def _composite(
 ) -> Any:
     """Run torch's own SDPA, which chooses a backend. Only its reader needs `random_state`."""
     given = query, key, value, attn_mask, dropout_p, is_causal
-    return _OPERATOR.decompose(*given, scale=scale, enable_gqa=enable_gqa)
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    if at == "BackendSelect":
+        return _OPERATOR.redispatch(_after_backend_select(keys), *given, **options)
+    if (out := _OPERATOR.decompose(*given, **options)) is not NotImplemented:
+        return out
+    with torch._C._AutoDispatchBelowAutograd():  # an export has been told to keep it whole
+        return _OPERATOR(*given, **options)
 
 
-def _sdpa(query: Tensor, *args: Any, **kwargs: Any) -> Any:
-    kind = type(query).__name__
+def _sdpa(at: str, keys: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    usual, kind = partial(_as_usual, at, keys), type(query).__name__
     if kind == "FakeTensor":  # a compiler's later passes over the same call wrap that again
         interception.unseen(SDPA.name, interception.TRACED)
-    if kind in ("FakeTensor", "FunctionalTensor"):
-        return _composite(query, *args, **kwargs)
-    if args[3:] and args[3] and not (query.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if kind in ("FakeTensor", "FunctionalTensor") or query.is_meta:
+        return usual(query, *args, **kwargs)
+    is_readable = query.is_cpu or (query.is_cuda and not torch.cuda.is_current_stream_capturing())
+    if args[3:] and args[3] and is_readable:
         with interception.unobserved():
             kwargs["random_state"] = generator_of(query.device).get_state()
-    return interception.intercepted(SDPA, _composite, (query, *args), kwargs)
+    return interception.intercepted(SDPA, usual, (query, *args), kwargs)
 
 
 def _fused(operator: Any, backend: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Count a fused operator that ran outside SDPA."""
     if not args[0].is_meta:
         interception.unseen(backend, _DIRECT)
-    later = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    return operator.redispatch(later, *args, **kwargs)
+    return operator.redispatch(_after_backend_select(keys), *args, **kwargs)
+
+
+def _after_backend_select(keys: Any) -> Any:
+    return keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)

@@ -167,5 +167,7 @@ def _require_real(values: Sequence[Any]) -> None:
             )
         if torch._C._functorch.is_functorch_wrapped_tensor(each):
             raise Unsupported("it ran under vmap or another transform of torch.func")
+    if strange := {each.device.type for each in tensors} - {"cpu", "cuda"}:
+        raise Unsupported(f"the reference does not run on {strange.pop()}")
     if any(each.is_cuda for each in tensors) and torch.cuda.is_current_stream_capturing():
         raise Unsupported(_CAPTURED)

@@ -132,6 +132,21 @@ def _compiling(compile: Callable[..., Any], _: Any) -> Callable[..., Any]:
     return watching
 
 
+def _replaying(replay: Callable[..., Any], _: Any) -> Callable[..., Any]:
+    @functools.wraps(replay)
+    def watching(graph: Any) -> Any:
+        interception.unseen("CUDAGraph.replay", "any attention in the graph runs unseen")
+        return replay(graph)
+
+    return watching
+
+
+_OF_TORCH: EntryPoints = {
+    "torch:compile": _compiling,
+    "torch.cuda.graphs:CUDAGraph.replay": _replaying,
+}
+
+
 @contextmanager
 def listening(listener: interception.Listener, own: EntryPoints) -> Iterator[None]:
     """Tell the listener of each call. The patches last as long as the outermost watch."""
@@ -141,7 +156,7 @@ def listening(listener: interception.Listener, own: EntryPoints) -> Iterator[Non
             stack.callback(_IN_FORCE.clear)
             stack.callback(patches.undo)
             stack.enter_context(watching_sdpa())
-            own = entry_points() | {f"{torch.__name__}:compile": _compiling} | own
+            own = entry_points() | _OF_TORCH | own
         _IN_FORCE[0].add(own)
         interception.LISTENERS.append(listener)
         try:

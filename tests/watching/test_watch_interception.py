@@ -91,9 +91,7 @@ def test_everything_is_put_back_and_an_error_of_the_program_stands():
     assert (torch.compile, flex.flex_attention, flex_attention) == before
     sound(*qkv())
     assert totals(seen) == (0, 1)
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key(
-        "aten::scaled_dot_product_attention", "CPU"
-    )
+    assert "watching" not in torch._C._dispatch_dump_table("aten::scaled_dot_product_attention")
 
 
 def test_a_fault_of_the_harness_does_not_reach_the_program(monkeypatch):
@@ -170,6 +168,19 @@ def test_compiled_code_runs_whole_and_its_calls_are_counted(device, mode):
     assert all(map(torch.equal, watched[0], results()))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("table", [None, {}])
+def test_an_export_gives_the_same_graph(table):
+    def exported():
+        return (
+            torch.export.export(Model(1), (tokens(),)).run_decompositions(table).graph_module.code
+        )
+
+    with watching():
+        watched = exported()
+    assert watched == exported()
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_is_captured_and_counted():
     q, k, v = qkv(device="cuda")
@@ -180,6 +191,7 @@ def test_a_cuda_graph_is_captured_and_counted():
         graph.replay()
     assert torch.equal(out, expected)
     assert "2 calls of sdpa could not be judged: captured in a CUDA graph" in str(seen)
+    assert "1 call of CUDAGraph.replay could not be judged" in str(seen)
 
 
 def flex_arguments(device):
