@@ -54,7 +54,8 @@ def descales(
     for name, scale in scales.items():
         first = scale[(0,) * scale.ndim] if isinstance(scale, Tensor) else scale
         if first is not None and is_8_bit(found[name].source):
-            tensors[f"{name}_descale"] = torch.as_tensor(first, dtype=torch.float32)
+            device = found[name].source.device
+            tensors[f"{name}_descale"] = torch.as_tensor(first, dtype=torch.float32, device=device)
         elif first is not None and are_always_applied and first != 1:
             raise Unsupported(f"it has a descale for {name}, which is not in FP8")
     return tensors

@@ -214,7 +214,7 @@ def installed(modules):
     """Make modules of those names and contents, and forget them and our adapters afterwards."""
     on_a_gpu = {"INTERPRETED": False, "TRITON_DTYPES": ("bf16", "fp16"), "TRITON_DEVICES": ("cpu",)}
     folders = {x.place.partition(".")[0] for x in ADAPTERS.values()} - {"pytorch", "transformers"}
-    prefixes = tuple(f"{_OURS}{x}." for x in folders)
+    prefixes = (f"{_OURS}rocm_triton", *(f"{_OURS}{x}." for x in folders))
     roots = {name.partition(".")[0] for name in modules}
 
     def take_out():
