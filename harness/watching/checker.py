@@ -55,9 +55,9 @@ class Checker:
                 self.record.left_out += not is_again
                 return
             step = self._schedule.next_step(place, is_recomputed=is_again)
-            reading = call.read()
+            reading, inner = call.read(), [each.read() for each in call.inner]
             with computing():
-                whole = Whole(reading)
+                whole = Whole(reading, inner)
             out, sizes = reading.operands["out"].source, whole.sizes
             phase = "decode" if sizes["seq_q"] == 1 else "forward"
             when = When(place, step, reading.backend, phase, text.shape(sizes))
@@ -204,6 +204,16 @@ class Checker:
         if result.kind == "nan":
             result = dataclasses.replace(result, message=f"{result.message}\n{_MADE_HERE}")
         saved, notes = None, list[str]()
+        if (
+            saving
+            and whole
+            and len(whole.inner) == 1
+            and judging.is_right(whole.inner[0], self._options)
+        ):
+            around = f"{whole.inner[0].backend} was right for what it was given inside this call"
+            result = dataclasses.replace(
+                result, message=f"{result.message}\n{around}, so look around it."
+            )
         if saving and self._folder:
             saved, notes = evidence.save(self._folder, when, saving, arithmetic, whole)
         failure = Failure(

@@ -28,6 +28,7 @@ class Intercepted:
     read: Callable[[], Reading]  # it raises `Unsupported` if the call cannot be judged
     result: Any
     first_node: int  # the autograd nodes that it made have this number, or a later one
+    inner: Sequence["Intercepted"]  # the calls that it made to other entry points
 
 
 class Listener(Protocol):
@@ -111,7 +112,7 @@ def intercepted(
         given.require_all_read()
         return reading
 
-    call = Intercepted(entry, read, result, first_node)
+    call = Intercepted(entry, read, result, first_node, inner)
     if THREAD.inner is not None:
         THREAD.inner.append(call)
     if (THREAD.inner is None or THREAD.defers) and not (entry.defers and inner):

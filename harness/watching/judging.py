@@ -3,12 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attncheck import compare
+from attncheck.kernels.adapters.entry_point import Reading
 from attncheck.properties.captured.verdict import Comparison
 from attncheck.properties.expectations.source import ExpectationSource, ReferenceOptions
 from attncheck.properties.verdict.judge import Judge
@@ -16,9 +18,10 @@ from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
 from attncheck.properties.verdict.result import Result, explain
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.masks import Visibility
-from attncheck.reference.errors import Unsupported
+from attncheck.reference.errors import InputError, Unsupported
 from attncheck.reference.tensors import RESULTS
 from attncheck.reference.wording import listing
+from attncheck.watching.options import Options
 from attncheck.watching.sample import Part, Sample, Whole
 
 # The fused reference would compile for seconds inside the program.
@@ -52,6 +55,18 @@ def _verdict(sample: Sample, arithmetic: Arithmetic) -> Result:
     if result.status == "pass" and not any(x.informative for x in result.measurements.values()):
         return dataclasses.replace(result, status="uninformative")
     return result
+
+
+def is_right(reading: Reading, options: Options) -> bool:
+    """Return True only if all of that call is judged, and passes."""
+    with suppress(Unsupported, InputError):
+        whole = Whole(reading)
+        sample = whole.sample(whole.chosen(options, 0, backward=False))
+        if sample.is_whole and not reading.obstacle:
+            return (
+                judged(sample, reading.arithmetic, defines_empty_rows=True).result.status == "pass"
+            )
+    return False
 
 
 def diagnosed(found: Judged, arithmetic: Arithmetic) -> Result:

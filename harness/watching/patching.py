@@ -53,12 +53,15 @@ class _Patches:
             owner_name, _, name = place.rpartition(".")
             owner: Any = getattr(module, owner_name, None) if owner_name else module
             original = vars(owner).get(name) if owner else None
-            if not callable(original) or id(original) in self._originals:
+            if original is None or id(original) in self._originals:
+                continue
+            function = getattr(owner, name)  # a partialmethod is called through this
+            if isinstance(original, staticmethod | classmethod) or not callable(function):
                 continue
             wrapper = (
-                wrapped(original, entry)
+                wrapped(function, entry)
                 if isinstance(entry, EntryPoint)
-                else entry(original, wrapped)
+                else entry(function, wrapped)
             )
             setattr(owner, name, wrapper)
             self._originals[id(wrapper)] = original, wrapper

@@ -1,7 +1,7 @@
 """The part of a call that is checked, as dense copies: some sequences, heads and rows of it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -42,8 +42,8 @@ class Part(NamedTuple):
 class Whole:
     """A call's tensors, where the program keeps them."""
 
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
+    def __init__(self, reading: Reading, inner: Sequence[Reading] = ()) -> None:
+        self.reading, self.inner = reading, inner
         self.operands = {x: y.view(y.source.detach()) for x, y in reading.operands.items()}
         given = {x: y.detach() for x, y in reading.tensors.items() if y is not None}
         self._tensors, self._settings = self.operands | given, read_settings(reading.settings)

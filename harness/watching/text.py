@@ -93,11 +93,11 @@ def _extent(record: Record) -> Iterator[str]:
 def conclusion(record: Record, missing: Sequence[str]) -> str:
     passes = sum(row.calls for row in record.rows.values())
     layers = count(len({key[0] for key, row in record.rows.items() if row.checked}), "layer")
-    checked = f"{record.checked:,} of {count(passes, 'pass', 'passes')} were checked, in {layers}"
+    checked = f"{count(record.checked, 'pass', 'passes')} checked, of {passes:,}, in {layers}"
     if record.failures:
         first = record.failures[0]
         where = f"{named(record, Place(first.model, first.layer))} at step {first.step:,}"
-        return f"FAILED: first in {where}. {checked}, and {record.failed:,} failed."
+        return f"FAILED: The first bad call is in {where}. {checked}; {record.failed:,} failed."
     if missing:
         return f"NOT TESTED: the program imported no function {listing(missing)}."
     if not record.checked:

@@ -1,5 +1,6 @@
 """Giving captured inputs to a kernel."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.captured.capture import capture
 from attncheck.properties.check import Setup, check_case
-from attncheck.properties.selection import TrialSelection
+from attncheck.properties.selection import VALUES_ONLY
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.case import Case
 from attncheck.reference.tensors import RESULTS
@@ -25,7 +26,9 @@ def on_a_kernel(
     unused |= {"dq": torch.zeros(q.shape)} if "dout" in inputs else {}
     problem = capture(inputs | unused, settings, device).problem
     case = _as_it_claims(kernel, problem.case)
-    return check_case(Setup(kernel, device), case, TrialSelection(diagnose=True), problem)
+    return check_case(
+        Setup(kernel, device), case, dataclasses.replace(VALUES_ONLY, diagnose=True), problem
+    )
 
 
 def _as_it_claims(kernel: Kernel, case: Case) -> Case:

@@ -215,7 +215,7 @@ def test_the_command_passes_on_arguments_and_output(program):
     words = ["app/main.py", "--out", "x", "--help", "--script", "a b"]
     plain, watched = python(*words), python("-m", "attncheck", "watch", "--out", "seen", *words)
     assert (watched.returncode, watched.stdout) == (0, plain.stdout), watched.stderr
-    assert "PASSED: 3 of 3 passes were checked, in 3 layers" in watched.stderr
+    assert "PASSED: 3 passes checked, of 3, in 3 layers" in watched.stderr
     assert {x.name for x in Path("seen").iterdir()} == {"calls.jsonl", "report.html", "suite.toml"}
 
 

@@ -83,6 +83,10 @@ def test_the_first_failure_is_diagnosed():
     with watching() as seen:
         forgets(*qkv(), causal=True)
     assert "out would pass with causal=False." in str(seen)
+    assert "sdpa-flash was right for what it was given" in str(seen)
+    with watching() as seen:
+        attncheck.watched(lambda q, k, v: spoiling(torch.neg)(q, k, v))(*qkv())
+    assert (totals(seen), "was right" in str(seen)) == ((0, 1), False)
 
 
 def test_a_function_is_held_to_the_arithmetic_that_it_declares():
