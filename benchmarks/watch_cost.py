@@ -1,6 +1,6 @@
 """How much longer a pretrained model takes under `attncheck.watch`, with the defaults.
 
-    python benchmarks/watch_cost.py [MODEL] [--device D]
+    python benchmarks/watch_cost.py [MODEL] [--device D] [--attention NAME...]
 
 It needs transformers. Plain and watched runs take turns, after one of each that is not timed, and
 the median of three is given. Each watched run is a new watch, with its start and its files.
@@ -43,6 +43,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"])
     given = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -50,7 +51,7 @@ def main():
     ids = tokenizer(PROMPT, return_tensors="pt").input_ids.to(given.device)
     where = torch.cuda.get_device_name() if ids.is_cuda else f"{torch.get_num_threads()} threads"
     print(f"{given.model} in bf16 on {where}, torch {torch.__version__}")
-    for implementation in ("sdpa", "eager"):
+    for implementation in given.attention:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             given.model, dtype=torch.bfloat16, attn_implementation=implementation
         ).to(given.device)

@@ -48,8 +48,6 @@ def watching_sdpa() -> Iterator[None]:
 
 
 def _as_usual(
-    at: str,
-    keys: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -60,12 +58,13 @@ def _as_usual(
     scale: float | None = None,
     enable_gqa: bool = False,
     random_state: Tensor | None = None,
+    later_keys: Any = None,
 ) -> Any:
     """Run torch's own SDPA, which chooses a backend. Only its reader needs `random_state`."""
     given = query, key, value, attn_mask, dropout_p, is_causal
     options = {"scale": scale, "enable_gqa": enable_gqa}
-    if at == "BackendSelect":
-        return _OPERATOR.redispatch(_after_backend_select(keys), *given, **options)
+    if later_keys is not None:
+        return _OPERATOR.redispatch(later_keys, *given, **options)
     if (out := _OPERATOR.decompose(*given, **options)) is not NotImplemented:
         return out
     with torch._C._AutoDispatchBelowAutograd():  # an export has been told to keep it whole
@@ -73,16 +72,17 @@ def _as_usual(
 
 
 def _sdpa(at: str, keys: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-    usual, kind = partial(_as_usual, at, keys), type(query).__name__
+    kind = type(query).__name__
+    kwargs["later_keys"] = _after_backend_select(keys) if at == "BackendSelect" else None
     if kind == "FakeTensor":  # a compiler's later passes over the same call wrap that again
         interception.unseen(SDPA.name, interception.TRACED)
     if kind in ("FakeTensor", "FunctionalTensor") or query.is_meta:
-        return usual(query, *args, **kwargs)
+        return _as_usual(query, *args, **kwargs)
     is_readable = query.is_cpu or (query.is_cuda and not torch.cuda.is_current_stream_capturing())
     if args[3:] and args[3] and is_readable:
         with interception.unobserved():
             kwargs["random_state"] = generator_of(query.device).get_state()
-    return interception.intercepted(SDPA, usual, (query, *args), kwargs)
+    return interception.intercepted(SDPA, _as_usual, (query, *args), kwargs)
 
 
 def _fused(operator: Any, backend: str, keys: Any, *args: Any, **kwargs: Any) -> Any:

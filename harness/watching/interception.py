@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
 
 from attncheck.kernels.adapters.entry_point import Arguments, Call, EntryPoint, Reading
 from attncheck.reference.errors import Unsupported
@@ -46,6 +47,7 @@ class _Thread(threading.local):
 
 LISTENERS: list[Listener] = []
 THREAD = _Thread()
+_SIGNATURES = WeakIdKeyDictionary()
 #: Each wrapper's function and entry point. A wrapper outlives its watch, and then only forwards.
 WRAPPED = "attncheck_wrapped"
 if hasattr(os, "register_at_fork"):
@@ -140,9 +142,11 @@ def computing() -> Iterator[None]:
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(
-        function.forward if isinstance(function, torch.nn.Module) else function
-    )
+    if function not in _SIGNATURES:
+        called = function.forward if isinstance(function, torch.nn.Module) else function
+        _SIGNATURES[function] = inspect.signature(called)
+    found: inspect.Signature = _SIGNATURES[function]
+    return found
 
 
 def _copies(

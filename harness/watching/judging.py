@@ -14,7 +14,7 @@ from attncheck.kernels.adapters.entry_point import Reading
 from attncheck.properties.captured.verdict import Comparison
 from attncheck.properties.expectations.source import ExpectationSource, ReferenceOptions
 from attncheck.properties.verdict.judge import Judge
-from attncheck.properties.verdict.measurement import WORST_LIMIT, Measurement
+from attncheck.properties.verdict.measurement import NEAR, WORST_LIMIT, Measurement
 from attncheck.properties.verdict.result import Result, explain
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.masks import Visibility
@@ -48,10 +48,10 @@ def judged(sample: Sample, arithmetic: Arithmetic, *, defines_empty_rows: bool) 
 
 
 def _verdict(sample: Sample, arithmetic: Arithmetic) -> Result:
-    taken = sample.captured()
+    taken = sample.for_the_reference().captured()
     judge = Judge("watch", arithmetic, source=ExpectationSource(_REFERENCE))
     got = {x: y for x, y in taken.got.items() if (x == "out") == (taken.problem.dout is None)}
-    result = judge.verdict(taken.problem, got, judge.expect(taken.problem))
+    result = judge.judging(taken.problem, got, judge.expect(taken.problem), NEAR)()
     if result.status == "pass" and not any(x.informative for x in result.measurements.values()):
         return dataclasses.replace(result, status="uninformative")
     return result

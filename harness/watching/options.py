@@ -8,7 +8,7 @@ from pathlib import Path
 from attncheck.reference.errors import InputError, about, brief
 from attncheck.reference.fields import integer, word
 
-EVERY = 16
+EVERY = 32
 MAX_DISK = 256  # MiB
 _FIRST_CALLS = 128
 

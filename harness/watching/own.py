@@ -30,6 +30,7 @@ _SETTINGS = [each for each in SETTINGS if each != "lse_base"]
 # A library's sliding window may count the query's own key, or not.
 _ALIASES = {x: y for x, y in SYNONYMS.items() if y != "window"}
 _ALIASES |= {"is_causal": "causal", "attn_mask": "mask", "window_size": "window"}
+_USUAL = Arithmetic()
 _HARMLESS = (
     *("self", "seed", "num_splits", "max_seqlen_q", "max_seqlen_k", "enable_gqa", "out_dtype"),
     *("return_lse", "return_max_logit", "cp_seqlens_k"),
@@ -102,7 +103,7 @@ def _read(
         _require_usual_conventions(kernel, found)
     out = given.get("out")
     sources = [*map(given.get, first), call.out if out is None else out]
-    inner = call.inner[0].arithmetic if len(call.inner) == 1 else Arithmetic()
+    inner = call.inner[0].arithmetic if len(call.inner) == 1 else _USUAL
     return Reading(
         backend=name,
         arithmetic=arithmetic or inner,

@@ -28,6 +28,7 @@ from attncheck.watching.options import Options
 
 #: Of one check, by the measure of a suite's `max_elements`.
 MOST_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
+_MOST_FOR_THE_CPU = 2**18
 _FEW_ROWS = 64
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "block_table")
 
@@ -173,6 +174,13 @@ class Sample:
 
     def to(self, device: torch.device) -> "Sample":
         return self.with_tensors({name: each.to(device) for name, each in self.tensors.items()})
+
+    def for_the_reference(self) -> "Sample":
+        """Return it on the CPU if it is small, since a GPU's launches would take far longer."""
+        q, k = self.tensors["q"], self.tensors["k"]
+        elements = q.numel() + q.shape[0] * q.shape[1] * k.shape[2] * (q.shape[2] + q.shape[3])
+        is_small = elements <= _MOST_FOR_THE_CPU and not any(self.functions)
+        return self.to(torch.device("cpu")) if is_small else self
 
     def complete(self, problem: Problem) -> Problem:
         has = {name: each is not None for name, each in self.functions._asdict().items()}

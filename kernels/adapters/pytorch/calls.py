@@ -1,6 +1,7 @@
 """Reading a program's calls to SDPA, FlexAttention and torch's varlen attention."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +31,14 @@ _BACKENDS = {
 }
 
 
+# A reader runs on every call, and making an arithmetic would take most of its time.
+_changed: Callable[..., Arithmetic] = functools.cache(dataclasses.replace)
+_UNFUSED, _FLEX = Arithmetic(scores="input", fast_exp=False), Arithmetic(normalised_weights=False)
+
+
 def unfused(q: Tensor) -> Arithmetic:
     """Return the arithmetic of attention as plain operators, each of which rounds its result."""
-    return Arithmetic(scores="input", fast_exp=False, matmul=_matmul(q))
+    return _changed(_UNFUSED, matmul=_matmul(q))
 
 
 def _matmul(q: Tensor) -> str:
@@ -48,17 +54,19 @@ def _matmul(q: Tensor) -> str:
 def _sdpa_arithmetic(backend: SDPBackend, q: Tensor) -> Arithmetic:
     declared = sdpa.ARITHMETIC[backend]
     if backend == SDPBackend.FLASH_ATTENTION and not q.is_cuda:  # a known gap of that kernel
-        return dataclasses.replace(declared, gradient_accumulator="input", matmul=_matmul(q))
+        return _changed(declared, gradient_accumulator="input", matmul=_matmul(q))
     if backend != SDPBackend.MATH:
         return declared
     if q.dtype == torch.float32:
-        return dataclasses.replace(declared, matmul=_matmul(q))
+        return _changed(declared, matmul=_matmul(q))
     is_narrow = _matmul(q) != "ieee" or torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
-    return dataclasses.replace(unfused(q), prescaled=True) if is_narrow else declared
+    return _changed(unfused(q), prescaled=True) if is_narrow else declared
 
 
 def _read_sdpa(call: Call) -> Reading:
-    q, k, v, mask, dropout_p, causal, scale, gqa, state = map(call.given.get, call.given.parameters)
+    q, k, v, mask, dropout_p, causal, scale, gqa, state, _ = map(
+        call.given.get, call.given.parameters
+    )
     given, options = (q, k, v, mask, dropout_p, causal), {"scale": scale, "enable_gqa": gqa}
     chosen = torch._fused_sdp_choice(*given, **options)
     if (backend := SDPBackend(chosen)) not in _BACKENDS:
@@ -119,7 +127,7 @@ def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 
 
 def flex_arithmetic(q: Tensor) -> Arithmetic:
-    return Arithmetic(normalised_weights=False, matmul=_matmul(q))
+    return _changed(_FLEX, matmul=_matmul(q))
 
 
 def _read_flex(call: Call) -> Reading:
@@ -133,7 +141,7 @@ def _read_flex(call: Call) -> Reading:
     mask_mod = None if block_mask is None else mask_mod_of(block_mask, by_blocks=call.is_compiled)
     return Reading(
         backend="flex" if call.is_compiled else "flex-eager",
-        arithmetic=dataclasses.replace(arithmetic, prescaled=bool(options.get("PRESCALE_QK"))),
+        arithmetic=_changed(arithmetic, prescaled=bool(options.get("PRESCALE_QK"))),
         operands={x: Operand(y) for x, y in {"q": q, "k": k, "v": v, "out": call.out}.items()},
         settings={"scale": given.get("scale")},
         functions=Functions(mask_mod, score_mod),
