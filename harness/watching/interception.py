@@ -5,12 +5,13 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -128,7 +129,9 @@ def unobserved() -> Iterator[None]:
     """Hide the harness's own work from the program's modes, and from the listeners."""
     was_judging, THREAD.is_judging = THREAD.is_judging, True
     try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with _disable_current_modes(), ExitStack() as popped:
+            while torch._C._len_torch_function_stack():  # the reference has such a mode of its own
+                popped.enter_context(_pop_mode_temporarily())
             yield
     finally:
         THREAD.is_judging = was_judging

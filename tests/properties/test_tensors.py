@@ -260,7 +260,7 @@ def test_too_much_for_memory_is_refused_before_it_is_copied(monkeypatch):
 
 def test_files_and_the_manual_have_the_function_s_names():
     names = set(inspect.signature(assert_attention_close).parameters)
-    assert names == {*TENSOR_NAMES, *SETTINGS, "arithmetic", "device"}
+    assert names == {*TENSOR_NAMES, *SETTINGS, "arithmetic", "device", "raises"}
     page = (Path(__file__).parents[2] / "docs/tensors.md").read_text()
     assert [name for name in names if f"`{name}`" not in page] == []
 

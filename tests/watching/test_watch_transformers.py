@@ -1,9 +1,13 @@
 """Small random models of transformers, through prefill, decode and a training step."""
 
+import sys
+
 import pytest
 import torch
 from toys import totals, watching
 
+# Under `python -m pytest`, transformers would take our folder of this name for its own dependency.
+sys.modules.setdefault("kernels", None)
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
@@ -14,6 +18,7 @@ SIZES = {
 }
 KINDS = {
     "llama": {"attention_dropout": 0.1},
+    "mistral": {"sliding_window": 6},
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0},
     "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
 }
@@ -41,7 +46,7 @@ def use(model):
 
 @pytest.mark.parametrize(
     ("kind", "implementation"),
-    [(x, y) for x in KINDS for y in ("sdpa", "eager") if (x, y) != ("gpt_oss", "sdpa")],
+    [("llama", "sdpa"), ("mistral", "sdpa"), *((each, "eager") for each in KINDS)],
 )
 def test_a_healthy_model_passes_in_every_layer_and_phase(device, kind, implementation):
     plain = use(model_of(kind, implementation, device))
@@ -51,8 +56,24 @@ def test_a_healthy_model_passes_in_every_layer_and_phase(device, kind, implement
     assert {row.layer for row in seen.rows} == {f"model.layers.{n}.self_attn" for n in range(3)}
     assert {row.phase for row in seen.rows} == {"forward", "decode", "backward"}
     assert all(row.backend.startswith(implementation) for row in seen.rows)
-    is_capless = (kind, implementation) == ("gemma2", "sdpa")
-    assert ["ignores the model's soft cap" in each for each in seen.warnings] == [True] * is_capless
+    assert seen.warnings == []
+
+
+def test_an_option_that_their_function_lacks_draws_a_warning_and_fails_a_users(monkeypatch):
+    def capless(module, query, key, value, attention_mask, softcap=None, **kwargs):
+        return sound(module, query, key, value, attention_mask, **kwargs)
+
+    def theirs(module, query, key, value, attention_mask, **kwargs):
+        return capless(module, query, key, value, attention_mask, **kwargs)
+
+    gemma, theirs.__module__ = model_of("gemma2", "eager"), "transformers.integrations"
+    sound = transformers.models.gemma2.modeling_gemma2.eager_attention_forward
+    for function, expected in ((capless, (0, 3)), (theirs, (3, 0))):
+        monkeypatch.setattr(sys.modules[sound.__module__], "eager_attention_forward", function)
+        with watching() as seen, torch.no_grad():
+            gemma(torch.arange(9)[None])
+        assert totals(seen) == expected
+    assert seen.warnings[0].startswith("eager ignores the model's soft cap: 3 calls")
 
 
 def test_eager_shows_as_less_accurate():
@@ -100,13 +121,13 @@ def test_a_fault_in_one_layers_function_is_named(monkeypatch, implementation):
 def test_a_function_that_rearranges_its_tensors_leaves_the_verdict_to_its_kernel(monkeypatch):
     functions, model = transformers.AttentionInterface, model_of("llama", "sdpa")
     eager = transformers.models.llama.modeling_llama.eager_attention_forward
-    model.config._attn_implementation = "paged|mine"
+    model.config._attn_implementation = "my_flash"
     for function, checked in ((functions()["sdpa"], 3), (eager, 0)):
-        monkeypatch.setitem(functions._global_mapping, "paged|mine", function)
+        monkeypatch.setitem(functions._global_mapping, "my_flash", function)
         with watching() as seen, torch.no_grad():
             model.eval()(torch.arange(9)[None])
         assert totals(seen) == (checked, 0)
-    assert "3 calls of paged|mine could not be judged" in str(seen)
+    assert "3 calls of my_flash could not be judged" in str(seen)
 
 
 def test_a_compiled_model_stays_one_graph_and_is_counted():

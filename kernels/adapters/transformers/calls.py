@@ -61,6 +61,7 @@ def _read(implementation: str, is_theirs: bool, call: Call) -> Reading:
         found = _masks(cut, options["position_bias"], q, k, simplified=not call.inner)
         if dropout_p:
             keep = call.inner[0].details()["keep"] if weights is None else weights != 0
+            keep = keep.reshape(*q.shape[:3], -1)  # a group's heads may have become queries
             found |= {"keep": pad(keep, (0, k.shape[2] - keep.shape[3])), "dropout_p": dropout_p}
         return found
 
