@@ -1,22 +1,21 @@
 """The `watch` command. It leaves importing torch to the program, which may first set variables."""
 
 import os
-import runpy
 import sys
-import traceback
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from attncheck.cli.options import INTERRUPTED, NOT_TESTED, exit_code
+from attncheck.cli.options import BAD_INPUT, NOT_TESTED, exit_code
 from attncheck.cli.terminal import say
 from attncheck.reference.errors import InputError
 from attncheck.watching.options import EVERY, MAX_DISK, Options
 
 if TYPE_CHECKING:
     from attncheck.watching.record import Failure
+    from attncheck.watching.saving.folder import Folder
     from attncheck.watching.watch import Watch
 
 SETTINGS = {"allow_interspersed_args": False}  # what follows the script is its own
@@ -36,11 +35,13 @@ def watch(
     ] = None,
     function: Annotated[
         list[str] | None,
-        Option(metavar="MODULE:NAME", help="Watch a function of your own too. Repeatable."),
+        Option(
+            metavar="MODULE:NAME", help="A function of your own, and any declarations. Repeatable."
+        ),
     ] = None,
     every: Annotated[
         int | None,
-        Option(metavar="N", help=f"Check each layer's every n-th call. Default: {EVERY}."),
+        Option(metavar="N", help=f"Check one in N of a layer's calls. Default: {EVERY}."),
     ] = None,
     rows: Annotated[
         str | None,
@@ -59,6 +60,7 @@ def watch(
     import wrapt
 
     from attncheck.suites.runs.run_folder import fresh_folder
+    from attncheck.watching.program import run
     from attncheck.watching.saving.folder import Folder
 
     if out and int(os.environ.get("WORLD_SIZE") or 1) > 1:  # as under torchrun
@@ -68,58 +70,55 @@ def watch(
         remedy = "; leave out the word python" * Path(program[0]).name.startswith("python")
         raise InputError(f"there is no script {program[0]}{remedy}")
     folder = Folder(options.out or fresh_folder(datetime.now(UTC)).absolute(), options.max_disk)
-    watches: list[Watch] = []
-    process, here, is_running = os.getpid(), Path.cwd(), True
+    watching = _Watching(options, folder)
+    wrapt.register_post_import_hook(watching.start, "torch")
+    os._exit = watching.exit_at_once  # type: ignore[assignment]
+    raise Exit(watching.finish(run(program, is_module=is_module)))
 
-    def announce(failure: "Failure") -> None:
-        if len(watches[0].failures) == 1:  # the program may run for days yet
-            say(f"attncheck: {failure.report.text.partition(chr(10))[0]}", error=True)
 
-    def start(_: object) -> None:
+class _Watching:
+    """One program's watch, from its import of torch to its exit."""
+
+    def __init__(self, options: Options, folder: "Folder") -> None:
+        self._options, self._folder = options, folder
+        self._watch: Watch | None = None
+        self._process: int | None = os.getpid()  # None once it is over
+        self._here, self._stderr, self._exit = Path.cwd(), sys.stderr, os._exit
+
+    def start(self, torch: object) -> None:
         from attncheck.watching.watch import Watch
 
-        if is_running:
-            watches.append(Watch(options, folder, announce=announce))
-            watches[0].start()
+        if self._process != os.getpid():
+            return
+        try:
+            self._watch = Watch(self._options, self._folder, announce=self._announce)
+        except InputError as error:  # the program would take it for its own
+            say(f"error: --function: {error}", error=True)
+            self._folder.release()
+            self._exit(BAD_INPUT)
+        self._watch.start()
 
-    wrapt.register_post_import_hook(start, "torch")
-    code, is_running = _run(program, is_module=is_module), False
-    if os.getpid() != process:  # a child that the program forked
-        raise Exit(code)
-    os.chdir(here)
-    for each in watches:
-        each.stop()
-    say(
-        repr(watches[0]) if watches else "NOT TESTED: the program did not import torch.", error=True
-    )
-    if code:
-        say(f"The program failed, with exit code {code}.", error=True)
-    raise Exit(code or (exit_code(watches[0].report) if watches else NOT_TESTED))
+    def _announce(self, failure: "Failure") -> None:
+        """The program may run for days yet, or be killed."""
+        if self._watch and len(self._watch.failures) == 1:
+            say(f"attncheck: {failure.report.text.partition(chr(10))[0]}", error=True)
+            self._watch.write()
 
+    def exit_at_once(self, status: int) -> None:
+        try:
+            status = self.finish(status)
+        finally:
+            self._exit(status)
 
-def _run(program: list[str], *, is_module: bool) -> int:
-    """Run the program as Python would, and return its exit code."""
-    before: Any = sys.argv, sys.path[0], sys.stderr
-    sys.argv = [*program]
-    sys.path[0] = os.getcwd() if is_module else str(Path(program[0]).resolve().parent)
-    try:
-        if is_module:
-            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(program[0], run_name="__main__")
-    except SystemExit as error:
-        if error.code is None or isinstance(error.code, int):
-            return error.code or 0
-        print(error.code, file=sys.stderr)
-        return 1
-    except BaseException as error:
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            trace = trace.tb_next
-        traceback.print_exception(error.with_traceback(trace))
-        return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    finally:
-        if not getattr(sys.stdout, "closed", True):
-            sys.stdout.flush()
-        sys.argv, sys.path[0], sys.stderr = before
-    return 0
+    def finish(self, code: int) -> int:
+        """Print the findings, and return the exit code."""
+        if self._process != os.getpid():  # or it is a child that the program forked
+            return code
+        self._process, sys.stderr = None, self._stderr
+        os.chdir(self._here)
+        if watch := self._watch:
+            watch.stop()
+        say(repr(watch) if watch else "NOT TESTED: the program did not import torch.", error=True)
+        if code:
+            say(f"The program failed, with exit code {code}.", error=True)
+        return code or (exit_code(watch.report) if watch else NOT_TESTED)

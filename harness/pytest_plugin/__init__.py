@@ -3,13 +3,14 @@
 import functools
 import json
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
 from attncheck.pytest_plugin import keywords
 from attncheck.pytest_plugin.machines import Machines
 from attncheck.pytest_plugin.results import RunWriter
+from attncheck.reference.fields import write_value
 
 if TYPE_CHECKING:
     from attncheck.pytest_plugin.items import Items
@@ -62,6 +63,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         config.option.keyword = keywords.respelled(config.option.keyword)
         for item in (x for x in items if "attncheck_unit" in getattr(x, "fixturenames", ())):
             item.extra_keyword_matches |= keywords.keywords_of(item.name)
+            _, unit = cast(Any, item).callspec.params["attncheck_unit"]
+            if unit and ":" in config.option.keyword:
+                fields = {x: write_value(y) for x, y in vars(unit.case).items()}
+                item.extra_keyword_matches |= keywords.defaults_of(fields, config.option.keyword)
 
 
 @pytest.fixture

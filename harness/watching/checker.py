@@ -15,9 +15,10 @@ from attncheck.properties.expectations.memory import is_out_of_memory
 from attncheck.properties.verdict.result import Result
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import InputError, Unsupported
+from attncheck.reference.wording import listing
 from attncheck.running.report import Report
 from attncheck.watching import judging, limits, places, text
-from attncheck.watching.gradients import Tap
+from attncheck.watching.gradients import Tap, wanting
 from attncheck.watching.interception import Intercepted, computing, unobserved
 from attncheck.watching.judging import CameIn, Judged
 from attncheck.watching.options import Options
@@ -42,7 +43,7 @@ class Checker:
         self.record, self.places, self.workload = Record(), places.Places(), Workload()
         self.is_on = False  # a backward pass may come after the watch has ended
         self._options, self._folder, self._announce = options, folder, announce
-        self._schedule, self._lock, self._turn = Schedule(options), threading.RLock(), 0
+        self._schedule, self._lock = Schedule(options), threading.RLock()
 
     def on_unseen(self, name: str, reason: str) -> None:
         with self._lock:
@@ -62,15 +63,19 @@ class Checker:
             phase = "decode" if sizes["seq_q"] == 1 else "forward"
             when = When(place, step, reading.backend, phase, text.shape(sizes))
             kind = reading.backend, whole.dtype, out.requires_grad, sizes["seq_q"].bit_length()
-            is_due = self._schedule.is_due(place, kind, is_recomputed=is_again)
+            turn = self._schedule.turn(place, kind, is_recomputed=is_again)
             self.record.row(when).calls += not is_again
+            cut_off = wanting(reading.operands)
             with self._judging(when), computing():
-                backward = self._forward(when, whole, is_due=is_due, is_again=is_again)
-                if backward and out.grad_fn is not None:
-                    Tap(call, reading.operands, backward)
+                backward = self._forward(when, whole, turn, is_again=is_again)
+                if out.grad_fn is not None:
+                    cut_off = Tap(call, reading.operands, backward).unreached if backward else []
+                if cut_off and not is_again:
+                    sentence = f"no gradient can reach {listing(cut_off)} through its result"
+                    self.record.notice(when, sentence)
 
     def _forward(
-        self, when: When, whole: Whole, *, is_due: bool, is_again: bool
+        self, when: When, whole: Whole, turn: int | None, *, is_again: bool
     ) -> Callable[[dict[str, Tensor] | str], None] | None:
         """Judge the forward pass. Return what takes the gradients, if they can show more."""
         reading, later = whole.reading, when._replace(phase="backward")
@@ -80,11 +85,11 @@ class Checker:
             return None
         if reading.obstacle and not is_again:
             self.record.skip(reading.backend, reading.obstacle)
-        if reading.obstacle or not is_due:
+        if reading.obstacle or turn is None:
             return functools.partial(self._unchecked_backward, later)
         needs_all = reading.operands["out"].source.requires_grad
-        part = whole.chosen(self._options, self._turn, backward=needs_all)
-        sample, self._turn = whole.sample(part), self._turn + 1
+        part = whole.chosen(self._options, turn, backward=needs_all)
+        sample = whole.sample(part)
         if not is_again:
             self._warn(when, sample, reading)
             found = judging.judged(
@@ -180,7 +185,7 @@ class Checker:
         if result.status == "uninformative":
             raise Unsupported("zeros would have passed too")
         is_first = result.failed and not record.row(when).failed
-        is_diagnosed = is_first and len(record.failures) < _MOST_DIAGNOSED
+        is_diagnosed = is_first and bool(result.failing) and len(record.failures) < _MOST_DIAGNOSED
         if is_diagnosed and result.kind != "nan":
             result = judging.diagnosed(found, arithmetic)
         placed = judging.in_the_call(result, found.sample)
@@ -216,6 +221,8 @@ class Checker:
             )
         if saving and self._folder:
             saved, notes = evidence.save(self._folder, when, saving, arithmetic, whole)
+        if whole and whole.reading.advice and result.kind != "nan":
+            notes.insert(0, whole.reading.advice)
         failure = Failure(
             model=when.place.model,
             layer=when.place.path,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from attncheck.kernels.adapters.entry_point import unread
 from attncheck.kernels.adapters.pytorch.calls import SDPA
 from attncheck.kernels.adapters.pytorch.dropout import generator_of
 from attncheck.watching import interception
@@ -24,6 +25,12 @@ _FUSED = {
     "_scaled_dot_product_efficient_attention": "sdpa-efficient",
     "_scaled_dot_product_cudnn_attention": "sdpa-cudnn",
 }
+_FAST_PATH = torch.ops.aten._native_multi_head_attention.default
+_WHOLE_LAYER = unread(
+    "MultiheadAttention",
+    "its fast path hides q, k and v; call torch.backends.mha.set_fastpath_enabled(False)",
+    defers=True,
+)
 _DIRECT = "run by compiled code, or as a bare operator"
 
 
@@ -39,11 +46,12 @@ def watching_sdpa() -> Iterator[None]:
         for operator, backend in fused.items():
             counting = _disable_dynamo(partial(_fused, operator, backend))
             library.impl(operator, counting, "BackendSelect", with_keyset=True)
+        library.impl(_FAST_PATH, _disable_dynamo(_fast_path), "BackendSelect", with_keyset=True)
         yield
     finally:
         library._destroy()
         # Compilers dispatch in Python, which would go on looking for these kernels.
-        for operator in (_OPERATOR, *fused):
+        for operator in (_OPERATOR, _FAST_PATH, *fused):
             operator._dispatch_cache.clear()
 
 
@@ -90,6 +98,15 @@ def _fused(operator: Any, backend: str, keys: Any, *args: Any, **kwargs: Any) ->
     if not args[0].is_meta:
         interception.unseen(backend, _DIRECT)
     return operator.redispatch(_after_backend_select(keys), *args, **kwargs)
+
+
+def _fast_path(keys: Any, *args: Any) -> Any:
+    """Count a whole `nn.MultiheadAttention`, unless it calls SDPA, as it may on a GPU."""
+
+    def run(query: Tensor) -> Any:
+        return _FAST_PATH.redispatch(_after_backend_select(keys), *args)
+
+    return interception.intercepted(_WHOLE_LAYER, run, args[:1], {})
 
 
 def _after_backend_select(keys: Any) -> Any:

@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves
 
 from attncheck.kernels.adapters.entry_point import Operand
+from attncheck.properties.calling.raised import headline
 from attncheck.watching.interception import Intercepted, computing
 
 #: It gets dout and the gradients by their operands' names, or else why there are none.
@@ -22,6 +23,12 @@ Deliver = Callable[[dict[str, Tensor] | str], None]
 _SHARED = "its q, k and v are one tensor, so only the sum of their gradients can be seen"
 _OTHER_RESULT = "another of its results, such as LSE or the weights, has a gradient too"
 _LOST = "its gradients did not all pass through its result, as after a change in place"
+
+
+def wanting(operands: Mapping[str, Operand]) -> list[str]:
+    """Return the inputs whose gradients the program may ask for."""
+    inputs = [x for x, y in operands.items() if x != "out" and y.source.requires_grad]
+    return inputs if torch.is_grad_enabled() else []
 
 
 class Tap:
@@ -42,6 +49,10 @@ class Tap:
         shared = {source for (source, _), times in uses.items() if times > 1}
         edges = {x: _edge(y.source) for x, y in inputs.items() if id(y.source) not in shared}
         self._names = [*edges]
+        self._zeros = {
+            x: partial(torch.zeros, y.source.shape, dtype=y.source.dtype, device=y.source.device)
+            for x, y in inputs.items()
+        }
         others = [x for x in tree_leaves(call.result) if isinstance(x, Tensor) and x is not out]
         edges |= {n: _edge(x) for n, x in enumerate(others) if x.grad_fn}  # type: ignore[misc]
 
@@ -54,19 +65,31 @@ class Tap:
             if leads:
                 self._owed.update(name for _, name in leads)
                 self._waiting += 1
-                node.register_hook(partial(self._after, leads))
+                node.register_hook(partial(self._guarded, self._after, leads))
         for number, other in enumerate(others):
             if other.grad_fn:
                 other.grad_fn.register_prehook(
-                    partial(self._before_another, number, other.output_nr)
+                    partial(self._guarded, self._before_another, number, other.output_nr)
                 )
         assert out.grad_fn is not None
-        out.grad_fn.register_prehook(partial(self._before_out, out.output_nr))
+        out.grad_fn.register_prehook(partial(self._guarded, self._before_out, out.output_nr))
+        self.unreached = [name for name in self._names if not self._owed[name]]
+
+    def _guarded(self, hook: Callable[..., None], *given: Any) -> None:
+        """Keep an error from the program's backward pass, as when its gradients are batched."""
+        try:
+            hook(*given)
+        except Exception as error:
+            deliver, self._deliver, self._found = self._deliver, None, {}
+            if deliver:
+                deliver(f"its gradients could not be read: {headline(error)}")
 
     def _start(self) -> None:
         if not self._is_started:  # the nodes that no wanted gradient depends on never run
             self._is_started = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            torch.autograd.Variable._execution_engine.queue_callback(
+                partial(self._guarded, self._finish)
+            )
 
     def _before_out(self, place: int, arriving: Sequence[Tensor | None]) -> None:
         self._take("out", arriving[place])
@@ -81,7 +104,11 @@ class Tap:
 
     def _after(self, leads: Sequence[tuple[int, Any]], leaving: Sequence[Any], _: Any) -> None:
         for place, name in leads:
-            self._take(name, leaving[place])
+            gradient = leaving[place]
+            if gradient is None and self._deliver and name in self._zeros and _is_wanted(place):
+                with computing():  # autograd takes None for zeros
+                    gradient = self._zeros[name]()
+            self._take(name, gradient)
         self._waiting -= 1
         if not self._waiting:
             self._finish()
@@ -94,9 +121,9 @@ class Tap:
 
     def _finish(self) -> None:
         """Deliver once. A second pass, as for a second derivative, brings other gradients."""
-        deliver, self._deliver, found, self._found = self._deliver, None, self._found, {}
-        if deliver is None:
+        if (deliver := self._deliver) is None:
             return
+        found = self._found
         whole = [x for x in self._names if len(found.get(x, ())) == self._owed[x] > 0]
         if self._obstacle or "out" not in found or not self._names:
             deliver(self._obstacle or (_LOST if self._names else _SHARED))
@@ -104,6 +131,16 @@ class Tap:
             with computing():
                 sums = {x: self._views[x](sum(found[x][1:], found[x][0])) for x in ("out", *whole)}
             deliver(sums)
+        self._deliver, self._found = None, {}
+
+
+def _is_wanted(place: int) -> bool:
+    """Return whether this backward pass uses that gradient of the node that is running."""
+    node: Any = torch._C._current_autograd_node()
+    try:
+        return torch._C._will_engine_execute_node(node.next_functions[place][0])
+    except RuntimeError:  # it refuses to say so of a leaf that `autograd.grad` was asked for
+        return True
 
 
 def _edge(tensor: Tensor) -> tuple[Any, int]:

@@ -98,6 +98,7 @@ def intercepted(
     if not LISTENERS or THREAD.is_judging:
         return function(*args, **kwargs)
     before = _copies(entry, function, args, kwargs) if entry.overwrites else {}
+    rows = _last_rows([*args, *kwargs.values()]) if entry.is_users else []
     outer, first_node = (THREAD.inner, THREAD.defers), torch._C._autograd._get_sequence_nr()
     inner: list[Intercepted] = []
     THREAD.inner, THREAD.defers = inner, entry.defers and (outer[0] is None or outer[1])
@@ -110,6 +111,8 @@ def intercepted(
     def read() -> Reading:
         given = Arguments(_signature(function), args, kwargs)
         _require_real([*given.values.values(), *args])
+        if rows and not all(map(torch.equal, rows, _last_rows([*args, *kwargs.values()]))):
+            raise Unsupported("it changed q, k or v in place")
         given.values |= before
         reading = entry.read(Call(given, result, [each.read() for each in inner], is_compiled))
         given.require_all_read()
@@ -162,6 +165,16 @@ def _copies(
         given = Arguments(_signature(function), args, kwargs)
         return {name: given.get(name).detach().clone() for name in entry.overwrites}
     return {}
+
+
+def _last_rows(values: Sequence[Any]) -> list[Tensor]:
+    """Copy a few bytes of the first three tensors. A rotary embedding would keep a first row."""
+    tensors = [each for each in values if isinstance(each, Tensor)][:3]
+    with suppress(Unsupported, IndexError, RuntimeError), computing():
+        _require_real(tensors)
+        rows = (each.detach()[(-1,) * (each.ndim - 1)] for each in tensors)
+        return [x.clone(memory_format=torch.contiguous_format).view(torch.uint8) for x in rows]
+    return []
 
 
 def _require_real(values: Sequence[Any]) -> None:

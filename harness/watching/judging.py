@@ -13,12 +13,15 @@ from attncheck import compare
 from attncheck.kernels.adapters.entry_point import Reading
 from attncheck.properties.captured.verdict import Comparison
 from attncheck.properties.expectations.source import ExpectationSource, ReferenceOptions
+from attncheck.properties.readback import dropout
 from attncheck.properties.verdict.judge import Judge
 from attncheck.properties.verdict.measurement import NEAR, WORST_LIMIT, Measurement
 from attncheck.properties.verdict.result import Result, explain
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.attention.masks import Visibility
+from attncheck.reference.attention.values import Attention
 from attncheck.reference.errors import InputError, Unsupported
+from attncheck.reference.problem import Problem
 from attncheck.reference.tensors import RESULTS
 from attncheck.reference.wording import listing
 from attncheck.watching.options import Options
@@ -54,7 +57,23 @@ def _verdict(sample: Sample, arithmetic: Arithmetic) -> Result:
     result = judge.judging(taken.problem, got, judge.expect(taken.problem), NEAR)()
     if result.status == "pass" and not any(x.informative for x in result.measurements.values()):
         return dataclasses.replace(result, status="uninformative")
+    if result.status == "pass" and "out" in got and (fault := _wrong_rate(taken.problem)):
+        return dataclasses.replace(result, status="fail", kind="wrong", tensor="out", message=fault)
     return result
+
+
+def _wrong_rate(problem: Problem) -> str | None:
+    """The keep mask is read from the zeros among the weights, so a lost key looks dropped."""
+    if not problem.case.has_dropout:
+        return None
+    count = dropped = 0
+    for block in Attention(problem).blocks():
+        heavy = block.weights > torch.finfo(torch.float16).tiny  # others may have underflowed
+        count, dropped = (
+            count + int(heavy.sum()),
+            dropped + int((heavy & (block.dropout == 0)).sum()),
+        )
+    return dropout.wrong_rate(dropped, count, problem.case.dropout_p)
 
 
 def is_right(reading: Reading, options: Options) -> bool:

@@ -1,8 +1,9 @@
 """What a watch checks, and what it may write. It is read before the program imports torch."""
 
 import fnmatch
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from attncheck.reference.errors import InputError, about, brief
@@ -17,7 +18,8 @@ _FIRST_CALLS = 128
 class Options:
     out: Path | None = None
     layers: tuple[str, ...] = ()
-    functions: tuple[str, ...] = ()  # each as module:name
+    #: By module:name, with the declarations that follow it.
+    functions: dict[str, dict[str, str]] = field(default_factory=dict)
     every: int = EVERY
     first_calls: int = _FIRST_CALLS  # of the whole watch, which are all checked
     rows: int | None = None  # the most queries of a head to check
@@ -39,10 +41,16 @@ class Options:
                 return None if value is None else int(integer(least, most)(value))
 
         is_whole, disk = word(rows) == "all", number("max_disk", max_disk, 0)
+        if not isinstance(out, str | os.PathLike | None):
+            raise InputError(
+                f"out names a folder, and a watch needs no model; got a {type(out).__name__}"
+            )
         return cls(
             out=None if out is None else Path(out).absolute(),  # the program may change folders
-            layers=_several(layers),
-            functions=tuple(map(_function, _several(functions))),
+            layers=_several("layers", layers, "layers.7"),
+            functions=dict(
+                map(_function, _several("functions", functions, "mine.layers:attention"))
+            ),
             every=number("every", every) or EVERY,
             first_calls=_FIRST_CALLS * (every is None),
             rows=None if is_whole else number("rows", rows, 16, 2**16),
@@ -56,16 +64,22 @@ class Options:
         return not self.layers or any(matches)
 
 
-def _several(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(map(str, given or ()))
+def _several(name: str, given: object, example: str) -> tuple[str, ...]:
+    several = given if isinstance(given, list | tuple | set) else () if given is None else (given,)
+    if not all(isinstance(each, str) for each in several):
+        raise InputError(f'{name}: expected text, such as "{example}", got {brief(given)}')
+    return tuple(several)
 
 
-def _function(given: str) -> str:
-    module, _, name = given.partition(":")
+def _function(given: str) -> tuple[str, dict[str, str]]:
+    place, *words = given.split() or [""]
+    module, _, name = place.partition(":")
     parts = [*module.split("."), *name.split(".", 1)]
     if module.endswith(".py") or not all(each.isidentifier() for each in parts):
         raise InputError(
             f"a function to watch is named as it is imported, as in mine.layers:attention, got "
             f"{brief(given)}. In a script, or with the function at hand, use @attncheck.watched"
         )
-    return given
+    if not all("=" in each for each in words):
+        raise InputError(f"a declaration is written as in causal=true, got {brief(given)}")
+    return place, {x: y for x, _, y in (each.partition("=") for each in words)}

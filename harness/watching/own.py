@@ -1,10 +1,12 @@
 """Reading the calls of a user's own function, whose parameters are those of a kernel."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast, overload
 
+import torch
 from torch import Tensor
 
 from attncheck.kernels.adapters.entry_point import (
@@ -18,6 +20,7 @@ from attncheck.kernels.contract import Kernel
 from attncheck.kernels.keywords import SYNONYMS
 from attncheck.properties.captured.capture import SETTINGS, TENSOR_NAMES, read_settings
 from attncheck.reference.arithmetic import Arithmetic
+from attncheck.reference.case import Case
 from attncheck.reference.errors import InputError, Unsupported, brief, unknown
 from attncheck.reference.problem import Functions
 from attncheck.reference.tensors import RESULTS
@@ -31,8 +34,21 @@ _SETTINGS = [each for each in SETTINGS if each != "lse_base"]
 _ALIASES = {x: y for x, y in SYNONYMS.items() if y != "window"}
 _ALIASES |= {"is_causal": "causal", "attn_mask": "mask", "window_size": "window"}
 _USUAL = Arithmetic()
+_UNDECLARED = (
+    "Declare any setting that the function has built in, as in @attncheck.watched(causal=True) or "
+    "--function 'mine:attention causal=true'."
+)
 _HARMLESS = (
-    *("self", "seed", "num_splits", "max_seqlen_q", "max_seqlen_k", "enable_gqa", "out_dtype"),
+    *(
+        "self",
+        "cls",
+        "seed",
+        "num_splits",
+        "max_seqlen_q",
+        "max_seqlen_k",
+        "enable_gqa",
+        "out_dtype",
+    ),
     *("return_lse", "return_max_logit", "cp_seqlens_k"),
 )
 
@@ -54,6 +70,22 @@ def watched(function: Callable[..., Any] | None = None, /, **declarations: Any) 
     return wrapped(function, entry_point(function, declarations))
 
 
+def declarations_of(words: Mapping[str, str]) -> dict[str, Any]:
+    """Read the declarations that follow a function's name. An arithmetic is given by its fields."""
+    of_arithmetic = [each.name for each in dataclasses.fields(Arithmetic)]
+    for name in words.keys() - {"ignore", *_SETTINGS, *of_arithmetic}:
+        raise unknown("declaration", name, ["ignore", *_SETTINGS, *of_arithmetic])
+    found: dict[str, Any] = {
+        x: y.split(",") if x in ("window", "ignore") else y for x, y in words.items()
+    }
+    if fields := {name: found.pop(name) for name in of_arithmetic if name in found}:
+        found["arithmetic"] = Arithmetic(**fields)
+    for name in found.keys() & Case.schema.readers.keys() - {"layout"}:
+        found[name] = Case.schema.read(name, found[name])
+    read_settings({name: found[name] for name in _SETTINGS if name in found})
+    return found
+
+
 def entry_point(function: Callable[..., Any], declarations: Mapping[str, Any]) -> EntryPoint:
     if not callable(function):
         raise InputError(f"only a function can be watched, got {brief(function)}")
@@ -71,7 +103,9 @@ def entry_point(function: Callable[..., Any], declarations: Mapping[str, Any]) -
         arithmetic = arithmetic or kernel.arithmetic
     name = str(getattr(function, "__name__", type(function).__name__))
     harmless = (*_HARMLESS, *([ignored] if isinstance(ignored, str) else ignored))
-    return EntryPoint(name, partial(_read, name, built_in, arithmetic, harmless, kernel))
+    return EntryPoint(
+        name, partial(_read, name, built_in, arithmetic, harmless, kernel), is_users=True
+    )
 
 
 def _read(
@@ -103,6 +137,9 @@ def _read(
         _require_usual_conventions(kernel, found)
     out = given.get("out")
     sources = [*map(given.get, first), call.out if out is None else out]
+    is_cast = torch.is_autocast_enabled(sources[0].device.type)
+    if is_cast and len({each.dtype for each in sources}) > 1 and sources[0].dtype == torch.float32:
+        raise Unsupported("autocast rounded its inputs inside it; cast q, k and v before the call")
     inner = call.inner[0].arithmetic if len(call.inner) == 1 else _USUAL
     return Reading(
         backend=name,
@@ -113,6 +150,7 @@ def _read(
         functions=kernel.functions if kernel else Functions(),
         obstacle=without_dropout(found.get("dropout_p")),
         defines_empty_rows=kernel.empty_rows if kernel else True,
+        advice=None if built_in else _UNDECLARED,
     )
 
 

@@ -1,6 +1,7 @@
 """Putting wrappers in the place of entry points, also of those that are imported later."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,7 +44,10 @@ class _Patches:
 
     def undo(self) -> None:
         for owner, name, original in self._owners:
-            setattr(owner, name, original)
+            if original is None:  # it was inherited
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
         _rebind(lambda value: self._originals.get(id(value), (None,))[0])
 
     def _patch(self, module_name: str, module: ModuleType) -> dict[int, Any]:
@@ -52,21 +56,27 @@ class _Patches:
         for place, entry in self._by_module[module_name].items():
             owner_name, _, name = place.rpartition(".")
             owner: Any = getattr(module, owner_name, None) if owner_name else module
-            original = vars(owner).get(name) if owner else None
+            original = inspect.getattr_static(owner, name, None) if owner else None
             if original is None or id(original) in self._originals:
                 continue
-            function = getattr(owner, name)  # a partialmethod is called through this
-            if isinstance(original, staticmethod | classmethod) or not callable(function):
+            is_decorated = isinstance(original, staticmethod | classmethod)
+            # A partialmethod is called through what the class gives.
+            function = original.__func__ if is_decorated else getattr(owner, name)
+            if not callable(function):
                 continue
             wrapper = (
                 wrapped(function, entry)
                 if isinstance(entry, EntryPoint)
                 else entry(function, wrapped)
             )
+            wrapper, own = (
+                type(original)(wrapper) if is_decorated else wrapper,
+                vars(owner).get(name),
+            )
             setattr(owner, name, wrapper)
             self._originals[id(wrapper)] = original, wrapper
             if owner_name:
-                self._owners.append((owner, name, original))
+                self._owners.append((owner, name, own))
             else:
                 replacements[id(original)] = wrapper
         return replacements

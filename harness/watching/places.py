@@ -1,9 +1,11 @@
 """Naming where in a program a call was made.
 
 The modules are read from the stack, since hooks on them would slow every one, and would change what
-a compiler traces.
+a compiler traces. Only torch's own frames are read, since Python keeps alive whatever it has shown
+of a frame.
 """
 
+import gc
 import inspect
 import re
 from collections import Counter
@@ -19,7 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 _CALLING = Module._call_impl.__code__
 _NOT_THE_PROGRAM = ("torch.", "attncheck.watching.", "contextlib.")
 _LIKE_ATTENTION = re.compile(r"Attention$|Attn$")
-MOST_MODELS = 16
+MOST_MODELS = 16  # later ones share their rows
+_MOST_DEPTH = 8
 
 
 class Place(NamedTuple):
@@ -44,11 +47,11 @@ class Places:
             return Place("", _line())
         module = inner.f_locals["self"]
         if module not in self._of_module:
-            owners = [
-                x.f_locals.get("self") for x in frames if x.f_code.co_varnames[:1] == ("self",)
-            ]
-            modules = (each for each in [*owners[::-1], module] if isinstance(each, Module))
-            self._name(next(x for x in modules if any(y is module for y in x.modules())))
+            running = [x.f_locals["self"] for x in frames if x.f_code is _CALLING]
+            modules = [*running[::-1], module]
+            self._name(
+                self._root(next(x for x in modules if any(y is module for y in x.modules())))
+            )
         place: Place = self._of_module[module]
         path = place.path if self._silent else ""
         while path:
@@ -56,12 +59,21 @@ class Places:
             path = path.rpartition(".")[0]
         return place
 
+    def _root(self, module: Module) -> Module:
+        """Return the model around a module, even if the program calls its layers one by one."""
+        for _ in range(_MOST_DEPTH if self._models.total() < MOST_MODELS else 0):
+            if module in self._of_module or (parent := _parent(module)) is None:
+                break
+            module = parent
+        return module
+
     def _name(self, root: Module) -> None:
         kind = type(root).__name__
         known = next((self._of_module[x] for x in [root] if x in self._of_module), None)
         self._models[kind] += known is None
-        number = min(self._models[kind], MOST_MODELS)  # later ones share their rows
-        model = known.model if known else f"{kind} {number}" if number > 1 else kind
+        number = self._models[kind]
+        label = f" {number}" if number < MOST_MODELS else f" {MOST_MODELS} or later"
+        model = known.model if known else kind + label * (number > 1)
         for path, module in root.named_modules(
             prefix=known.path if known and known.path != kind else ""
         ):
@@ -74,6 +86,22 @@ class Places:
 def is_recomputed() -> bool:
     """Return whether a forward pass runs inside a backward one, as under checkpointing."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _parent(module: Module) -> Module | None:
+    """Ask the garbage collector who holds the module as a child. Torch keeps no such link."""
+    tables = [
+        each
+        for each in gc.get_referrers(module)
+        if issubclass(type(each), dict)
+        and all(x is None or issubclass(type(x), Module) for x in [*dict.values(each)])
+    ]
+    if not tables:
+        return None
+    holders = gc.get_referrers(*tables)  # a module, or its `__dict__`, by the version of Python
+    holders += gc.get_referrers(*(x for x in holders if type(x) is dict and "_modules" in x))
+    modules = (each for each in holders if issubclass(type(each), Module))
+    return next((x for x in modules if any(y is module for y in x._modules.values())), None)
 
 
 def _frames() -> Iterator[FrameType]:

@@ -97,14 +97,16 @@ class Whole:
         if not backward and self.elements(part := part._replace(rows=few)) <= most:
             return part
         in_use = [n for n in range(self.batch) if self.queries.lengths[n] and self.keys.lengths[n]]
-        first = in_use[turn % len(in_use)] if in_use else 0
+        rounds, place = divmod(turn, len(in_use) or 1)
+        first = in_use[place] if in_use else 0
         part = part._replace(sequences=slice(first, first + 1))
         for end in range(first + 2, self.batch + 1):
             if self.elements(more := part._replace(sequences=slice(first, end))) > most:
                 break
             part = more
         heads = max(1, min(self.heads_kv, self.heads_kv * most // self.elements(part)))
-        head = min((turn + turn // self.batch) * heads % self.heads_kv, self.heads_kv - heads)
+        block = (rounds + place) % -(-self.heads_kv // heads)
+        head = min(block * heads, self.heads_kv - heads)
         part = part._replace(heads_kv=slice(head, head + heads))
         return part if self.elements(part) <= 4 * most else part._replace(rows=few)
 

@@ -29,7 +29,9 @@ def failure(when: When, result: Result, arithmetic: Arithmetic, notes: Sequence[
         f"{when.backend}, {when.phase}, {when.shape}"
         + f", in {when.place.model}" * bool(when.place.model)
     ]
-    if math.isnan(result.measurements[result.failing[0]].expected):  # no reference was needed
+    if math.isnan(
+        result.measurements[str(result.worst_tensor)].expected
+    ):  # no reference was needed
         lines += [result.message, *notes]
     else:
         lines += compare.explanation(result, arithmetic, compare.as_keyword, notes)
@@ -71,7 +73,7 @@ def warnings(record: Record, silent: Sequence[Place]) -> Iterator[str]:
         said, calls = sentence.format(notice.figure), count(notice.calls, "call")
         yield f"{said}: {calls}, first {first}{backward}."
     for (name, reason), number in record.not_judged.most_common():
-        yield f"{count(number, 'call')} of {name} could not be judged: {reason}."
+        yield f"{count(number, 'call')} of {name} could not be judged: {reason.rstrip('.')}."
     if silent:
         some = listing([named(record, each) for each in silent], most=3)
         yield f"No call was seen in {some}. It did not run, or computes attention itself."

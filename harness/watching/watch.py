@@ -12,7 +12,7 @@ from attncheck.api import not_passed
 from attncheck.kernels.adapters.entry_point import Wrap
 from attncheck.properties.verdict.result import STATUSES
 from attncheck.reference.wording import for_a_log, printable
-from attncheck.running.report import Report
+from attncheck.running.report import Report, tensors_of
 from attncheck.watching import own, patching, text
 from attncheck.watching.checker import Checker
 from attncheck.watching.options import Options
@@ -35,6 +35,7 @@ class Watch:
         self._options, self._folder, self._raises = options, folder, raises
         self._checker = Checker(options, folder, announce)
         self._record, self._stack = self._checker.record, ExitStack()
+        self._declared = {x: own.declarations_of(y) for x, y in options.functions.items()}
         self._missing = [*options.functions]
 
     @property
@@ -57,7 +58,7 @@ class Watch:
 
     @property
     def report(self) -> Report:
-        """Its `tensors` are the first failure's, and `declined` counts what was not judged."""
+        """Its `tensors` are the first failure's, if any. `declined` counts what was not judged."""
         record = self._record
         counts = {"pass": record.checked - record.failed, "fail": record.failed}
         return Report(
@@ -65,7 +66,9 @@ class Watch:
             failures=[case for each in record.failures for case in each.report.failures],
             passed=self.passed,
             text=repr(self),
-            tensors=record.failures[0].report.tensors if record.failures else {},
+            tensors=record.failures[0].report.tensors
+            if record.failures
+            else tensors_of(record.nearest.values()),
         )
 
     def __repr__(self) -> str:
@@ -80,6 +83,9 @@ class Watch:
     def stop(self) -> None:
         self._checker.is_on = False
         self._stack.close()
+        self.write()
+
+    def write(self) -> None:
         if self._folder:
             conclusion = text.conclusion(self._record, self._missing)
             self._folder.write("report.html", page.page(self._record, conclusion, self.warnings))
@@ -106,7 +112,7 @@ class Watch:
 
     def _own(self, name: str, function: Callable[..., Any], wrap: Wrap) -> Callable[..., Any]:
         self._missing = [each for each in self._missing if each != name]
-        return wrap(function, own.entry_point(function, {}))
+        return wrap(function, own.entry_point(function, self._declared[name]))
 
 
 def watch(
@@ -124,9 +130,11 @@ def watch(
     The block runs as it would have. At its end, `CheckFailed` is raised if a call failed or none
     was checked, unless `raises` is False. Files are written only if `out` names a folder, and take
     at most `max_disk` MiB. `layers` has patterns of module paths, and `functions` more entry
-    points, as `module:name`. Each layer's first call of a kind is checked, and then `every` n-th.
+    points, as `module:name`. Each layer's first call of a kind is checked, and then one in `every`.
     `rows` is the most queries of a head to check, or "all" to check even a huge call whole.
     """
     options = Options.read(out, layers, functions, every, rows, max_disk)
+    for words in options.functions.values():  # before the folder is taken
+        own.declarations_of(words)
     folder = Folder(options.out, options.max_disk) if options.out else None
     return Watch(options, folder, raises=raises)

@@ -38,6 +38,7 @@ class Reading:
     obstacle: str | None = None
     defines_empty_rows: bool = True  # they may hold any number, but no NaN
     warning: str | None = None
+    advice: str | None = None  # to go with a failure
 
 
 class Arguments:
@@ -101,6 +102,7 @@ class EntryPoint:
     name: str  # as the table shows it where no reading names a backend
     read: Callable[[Call], Reading]  # it raises `Unsupported` with the reason if it cannot
     overwrites: tuple[str, ...] = ()  # the arguments that the reader needs as they were before
+    is_users: bool = False  # so it may change Q, K or V in place, and its call is then not judged
     #: The calls that it makes to other entry points are judged, and it only if it makes none.
     defers: bool = False
 

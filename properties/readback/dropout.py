@@ -65,7 +65,10 @@ def rate_fault(problem: Problem) -> str | None:
     keep = problem["keep"]
     visible = Visibility(problem).visible(slice(None)).expand_as(keep)
     count, dropped = torch.stack([visible.sum(), (visible & ~keep).sum()]).tolist()
-    p = problem.case.dropout_p
+    return wrong_rate(dropped, count, problem.case.dropout_p)
+
+
+def wrong_rate(dropped: int, count: int, p: float) -> str | None:
     if not is_unlikely(dropped, count, p, RATE_STEP):
         return None
     return f"dropout removed {dropped:,} of {count:,} weights ({dropped / count:.1%}) at p={p}"

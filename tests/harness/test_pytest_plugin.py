@@ -203,4 +203,5 @@ def test_items_are_chosen_by_their_fields_and_by_their_ids(command):
     assert "-head_dim=12-" in first
     assert chosen("-k", "head_dim=12 or (seq_q=3,5 and scale=-1.0 and seed=0)") == [first, third]
     assert chosen("-k", "head_dim=128 and not causal=true") == [third]
+    assert chosen("-k", "causal=false and head_dim=128 and grad=true") == [third]
     assert chosen("-k", second.partition("::")[2]) == chosen(second) == [second]

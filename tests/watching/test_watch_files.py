@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from toys import Model, at, qkv, sdpa, sound, spoiling, tokens, totals, watching
 import attncheck
 from attncheck.kernels import tiled
 from attncheck.watching import sample
-from attncheck.watching.saving import reproduce
+from attncheck.watching.saving import reproduce, workload
 
 
 def saved_from(attend, *tensors, out="seen", **keywords):
@@ -160,6 +161,19 @@ def test_the_suite_draws_around_what_the_program_did(command):
     assert 31 < max(x.max_k for x in cases) <= 62
 
 
+def test_the_suite_keeps_the_lengths_of_a_call_that_is_too_large(command, monkeypatch):
+    monkeypatch.setattr(workload, "_MOST_INCLUDED", 20_000)
+    with watching("seen"):
+        sound(*qkv(100, heads=6, heads_kv=3)), sound(*qkv(300))
+    included = map(
+        attncheck.Case.parse, tomllib.loads(Path("seen/suite.toml").read_text())["include"]
+    )
+    assert [(x.batch, x.heads_q, x.seq_k, x.sample_rows) for x in included] == [
+        (1, 2, 100, None),
+        (1, 1, 300, 256),
+    ]
+
+
 def test_a_layers_name_stays_text(command):
     name = "<img src=x>\x1b[2J $(rm)/\n::error::x"
     model = torch.nn.Sequential()
@@ -242,6 +256,45 @@ def test_the_programs_own_failure_stands(program, ending, code):
     assert (done.returncode, "PASSED" in done.stderr) == (code, True)
     assert ("FileNotFoundError" in done.stderr, "runpy" in done.stderr) == (code == 1, False)
     assert f"The program failed, with exit code {code}." in done.stderr
+
+
+LATE = """
+import atexit, pickle, threading, torch
+class Mine: pass
+def late():
+    threading.main_thread().join()
+    toys.spoiling(torch.neg)(*toys.qkv())
+threading.Thread(target=late).start()
+atexit.register(lambda: print(os.getcwd(), os.path.exists(__file__), bool(pickle.dumps(Mine()))))
+"""
+
+
+@pytest.mark.slow
+def test_the_program_is_watched_until_its_threads_and_exit_functions_are_done(program):
+    program(ending=LATE)
+    done = python("-m", "attncheck", "watch", "app/main.py")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "/ True True"), done.stderr
+    assert "4 passes checked" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "code"), [("os._exit(0)", 1), ("os.kill(os.getpid(), 15)", -15)]
+)
+def test_a_program_that_ends_abruptly_keeps_its_failure(program, ending, code):
+    program("toys.sound(q, k, v)", ending)
+    words = "--function", "beside:attend", "--out", "seen", "app/main.py"
+    assert python("-m", "attncheck", "watch", *words).returncode == code
+    assert "FAIL layers.1" in Path("seen/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_wrong_declaration_is_not_the_programs_failure(program):
+    program()
+    words = "--function", "beside:attend casual=true", "--out", "seen", "app/main.py"
+    done = python("-m", "attncheck", "watch", *words)
+    assert (done.returncode, "did you mean causal" in done.stderr) == (2, True)
+    assert not any(Path("seen").iterdir())
 
 
 @pytest.mark.slow

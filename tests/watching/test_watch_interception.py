@@ -132,6 +132,44 @@ def test_nothing_is_kept_for_each_call():
     assert totals(seen)[0] > 60
 
 
+def test_what_a_method_of_the_program_drops_is_freed():
+    class Trainer:
+        def fit(self):
+            teacher = torch.nn.Linear(8, 8)
+            alive = weakref.ref(teacher)
+            Model(1)(tokens())
+            del teacher
+            return alive()
+
+    with attncheck.watch():
+        assert Trainer().fit() is None
+
+
+def test_batched_gradients_come_through_and_are_counted():
+    q, k, v = qkv(3, batch=1, heads=1, dim=4, dtype=torch.float32)
+
+    def jacobian():
+        return torch.autograd.functional.jacobian(lambda q: sound(q, k, v), q, vectorize=True)
+
+    with watching() as seen:
+        watched = jacobian()
+    assert torch.equal(watched, jacobian())
+    assert "its gradients could not be read" in str(seen)
+
+
+def test_the_fast_path_of_multihead_attention_is_counted_with_its_remedy():
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).eval()
+    with watching() as seen, torch.no_grad():
+        layer(tokens())
+        assert (totals(seen), "set_fastpath_enabled(False)" in str(seen)) == ((0, 0), True)
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            layer(tokens())
+        finally:
+            torch.backends.mha.set_fastpath_enabled(True)
+    assert totals(seen) == (1, 0)
+
+
 def test_calls_without_values_are_counted_with_the_reason():
     q, k, v = qkv(dtype=torch.float32)
     with watching() as seen, sdpa_kernel(SDPBackend.MATH):
@@ -300,6 +338,31 @@ def test_a_function_declares_what_it_has_built_in_and_what_does_not_matter():
     assert checked(layout="bshd", ignore="block") == (0, 1)
 
 
+@pytest.mark.parametrize("name", ["static", "of_the_class", "inherited"])
+def test_any_method_can_be_named_with_its_declarations(monkeypatch, name):
+    def local(q, k, v):
+        return sdpa(q, k, v, torch.ones(24, 24, dtype=torch.bool).tril().triu(-3), scale=0.5)
+
+    class Base:
+        def inherited(self, q, k, v):
+            return local(q, k, v)
+
+    class Mine(Base):
+        static = staticmethod(local)
+        of_the_class = classmethod(lambda cls, q, k, v: local(q, k, v))
+
+    monkeypatch.setattr(sys.modules["toys"], "Mine", Mine, raising=False)
+    before = dict(vars(Mine))
+    for words, expected in (
+        ("causal=true window=3,none scale=0.5 scores=input", (1, 0)),
+        ("", (0, 1)),
+    ):
+        with watching(functions=f"toys:Mine.{name} {words}") as seen:
+            getattr(Mine(), name)(*qkv())
+        assert (totals(seen), dict(vars(Mine))) == (expected, before), seen
+    assert "Declare any setting" in str(seen)
+
+
 def test_a_function_that_is_named_must_exist():
     with watching(functions="toys:sound") as seen:
         sys.modules["toys"].sound(*qkv())
@@ -316,6 +379,12 @@ def test_a_function_that_is_named_must_exist():
         (lambda: attncheck.watch(rows="some"), "rows: "),
         (lambda: attncheck.watch(max_disk=-1), "max_disk: "),
         (lambda: attncheck.watch(functions="mine.py:attention"), "as it is imported"),
+        (lambda: attncheck.watch(functions="toys:sound causal"), "as in causal=true"),
+        (lambda: attncheck.watch(functions="toys:sound causal=maybe"), "causal: "),
+        (lambda: attncheck.watch(functions="toys:sound casual=true"), "did you mean causal"),
+        (lambda: attncheck.watch(functions=sound), "functions: expected text"),
+        (lambda: attncheck.watch(layers=7), "layers: expected text"),
+        (lambda: attncheck.watch(Model(1)), "needs no model"),
         (lambda: attncheck.watched(sound, casual=True), "did you mean causal"),
         (lambda: attncheck.watched(sound, layout="hsd"), "layout: "),
         (lambda: attncheck.watched(sound, arithmetic="eager"), "must be an attncheck.Arithmetic"),

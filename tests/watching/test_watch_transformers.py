@@ -76,6 +76,20 @@ def test_an_option_that_their_function_lacks_draws_a_warning_and_fails_a_users(m
     assert seen.warnings[0].startswith("eager ignores the model's soft cap: 3 calls")
 
 
+def test_keys_that_eager_attention_loses_are_not_taken_for_dropout(monkeypatch):
+    llama = transformers.models.llama.modeling_llama
+    sound = llama.eager_attention_forward
+
+    def losing(module, query, key, value, *args, **kwargs):
+        weights = sound(module, query, key, value, *args, **kwargs)[1] * (torch.arange(40) < 20)
+        return (weights @ llama.repeat_kv(value, 2)).transpose(1, 2), weights
+
+    monkeypatch.setattr(llama, "eager_attention_forward", losing)
+    with watching() as seen:
+        model_of("llama", "eager").train()(torch.arange(80).view(2, 40))
+    assert (totals(seen), "dropout removed" in str(seen)) == ((0, 3), True)
+
+
 def test_eager_shows_as_less_accurate():
     errors = {}
     for implementation in ("sdpa", "eager"):

@@ -211,10 +211,11 @@ def test_a_block_without_attention_is_no_pass():
 def test_layers_and_every_choose_the_calls():
     model = Model(12)
     with watching(layers=["layers.1", "*.3"], every=4) as seen, torch.no_grad():
-        for _ in range(9):
+        for _ in range(12):
             model(tokens())
-    assert verdicts(seen) == {("layers.1", "forward"): (3, 0), ("layers.3", "forward"): (3, 0)}
-    assert "90 calls came from layers that were not chosen" in str(seen)
+    # The first call of a layer is checked whether it has the turn or not.
+    assert verdicts(seen) == {("layers.1", "forward"): (3, 0), ("layers.3", "forward"): (4, 0)}
+    assert "120 calls came from layers that were not chosen" in str(seen)
     assert seen.warnings == []
 
 
@@ -243,6 +244,75 @@ def test_the_parts_of_a_large_call_take_turns_and_keep_their_places(monkeypatch,
     with watching(rows="all") as seen:
         broken(*qkv(heads_kv=2))
     assert totals(seen) == (0, 1)
+
+
+@pytest.mark.parametrize("head", range(4))
+def test_every_head_of_a_lone_sequence_gets_its_turn(monkeypatch, head):
+    monkeypatch.setitem(sample.MOST_ELEMENTS, "cpu", 1500)
+    with watching() as seen:
+        for _ in range(4):
+            spoiling(at((0, head, 5, 2), 9))(*qkv(batch=1))
+    assert totals(seen) == (3, 1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_neither_of_two_calls_that_alternate_is_always_missed(order):
+    pair = [spoiling(lambda out: out), spoiling(torch.neg)][::order]
+    with watching(every=4) as seen:
+        for attend in pair * 20:
+            attend(*qkv(4))
+    assert min(totals(seen)) > 1
+
+
+def test_a_gradient_that_is_none_counts_as_zeros_and_a_cut_graph_draws_a_warning():
+    class Forgetful(torch.autograd.Function):
+        forward = staticmethod(lambda context, k: k.clone())
+        backward = staticmethod(lambda context, gradient: None)
+
+    def seen_of(change, wanted):
+        given = dict(zip("qkv", qkv(grad=True), strict=True))
+        attend = attncheck.watched(lambda q, k, v: sound(q, change(k), v))
+        with watching() as seen:
+            loss = attend(*given.values()).square().sum()
+            torch.autograd.grad(loss, [given[x] for x in wanted], allow_unused=True)
+        return seen
+
+    assert seen_of(Forgetful.apply, "qkv").report.tensors["dk"].verdict == "fail"
+    assert totals(seen_of(Forgetful.apply, "qv")) == (2, 0)
+    assert seen_of(torch.clone, "qkv").warnings == []
+    assert seen_of(torch.detach, "qkv").warnings[0].startswith("no gradient can reach k through")
+
+
+def test_a_function_whose_inputs_are_no_longer_there_is_not_blamed(device):
+    @attncheck.watched
+    def scaling(q, k, v):
+        return sound(q.mul_(0.25), k, v, scale=1)
+
+    with watching() as seen, torch.inference_mode():
+        scaling(*qkv(device=device))
+        with torch.autocast(device.type, torch.bfloat16):
+            attncheck.watched(sound)(*qkv(dtype=torch.float32, device=device))
+    assert totals(seen) == (0, 0)
+    assert "it changed q, k or v in place" in str(seen)
+    assert "cast q, k and v before the call" in str(seen)
+
+
+def test_a_report_that_passed_has_its_tensors():
+    with attncheck.watch() as seen:
+        Model()(tokens()).square().sum().backward()
+    tensors = seen.report.tensors
+    assert {x: y.verdict for x, y in tensors.items()} == dict.fromkeys(
+        ("out", "dq", "dk", "dv"), "pass"
+    )
+    assert max(each.load for each in tensors.values()) == max(row.load for row in seen.rows)
+
+
+def test_layers_that_are_called_one_by_one_keep_their_paths():
+    model, x = Model(20, layer_18=spoiling(torch.neg)), tokens()
+    with watching() as seen, torch.no_grad():
+        for layer in model.layers:
+            x = layer(x)
+    assert [(each.model, each.layer) for each in seen.failures] == [("Model", "layers.18")]
 
 
 def test_two_models_are_told_apart_and_a_silent_module_is_named():

@@ -36,6 +36,10 @@ class Folder:
         except OSError as error:
             raise InputError(f"cannot write the folder {path}: {error.strerror}") from None
 
+    def release(self) -> None:
+        """Leave a folder that nothing was written to free for the next watch."""
+        (self.path / _LOG).unlink(missing_ok=True)
+
     def log(self, when: "When", result: Result) -> None:
         tensors = {
             name: {

@@ -75,12 +75,12 @@ class Workload:
         room = max(case.size for case in cases)
         document: dict[str, Any] = {
             "version": 1,
-            "description": "A watched program's shapes and features, at up to twice its lengths",
+            "description": "A watched program's shapes and features, and others near them",
             "max_elements": min(max(2 * room, 2**18), 2**22),
             "include": [
-                str(x.replace(grad=x.grad and self._has_gradients))
-                for x in cases
-                if x.size <= _MOST_INCLUDED
+                *dict.fromkeys(
+                    str(_affordable(x).replace(grad=x.grad and self._has_gradients)) for x in cases
+                )
             ],
             "draw": draw,
             "gpu": {"max_elements": min(max(4 * room, 2**22), _MOST_INCLUDED)},
@@ -88,3 +88,11 @@ class Workload:
         written = tomlkit.item(document)
         written["include"].multiline(True)
         return tomlkit.dumps(written)
+
+
+def _affordable(case: Case) -> Case:
+    """Keep the lengths, and give up sequences, then heads, then rows."""
+    one_group = {"heads_q": case.heads_q // case.heads_kv, "heads_kv": 1}
+    for less in ({"batch": 1}, one_group, {"sample_rows": 256}):
+        case = case.replace(**less) if case.size > _MOST_INCLUDED else case
+    return case

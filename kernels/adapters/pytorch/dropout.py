@@ -24,7 +24,7 @@ def kept(backend: SDPBackend, state: Tensor, *given: Any, **options: Any) -> Ten
     With Q at 0 all weights are equal, and each column of a one-hot V gives those of one key.
     """
     q, k, v, mask, *rest = given
-    keys, width, generator = *v.shape[-2:], generator_of(q.device)
+    (keys, width), generator = v.shape[-2:], generator_of(q.device)
     if math.prod(q.shape[:-1]) * keys > _MOST_SCORES[q.device.type]:
         raise Unsupported("its dropout mask is too large to read back")
     if mask is not None and mask.is_floating_point():

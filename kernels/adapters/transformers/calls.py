@@ -131,7 +131,8 @@ def _masks(
 def _entry_point(implementation: str, is_theirs: bool) -> EntryPoint:
     if any(each in implementation for each in _REARRANGING):
         return unread(implementation, "it calls no kernel that is known", defers=True)
-    return EntryPoint(implementation, functools.partial(_read, implementation, is_theirs))
+    read = functools.partial(_read, implementation, is_theirs)
+    return EntryPoint(implementation, read, is_users=not is_theirs)
 
 
 def _watching(get_interface: Callable[..., Any], wrap: Wrap) -> Callable[..., Any]:
