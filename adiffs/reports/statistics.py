@@ -125,7 +125,8 @@ def coverage(results: ResultTable) -> Data:
         codes, values = results.column(fact)
         return sorted({values[code] for code in np.unique(codes[results.tested])} - {None})
 
-    recipes, own = seen("values"), sorted({*results.family.case.schema.labels.values()})
+    recipes = seen("values")
+    own = sorted(results.features.keys() & results.family.case.schema.labels.values())
     sizes = {fact: seen(fact) for fact in ("batch", "heads_q", "seq_q", "seq_k", "head_dim")}
     return {
         "statuses": {status: int((results.status == status).sum()) for status in STATUSES},

@@ -79,7 +79,7 @@ def simpler(kernel, case):
 @pytest.fixture
 def check(monkeypatch, command):
     results = {"out": TensorSpec(("row", "dim"))}
-    family = Family(SumCase, results, lambda case, name, rows, columns: columns)
+    family = Family(SumCase, results, ("normal",), lambda case, name, rows, columns: columns)
     monkeypatch.setitem(FAMILIES, "running_sum", family)
     checks = Checks(check_case, draw, [simpler], removals, lambda case, generator: [])
     monkeypatch.setitem(CHECKS, "running_sum", checks)
