@@ -24,7 +24,7 @@ from attncheck.reference.fields import MAX_HEAD_DIM
 from attncheck.reference.formats import DTYPES
 
 _ANY_DIM = range(1, MAX_HEAD_DIM + 1)
-_OPERATORS = {
+OPERATORS = {
     SDPBackend.FLASH_ATTENTION: "_scaled_dot_product_flash_attention",
     SDPBackend.EFFICIENT_ATTENTION: "_scaled_dot_product_efficient_attention",
     SDPBackend.CUDNN_ATTENTION: "_scaled_dot_product_cudnn_attention",
@@ -199,8 +199,8 @@ class _Watch(Watcher):
 def _pinned(backend: SDPBackend) -> Iterator[list[Any]]:
     """Allow only one backend. Yield a list that gets its operator's results, if it is fused."""
     results: list[Any] = []
-    fused = backend in _OPERATORS
-    watch = _Watch(_OPERATORS[backend], results) if fused else contextlib.nullcontext()
+    fused = backend in OPERATORS
+    watch = _Watch(OPERATORS[backend], results) if fused else contextlib.nullcontext()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -215,7 +215,7 @@ def _pinned(backend: SDPBackend) -> Iterator[list[Any]]:
             ]
             raise Unsupported(" ".join(reasons) or str(error)) from None
     if fused and not results:
-        raise Unsupported(f"torch did not run {_OPERATORS[backend]}")
+        raise Unsupported(f"torch did not run {OPERATORS[backend]}")
 
 
 def _seeded(device: torch.device, seed: int | None) -> contextlib.ExitStack:

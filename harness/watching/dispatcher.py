@@ -14,17 +14,14 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from attncheck.kernels.adapters.entry_point import unread
-from attncheck.kernels.adapters.pytorch.calls import SDPA
+from attncheck.kernels.adapters.pytorch.calls import BACKENDS, SDPA
 from attncheck.kernels.adapters.pytorch.dropout import generator_of
+from attncheck.kernels.sdpa import OPERATORS
 from attncheck.watching import interception
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
-_FUSED = {
-    "_scaled_dot_product_flash_attention_for_cpu": "sdpa-flash",
-    "_scaled_dot_product_flash_attention": "sdpa-flash",
-    "_scaled_dot_product_efficient_attention": "sdpa-efficient",
-    "_scaled_dot_product_cudnn_attention": "sdpa-cudnn",
-}
+_FUSED = {operator: BACKENDS[backend] for backend, operator in OPERATORS.items()}
+_FUSED["_scaled_dot_product_flash_attention_for_cpu"] = "sdpa-flash"
 _FAST_PATH = torch.ops.aten._native_multi_head_attention.default
 _WHOLE_LAYER = unread(
     "MultiheadAttention",

@@ -1,7 +1,6 @@
 """Standing between a program and an entry point, and telling the listeners of each call."""
 
 import functools
-import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.weak import WeakIdKeyDictionary
 
 from attncheck.kernels.adapters.entry_point import Arguments, Call, EntryPoint, Reading
 from attncheck.reference.errors import Unsupported
@@ -48,7 +46,6 @@ class _Thread(threading.local):
 
 LISTENERS: list[Listener] = []
 THREAD = _Thread()
-_SIGNATURES = WeakIdKeyDictionary()
 #: Each wrapper's function and entry point. A wrapper outlives its watch, and then only forwards.
 WRAPPED = "attncheck_wrapped"
 if hasattr(os, "register_at_fork"):
@@ -109,7 +106,7 @@ def intercepted(
 
     @functools.cache
     def read() -> Reading:
-        given = Arguments(_signature(function), args, kwargs)
+        given = Arguments(function, args, kwargs)
         _require_real([*given.values.values(), *args])
         if rows and not all(map(torch.equal, rows, _last_rows([*args, *kwargs.values()]))):
             raise Unsupported("it changed q, k or v in place")
@@ -147,14 +144,6 @@ def computing() -> Iterator[None]:
         yield
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    if function not in _SIGNATURES:
-        called = function.forward if isinstance(function, torch.nn.Module) else function
-        _SIGNATURES[function] = inspect.signature(called)
-    found: inspect.Signature = _SIGNATURES[function]
-    return found
-
-
 def _copies(
     entry: EntryPoint, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Tensor]:
@@ -162,7 +151,7 @@ def _copies(
         suppress(TypeError, AttributeError),
         unobserved(),
     ):  # the call itself will say what is wrong
-        given = Arguments(_signature(function), args, kwargs)
+        given = Arguments(function, args, kwargs)
         return {name: given.get(name).detach().clone() for name in entry.overwrites}
     return {}
 

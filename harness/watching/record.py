@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from attncheck.properties.verdict.measurement import HeatMap
-from attncheck.properties.verdict.result import Result
+from attncheck.properties.verdict.result import Nearest, Result
 from attncheck.running.report import Report
 from attncheck.watching.places import Place
 
@@ -74,7 +74,7 @@ class Record:
         self.failures: list[Failure] = []
         self.not_judged: Counter[tuple[str, str]] = Counter()  # by entry point and reason
         self.notices: dict[str, Notice] = {}  # by their sentence, which has a place for the figure
-        self.nearest: dict[str, Result] = {}  # for each tensor, where it came nearest to failing
+        self.nearest = Nearest()
         self.left_out = 0  # calls in layers that were not chosen
         self.sampled = 0  # checks that took part of their call
         self.lacking: Counter[str] = Counter()  # checks of a backward pass without each gradient
@@ -100,9 +100,7 @@ class Record:
         if not row.failed and (result.failed or not result.load <= row.load):
             row.step, row.shape, row.label = when.step, when.shape, result.kind
             row.sigma, row.load = max(each.worst for each in measured), result.load
-        for name, each in result.measurements.items():
-            if name not in self.nearest or each.load > self.nearest[name].measurements[name].load:
-                self.nearest[name] = result
+        self.nearest.add(result)
         row.checked += 1
         row.failed += result.failed
         if not (error := relative_error(result)) <= row.error:

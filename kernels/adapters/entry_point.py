@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.problem import Functions
+
+_SIGNATURES = WeakIdKeyDictionary()
 
 
 class Operand(NamedTuple):
@@ -45,8 +49,12 @@ class Arguments:
     """A call's arguments by name, with their defaults. It notes which have been read."""
 
     def __init__(
-        self, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ):
+        if function not in _SIGNATURES:
+            called = function.forward if isinstance(function, Module) else function
+            _SIGNATURES[function] = inspect.signature(called)
+        signature: inspect.Signature = _SIGNATURES[function]
         self.parameters = signature.parameters
         self.values: dict[str, Any] = {}
         for name, value in signature.bind(*args, **kwargs).arguments.items():

@@ -31,16 +31,21 @@ def on_a_kernel(
     )
 
 
-def _as_it_claims(kernel: Kernel, case: Case) -> Case:
-    """Return the same attention, in the words that the kernel is most likely to claim."""
-    changes: dict[str, Any] = {"paging": "none", "page_size": Case.page_size}
+def plainly(case: Case, scale_within: float) -> Case:
+    """Return the case without what only spells out a default, as a model's calls often do."""
+    changes: dict[str, Any] = {}
     if not case.alignment_matters:
         changes["align"] = None
-    if abs(case.softmax_scale * case.head_dim**0.5 - 1) < 2**-24:
+    if abs(case.softmax_scale * case.head_dim**0.5 - 1) < scale_within:
         changes["scale"] = None
     if case.bias_dtype == case.dtype:
         changes["bias_dtype"] = "input"
-    case = case.replace(**changes)
+    return case.replace(**changes)
+
+
+def _as_it_claims(kernel: Kernel, case: Case) -> Case:
+    """Return the same attention, in the words that the kernel is most likely to claim."""
+    case = plainly(case, 2**-24).replace(paging="none", page_size=Case.page_size)
     forms = kernel.choices.among("varlen", ("none", "padded", "packed", "strided"))
     is_ragged = isinstance(case.seq_k, tuple) or case.ragged_q
     return case.replace(

@@ -187,3 +187,13 @@ def explain(name: str, axes: tuple[str, ...], measured: Measurement) -> str:
     else:
         overall = f"a mean error of {measured.mean:+.2f} sigma (limit ±{measured.mean_limit:.2f})"
     return f"{name} has {overall}; its worst element is at {element}"
+
+
+class Nearest(dict[tuple[str, str, bool], Result]):
+    """By tensor, status and whether it was informative: the result with the most load there."""
+
+    def add(self, result: Result) -> None:
+        for name, each in () if result.failed else result.measurements.items():
+            so_far = self.setdefault(at := (name, result.status, each.informative), result)
+            if each.load > so_far.measurements[name].load:
+                self[at] = result

@@ -8,7 +8,7 @@ from typing import Any
 from attncheck.kernels.contract import Kernel
 from attncheck.properties.selection import property_of, unmet
 from attncheck.properties.triage.causes import Cause
-from attncheck.properties.verdict.result import STATUSES, TESTED, Result
+from attncheck.properties.verdict.result import STATUSES, TESTED, Nearest, Result
 from attncheck.properties.verdict.tested import Extent, is_accurate, owed, why_untested
 from attncheck.reference.base_case import BaseCase
 from attncheck.suites.claims import declarations, unreached, untried_promises
@@ -47,8 +47,7 @@ class Tally:
     avoided: Counter[str] = field(default_factory=Counter)  # drawn cases, by the rule of declines
     mishaps: list[BaseCase] = field(default_factory=list)  # they ran, but not for their signature
     load: float = 0.0  # the largest share of a limit that a passing case used
-    #: By tensor, status and whether it was informative: the result with the most load there.
-    nearest: dict[tuple[str, str, bool], Result] = field(default_factory=dict)
+    nearest: Nearest = field(default_factory=Nearest)
     note: str | None = None  # why the search did not start, or stopped early
     cut_short: bool = False  # it did not do all that was asked
     timed_out: bool = False  # before it had drawn the number of cases that was set
@@ -125,10 +124,7 @@ class Tally:
             self._dtypes.add(getattr(result.case, "dtype", ""))
             for key in result.unchecked.items():
                 _count(self.unchecked, key)
-        for name, each in () if result.failed else result.measurements.items():
-            so_far = self.nearest.setdefault(at := (name, result.status, each.informative), result)
-            if each.load > so_far.measurements[name].load:
-                self.nearest[at] = result
+        self.nearest.add(result)
         if result.status == "pass":
             self.load = max(self.load, result.load)
         elif result.status in ("declined", "oom"):

@@ -4,6 +4,7 @@ from typing import Any, cast
 
 import tomlkit
 
+from attncheck.properties.captured.again import plainly
 from attncheck.reference.base_case import BaseCase
 from attncheck.reference.case import Case
 from attncheck.reference.fields import LAYOUT_FIELDS, MODEL_VALUES
@@ -42,12 +43,7 @@ class Workload:
         case = given.replace(
             **plain, **whole.sizes, grad=whole.reading.operands["out"].source.requires_grad
         )
-        if case.scale is not None and abs(case.scale * case.head_dim**0.5 - 1) < 1e-6:
-            case = case.replace(scale=None)
-        case = case.replace(
-            align=case.align if case.alignment_matters else None,
-            **{"bias_dtype": "input"} if case.bias_dtype == case.dtype else {},
-        )
+        case = plainly(case, 1e-6)
         kind = case.replace(batch=1, seq_q=1, seq_k=1), case.max_q.bit_length()
         if kind in self._cases or len(self._cases) < _MOST_KINDS:
             self._cases[kind] = max(self._cases.get(kind, case), case, key=lambda each: each.scores)

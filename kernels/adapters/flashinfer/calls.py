@@ -5,7 +5,6 @@ of the wrapper, since its `forward` replaces those that were planned.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -100,13 +99,10 @@ def _remembering(plan: Callable[..., Any], _: Wrap) -> Callable[..., Any]:
         result = plan(self, *args, **kwargs)
         if not torch.compiler.is_compiling():
             with suppress(Exception):  # an older plan no longer holds, so runs are only counted
-                _PLANS[self] = _Plan(Arguments(_signature(plan), (self, *args), kwargs), self)
+                _PLANS[self] = _Plan(Arguments(plan, (self, *args), kwargs), self)
         return result
 
     return planning
-
-
-_signature = functools.lru_cache(16)(inspect.signature)
 
 
 def _lengths_k(storage: dict[str, Tensor]) -> Tensor:

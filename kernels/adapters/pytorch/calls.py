@@ -23,7 +23,7 @@ from attncheck.reference.arithmetic import Arithmetic
 from attncheck.reference.errors import Unsupported
 from attncheck.reference.problem import Functions
 
-_BACKENDS = {
+BACKENDS = {
     SDPBackend.MATH: "sdpa-math",
     SDPBackend.FLASH_ATTENTION: "sdpa-flash",
     SDPBackend.EFFICIENT_ATTENTION: "sdpa-efficient",
@@ -69,7 +69,7 @@ def _read_sdpa(call: Call) -> Reading:
     )
     given, options = (q, k, v, mask, dropout_p, causal), {"scale": scale, "enable_gqa": gqa}
     chosen = torch._fused_sdp_choice(*given, **options)
-    if (backend := SDPBackend(chosen)) not in _BACKENDS:
+    if (backend := SDPBackend(chosen)) not in BACKENDS:
         raise Unsupported(f"the arithmetic of its backend, {backend.name}, is not known")
     if not q.shape[:-3] == k.shape[:-3] == v.shape[:-3]:
         raise Unsupported("its operands are broadcast along the batch")
@@ -84,7 +84,7 @@ def _read_sdpa(call: Call) -> Reading:
     if mask is not None and q.ndim > 4 and mask.ndim > 3:
         mask = view(mask.expand(*q.shape[:-3], *mask.shape[-3:]))
     return Reading(
-        backend=_BACKENDS[backend],
+        backend=BACKENDS[backend],
         arithmetic=_sdpa_arithmetic(backend, q),
         operands={
             x: Operand(y, view) for x, y in {"q": q, "k": k, "v": v, "out": call.out}.items()
